@@ -1,0 +1,1 @@
+"""Benchmarks. They need a GPU, cuDNN and PyTorch: `python -m bench`."""

@@ -1,0 +1,48 @@
+"""Device time per call: a CUDA graph of calls whose inputs together exceed the L2 cache."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+ROTATED_BYTES = 300e6
+WARM_UPS, REPLAYS = 2, 5
+
+
+def rotating_inputs(shape: tuple[int, ...], dtype: str, layout: str) -> list[tuple[Any, Any]]:
+    """Pairs of x and dy."""
+    kind = getattr(torch, dtype)
+
+    def one() -> Any:
+        if layout == "NCHW":
+            return torch.randn(shape, device="cuda", dtype=kind)
+        return torch.randn((shape[0], *shape[2:], shape[1]), device="cuda", dtype=kind).movedim(-1, 1)
+
+    count = math.ceil(ROTATED_BYTES / (math.prod(shape) * kind.itemsize))
+    return [(one(), one()) for _ in range(min(max(count, 3), 64))]
+
+
+def device_microseconds(call: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> float:
+    """The median over replays. The outputs stay alive, so that they rotate too."""
+    call(*inputs[0])
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
+        graph.capture_begin()
+        outputs = [call(*arguments) for arguments in inputs]
+        graph.capture_end()
+    times = []
+    for _ in range(WARM_UPS + REPLAYS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(outputs))
+    del graph, outputs
+    torch.cuda.empty_cache()
+    return statistics.median(times[WARM_UPS:])

@@ -1,0 +1,1 @@
+"""The compute behind nbnorm. It imports nothing from nbnorm, so the folder also works alone."""

@@ -1,0 +1,155 @@
+"""A NumPy, CuPy, torch or other CUDA array as an address, a form and a device."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .dtypes import KNOWN
+from .errors import BackendError
+from .forms import Form, form_of
+
+HOST = -1
+DLPACK_CUDA = (2, 13)  # device memory, managed memory
+
+INSTALL_CUPY = "install nbnorm-cuda's extra for your driver's CUDA version: [cu12] or [cu13]"
+
+
+@dataclass(slots=True)
+class Array:
+    native: Any  # the object that keeps the memory alive
+    library: str
+    address: int
+    form: Form
+    device: int  # a CUDA ordinal, or HOST
+    writable: bool = True
+
+    def seen_as(self, form: Form, offset: int = 0) -> Array:
+        """The same memory in another form, from `offset` bytes on."""
+        address = self.address + offset
+        return Array(self.native, self.library, address, form, self.device, self.writable)
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise BackendError(f"CuPy cannot be imported ({error}); {INSTALL_CUPY}") from error
+    return cupy
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Describe the argument called `name`, without copying it."""
+    describe = _describer(type(value))
+    try:
+        return describe(value)
+    except _Unusable as reason:
+        raise TypeError(f"{name} must be {reason}") from None
+
+
+def numpy_view(array: Array) -> np.ndarray[Any, Any]:
+    """The array's address and form as NumPy's. For device memory: only to compare addresses."""
+    form = array.form
+    interface = {
+        "version": 3,
+        "data": (array.address, False),
+        "shape": form.shape,
+        "strides": form.strides,
+        "typestr": f"|V{form.dtype.itemsize}",
+    }
+    exporter = SimpleNamespace(__array_interface__=interface, owner=array.native)
+    return np.asarray(exporter).view(form.dtype.numpy)
+
+
+def share_memory(a: Array, b: Array) -> bool:
+    (a_low, a_high), (b_low, b_high) = a.form.span, b.form.span
+    if a.address + a_high <= b.address + b_low or b.address + b_high <= a.address + a_low:
+        return False
+    if a.form.size == 0 or b.form.size == 0:
+        return False
+    try:  # spans can interleave and share nothing, as two columns of one table do
+        return bool(np.shares_memory(numpy_view(a), numpy_view(b), max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Unusable(Exception):
+    """What an argument must be, and what it is."""
+
+
+@lru_cache(maxsize=64)
+def _describer(kind: type) -> Callable[[Any], Array]:
+    # Whoever holds a CuPy or torch array has imported that library already.
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if issubclass(kind, np.ndarray):
+        return _describe_numpy
+    if cupy is not None and issubclass(kind, cupy.ndarray):
+        return _describe_cupy
+    if torch is not None and issubclass(kind, torch.Tensor):
+        return _describe_torch
+    return _describe_foreign
+
+
+@lru_cache(maxsize=4096)
+def _form(shape: tuple[int, ...], strides: tuple[int, ...], native_dtype: Any) -> Form:
+    name = str(native_dtype)
+    dtype = KNOWN.get(name.removeprefix("torch."))
+    if dtype is None:
+        raise _Unusable(
+            f"float16, bfloat16, float32 or float64 (a counter: int64) in native byte order, "
+            f"got {name}"
+        )
+    if name.startswith("torch."):
+        strides = tuple(stride * dtype.itemsize for stride in strides)
+    return form_of(tuple(shape), strides, dtype)
+
+
+def _describe_numpy(value: Any) -> Array:
+    if hasattr(value, "mask"):
+        raise _Unusable("a plain array, got a masked one, whose mask would be ignored")
+    form = _form(value.shape, value.strides, value.dtype)
+    return Array(value, "numpy", value.ctypes.data, form, HOST, value.flags.writeable)
+
+
+def _describe_cupy(value: Any) -> Array:
+    form, data = _form(value.shape, value.strides, value.dtype), value.data
+    return Array(value, "cupy", data.ptr, form, data.device_id)
+
+
+def _describe_torch(value: Any) -> Array:
+    if not (value.is_cuda or value.is_cpu):
+        raise _Unusable(f"on the CPU or a CUDA device, got a tensor on {value.device}")
+    if value.layout is not sys.modules["torch"].strided or value.is_neg():
+        raise _Unusable("a plain strided tensor, got a sparse or lazily negated one")
+    form = _form(value.shape, value.stride(), value.dtype)
+    return Array(value, "torch", value.data_ptr(), form, value.get_device())
+
+
+def _describe_foreign(value: Any) -> Array:
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in DLPACK_CUDA:
+        return _describe_cupy(import_cupy().from_dlpack(value))
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        raise _Unusable(f"a NumPy, CuPy, torch or other CUDA array, got {type(value).__name__}")
+    cupy = import_cupy()
+    # Told of the exporter's stream, CuPy would block the host on it. Wait on the device instead.
+    unordered = {**interface, "stream": None}
+    view = cupy.asarray(SimpleNamespace(__cuda_array_interface__=unordered, owner=value))
+    if interface.get("stream") is not None:
+        with view.device:
+            cupy.cuda.get_current_stream().wait_event(cupy_stream(interface["stream"]).record())
+    array = _describe_cupy(view)
+    array.writable = not interface["data"][1]
+    return array
+
+
+def cupy_stream(handle: int) -> Any:
+    """Another library's stream as CuPy's."""
+    exporter = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    return import_cupy().cuda.Stream.from_external(exporter)

@@ -1,0 +1,192 @@
+"""The work between a reducing pass and an elementwise one, done once per channel.
+
+A step is `step(channel, total, job)`, where `total` is the channel's Moments or Sums, or
+`step(channel, job)` if it needs no reduction. It returns the channel's Coefficients. The GPU and
+the CPU both run these.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .dtypes import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+from .formulas import inverse_deviation, no_coefficients
+from .records import (
+    INVSTD,
+    M2,
+    MEAN,
+    MEAN_LOW,
+    WEIGHT,
+    Coefficients,
+    Gradients,
+    Inference,
+    Moments,
+    Parameter,
+    Real,
+    Running,
+    Sums,
+    Table,
+    Training,
+)
+from .target import inverse_root, load_record, load_scalar, real, store_record, store_scalar
+
+F16, BF16, F32, F64, I64 = (dtype.code for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT64))
+
+
+def train(channel: int, total: Moments, job: Training) -> Coefficients:
+    weight, bias = affine_parameters(channel, job)
+    invstd = batch_invstd(total, job)
+    save_batch(channel, job.saved, total, invstd, weight)
+    track(channel, total, job.running)
+    return forward_coefficients(total.mean, total.mean_low, invstd, weight, bias)
+
+
+def infer(channel: int, job: Inference) -> Coefficients:
+    weight, bias = affine_parameters(channel, job)
+    exact_mean = read_exactly(job.mean, channel)
+    mean = real(exact_mean)
+    mean_low = real(exact_mean - mean) if math.isfinite(mean) else real(0)
+    invstd = real(inverse_root(read_exactly(job.variance, channel) + job.eps))
+    save(channel, job.saved, mean, mean_low, invstd, weight)
+    return forward_coefficients(mean, mean_low, invstd, weight, bias)
+
+
+def differentiate(channel: int, total: Sums, job: Gradients) -> Coefficients:
+    statistics = saved_statistics(channel, job.saved)
+    write_parameter_gradients(channel, total, statistics, job)
+    return backward_coefficients(total, statistics, job)
+
+
+def differentiate_frozen(channel: int, job: Table) -> Coefficients:
+    """With fixed statistics, dx is dy scaled."""
+    scale = saved_value(job, WEIGHT, channel) * saved_value(job, INVSTD, channel)
+    return Coefficients(real(0), scale, real(0), real(0))
+
+
+def count_batch(channel: int, job: int) -> Coefficients:
+    """`job` is the address of the counter."""
+    store_scalar(job, 0, I64, load_scalar(job, 0, I64) + 1)
+    return no_coefficients()
+
+
+STEPS = (train, infer, differentiate, differentiate_frozen, count_batch)
+
+
+def kernel_for(step: Any) -> str:
+    """The kernel, of the GPU or the CPU, that runs `step`."""
+    names = {Moments: "after_moments", Sums: "after_sums", None: "each_channel"}
+    return f"per_channel.{names[step.__annotations__.get('total')]}"
+
+# The steps' parts, which the one-launch kernels call in an order of their own.
+
+Saved = tuple[Real, Real, Real, Real]  # mean, mean_low, invstd, weight
+
+
+def affine_parameters(channel: int, job: Training | Inference) -> tuple[Real, Real]:
+    return read(job.weight, channel, real(1)), read(job.bias, channel, real(0))
+
+
+def batch_invstd(moments: Moments, job: Training) -> Real:
+    return inverse_deviation(moments.m2 * real(job.per_m2) + real(job.eps))
+
+
+def forward_coefficients(
+    mean: Real, mean_low: Real, invstd: Real, weight: Real, bias: Real
+) -> Coefficients:
+    # No value of x is nearer to the true mean than `mean` is, so the low part is never more than
+    # a deviation, and folding it into the shift costs no accuracy.
+    scale = weight * invstd
+    return Coefficients(mean, scale, bias - mean_low * scale if mean_low else bias, real(0))
+
+
+def backward_coefficients(sums: Sums, statistics: Saved, job: Gradients) -> Coefficients:
+    mean, mean_low, invstd, weight = statistics
+    slope = weight_gradient(sums, statistics) * real(job.per_m2) * invstd
+    shift = sums.dy * real(job.per_value) - mean_low * slope
+    return Coefficients(mean, weight * invstd, shift, slope)
+
+
+def weight_gradient(sums: Sums, statistics: Saved) -> Real:
+    _, mean_low, invstd, _ = statistics
+    return (sums.dy_deviation - mean_low * sums.dy) * invstd
+
+
+def write_parameter_gradients(channel: int, sums: Sums, statistics: Saved, job: Gradients) -> None:
+    write(job.dweight, channel, weight_gradient(sums, statistics))
+    write(job.dbias, channel, sums.dy)
+
+
+def track(channel: int, moments: Moments, running: Running) -> None:
+    """Blend the batch statistics into the running ones."""
+    if running.mean.code == ABSENT:
+        return
+    momentum = running.momentum
+    if running.counter:
+        momentum = 1 / (load_scalar(running.counter, 0, I64) + 1)
+    mean = np.float64(moments.mean) + moments.mean_low
+    variance = np.float64(moments.m2) * running.per_m2
+    old_mean = read_exactly(running.mean, channel)
+    old_variance = read_exactly(running.variance, channel)
+    write(running.mean, channel, (1 - momentum) * old_mean + momentum * mean)
+    write(running.variance, channel, (1 - momentum) * old_variance + momentum * variance)
+
+
+def save(channel: int, saved: Table, mean: Real, low: Real, invstd: Real, weight: Real) -> None:
+    store_record(saved.address + MEAN * saved.pitch, channel, mean)
+    store_record(saved.address + MEAN_LOW * saved.pitch, channel, low)
+    store_record(saved.address + INVSTD * saved.pitch, channel, invstd)
+    store_record(saved.address + WEIGHT * saved.pitch, channel, weight)
+
+
+def save_batch(channel: int, saved: Table, moments: Moments, invstd: Real, weight: Real) -> None:
+    save(channel, saved, moments.mean, moments.mean_low, invstd, weight)
+    store_record(saved.address + M2 * saved.pitch, channel, moments.m2)
+
+
+def saved_value(saved: Table, row: int, channel: int) -> Real:
+    return load_record(saved.address + row * saved.pitch, channel, real(0))
+
+
+def saved_statistics(channel: int, saved: Table) -> Saved:
+    return (
+        saved_value(saved, MEAN, channel),
+        saved_value(saved, MEAN_LOW, channel),
+        saved_value(saved, INVSTD, channel),
+        saved_value(saved, WEIGHT, channel),
+    )
+
+
+def saved_moments(channel: int, saved: Table) -> Moments:
+    """What `save_batch` was given, less the size."""
+    mean, mean_low, _, _ = saved_statistics(channel, saved)
+    return Moments(real(0), mean, mean_low, saved_value(saved, M2, channel))
+
+
+def read(parameter: Parameter, channel: int, default: Real) -> Real:
+    if parameter.code == F32:
+        return real(load_scalar(parameter.address, channel, F32))
+    if parameter.code == F16:
+        return real(load_scalar(parameter.address, channel, F16))
+    if parameter.code == BF16:
+        return real(load_scalar(parameter.address, channel, BF16))
+    if parameter.code == F64:
+        return real(load_scalar(parameter.address, channel, F64))
+    return default
+
+
+def read_exactly(parameter: Parameter, channel: int) -> Any:
+    if parameter.code == F64:
+        return load_scalar(parameter.address, channel, F64)
+    return np.float64(read(parameter, channel, real(0)))
+
+
+def write(parameter: Parameter, channel: int, value: Any) -> None:
+    if parameter.code == F32:
+        store_scalar(parameter.address, channel, F32, value)
+    elif parameter.code == F16:
+        store_scalar(parameter.address, channel, F16, value)
+    elif parameter.code == BF16:
+        store_scalar(parameter.address, channel, BF16, value)
+    elif parameter.code == F64:
+        store_scalar(parameter.address, channel, F64, value)

@@ -1,0 +1,156 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import math
+import operator
+from numbers import Real
+from typing import Any
+
+from .arrays import HOST, Array, as_array, share_memory
+from .dtypes import FLOATS, INT64
+from .forms import Layout, laid_out_alike, layout_of
+
+
+def floats(value: Any, name: str) -> Array:
+    array = as_array(value, name)
+    if array.form.dtype.name not in FLOATS:
+        got = array.form.dtype.name
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {got}")
+    return array
+
+
+def tensor(value: Any, channel_axis: Any) -> tuple[Array, Layout]:
+    """The argument x, and how it divides into channels."""
+    x = floats(value, "x")
+    rank = len(x.form.shape)
+    if rank < 2:
+        raise ValueError(f"x must have 2 or more axes, got shape {x.form.shape}")
+    return x, layout_of(x.form, _channel_axes(channel_axis, rank))
+
+
+def like(value: Any, name: str, x: Array) -> Array:
+    """An array of x's shape, dtype and device."""
+    array = as_array(value, name)
+    if array.form.dtype is not x.form.dtype:
+        expected, got = x.form.dtype.name, array.form.dtype.name
+        raise TypeError(f"{name} must have x's dtype, {expected}, got {got}")
+    if array.form.shape != x.form.shape:
+        raise ValueError(f"{name} must have x's shape, {x.form.shape}, got {array.form.shape}")
+    return _beside(array, name, x)
+
+
+def per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array:
+    array = floats(value, name)
+    if array.form.size != layout.channels:
+        raise ValueError(
+            f"{name} must have one value for each of x's {layout.channels} channels "
+            f"(x has shape {x.form.shape}), got shape {array.form.shape}"
+        )
+    return _beside(array, name, x)
+
+
+def optional_per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array | None:
+    return None if value is None else per_channel(value, name, x, layout)
+
+
+def counter(value: Any, name: str, x: Array) -> Array:
+    """One int64, beside x or on the host."""
+    array = as_array(value, name)
+    if array.form.dtype is not INT64:
+        raise TypeError(f"{name} must be an int64 array, got {array.form.dtype.name}")
+    if array.form.size != 1:
+        raise ValueError(f"{name} must hold one value, got shape {array.form.shape}")
+    if array.address % INT64.itemsize:
+        raise ValueError(f"{name} must be aligned to 8 bytes, got address {array.address:#x}")
+    return array if array.device == HOST else _beside(array, name, x)
+
+
+def finite(value: Any, name: str, least: float = -math.inf) -> float:
+    if type(value) is not float and (not isinstance(value, Real) or isinstance(value, bool)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number = float(value)
+    if not (math.isfinite(number) and number >= least):
+        bound = "" if least == -math.inf else f" and at least {least:g}"
+        raise ValueError(f"{name} must be finite{bound}, got {value}")
+    return number
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int) and type(value).__name__ != "bool":  # NumPy's bool is no int
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def degrees_of_freedom(value: Any, name: str) -> int:
+    number = _integer(value, name, "an integer")
+    if number < 0:
+        raise ValueError(f"{name} must be at least 0, got {number}")
+    return number
+
+
+def enough_values(x: Array, layout: Layout, ddof: int, name: str) -> None:
+    """A variance needs more than one value per channel, and a divisor above zero."""
+    if x.form.size == 0:
+        return
+    if layout.count == 1:
+        raise ValueError(
+            f"x must have more than one value per channel in training, got shape {x.form.shape}"
+        )
+    if layout.count <= ddof:
+        raise ValueError(f"{name} must be below the {layout.count} values per channel, got {ddof}")
+
+
+def same_elements(a: Array, b: Array) -> bool:
+    return a.address == b.address and (
+        a.form.strides == b.form.strides or laid_out_alike(a.form, b.form)
+    )
+
+
+def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> None:
+    """What is written must be writable, and share memory with no other argument."""
+    others = [(name, array) for name, array in read.items() if array is not None]
+    for name, array in written.items():
+        if array is None:
+            continue
+        if not array.writable:
+            raise ValueError(f"{name} must be writable, got a read-only array")
+        if array.form.overlaps_itself:
+            strides = array.form.strides
+            raise ValueError(f"{name} must not overlap itself, got byte strides {strides}")
+        for other_name, other in others:
+            if array.device == other.device and share_memory(array, other):
+                raise ValueError(f"{name} must not overlap {other_name}, but they share memory")
+        others.append((name, array))
+
+
+def _beside(array: Array, name: str, x: Array) -> Array:
+    if array.device != x.device:
+        raise ValueError(
+            f"{name} must be where x is, on {_where(x)}, got an array on {_where(array)}; "
+            "nbnorm never moves data between devices"
+        )
+    return array
+
+
+def _where(array: Array) -> str:
+    return "the host" if array.device == HOST else f"CUDA device {array.device}"
+
+
+def _integer(value: Any, name: str, expected: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be {expected}, got {value!r}")
+    return operator.index(value)
+
+
+def _channel_axes(channel_axis: Any, rank: int) -> tuple[int, ...]:
+    if type(channel_axis) is int and -rank <= channel_axis < rank:
+        return (channel_axis % rank,)
+    given = channel_axis if isinstance(channel_axis, tuple | list) else (channel_axis,)
+    axes = [_integer(axis, "channel_axis", "an axis or a tuple of axes") for axis in given]
+    if not all(-rank <= axis < rank for axis in axes):
+        raise ValueError(f"channel_axis must be from {-rank} to {rank - 1}, got {channel_axis}")
+    distinct = sorted({axis % rank for axis in axes})
+    if not axes or len(distinct) != len(axes):
+        raise ValueError(f"channel_axis must name one or more distinct axes, got {channel_axis}")
+    return tuple(distinct)

@@ -1,0 +1,66 @@
+"""From CPU kernel source to a function that runs without the GIL, through the disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import sys
+from functools import cache as remember
+from importlib import import_module
+from typing import Any
+
+import numba
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.serialize import dumps
+
+from .. import cache, channels
+from ..dtypes import Dtype
+from ..signatures import argument_types
+from ..target import real_constants
+from ..template import Specializer
+from .primitives import PRIMITIVES
+
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
+
+
+@remember
+def compiled(kernel: str, dtype: Dtype, step_name: str = "") -> Any:
+    """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
+    module, function = kernel.split(".")
+    source = getattr(import_module(f"{__package__}.{module}"), function)
+    step = getattr(channels, step_name, None)
+    name = "_".join(filter(None, (module, function, step_name, dtype.name)))
+
+    def jit(copy: Any, **options: Any) -> Any:
+        copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide
+        return numba.jit(copy, nopython=True, **OPTIONS, **options)
+
+    def helper(copy: Any) -> Any:
+        return jit(copy, forceinline=True, no_cpython_wrapper=True)
+
+    fillings = {**real_constants(dtype.real), **PRIMITIVES, "CODE": dtype.code, "step": step}
+    dispatcher = jit(Specializer(fillings, helper).copy(source), nogil=True)
+    dispatcher._cache = _DiskCache(name)
+    return dispatcher.compile(argument_types(source, step))
+
+
+class _DiskCache(NullCache):  # type: ignore[misc]
+    """Numba's own cache misses edits to helpers in other files, and trusts damaged entries."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        stored = cache.read(self._path(context.codegen()))
+        if stored is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        cache.keep(self._path(result.codegen), dumps(result._reduce()))
+
+    def _path(self, codegen: Any) -> Any:
+        host = repr((codegen.magic_tuple(), numba.__version__, sys.version, __package__))
+        return cache.folder(f"cpu_{hashlib.sha256(host.encode()).hexdigest()[:8]}") / f"{self._name}.bin"

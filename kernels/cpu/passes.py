@@ -1,0 +1,86 @@
+"""`passes.Passes` on the CPU."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from ..channels import kernel_for
+from ..forms import Layout
+from ..passes import Step
+from ..places import Place
+from ..records import Coefficients, Moments, Partials, Sums
+from .compiler import compiled
+from .geometry import Parts
+from .pool import run_shared, thread_count
+
+SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
+SHORTEST_ROW = 256
+LEAST_PART = 1 << 17  # elements: about the 50 microseconds that waking a thread takes
+LEAST_CHANNELS = 1 << 13  # likewise, for a per-channel step
+MOST_PARTS = 64
+
+
+@lru_cache(maxsize=4096)
+def plan(layout: Layout) -> tuple[str, int, Parts]:
+    """The family, the number of parts and their geometry.
+
+    They follow from the shape alone, so that the number of threads does not change the bits.
+    """
+    sample, size = layout.channels * layout.inner, layout.working.size
+    interleaved = layout.inner < SHORTEST_PLANE
+    width = sample * -(-SHORTEST_ROW // sample) if interleaved else 1
+    # Each part leaves a record for each channel, so it should hold many values of each.
+    wanted = max(min(size // LEAST_PART, layout.count // 16, MOST_PARTS), 1)
+    part_size = width * -(-size // (wanted * width))
+    geometry = Parts(layout.channels, layout.inner, size, part_size, width)
+    return "interleaved" if interleaved else "planar", -(-size // part_size), geometry
+
+
+class CpuPasses:
+    def __init__(self, place: Place, layout: Layout) -> None:
+        self._place, self._dtype = place, layout.working.dtype
+        self._family, self._parts, self._geometry = plan(layout)
+        self._threads = thread_count()
+        self._calls: list[tuple[Any, ...]] = []
+
+    def moments(self, x: int) -> Partials:
+        return self._reduce("moments", Moments, x)
+
+    def gradient_sums(self, x: int, dy: int, means: int) -> Partials:
+        return self._reduce("gradient_sums", Sums, x, dy, means)
+
+    def normalize(self, x: int, y: int, coefficients: int) -> None:
+        self._sweep("normalize", x, y, coefficients)
+
+    def input_gradient(self, x: int, dy: int, dx: int, coefficients: int) -> None:
+        self._sweep("input_gradient", x, dy, dx, coefficients)
+
+    def finish(self, step: Step, partials: Partials, job: Any) -> int:
+        return self._step(step, partials.channels, (partials,), job)
+
+    def each_channel(self, step: Step, count: int, job: Any) -> int:
+        return self._step(step, count, (), job)
+
+    def run(self) -> None:
+        for call in self._calls:
+            run_shared(*call)
+
+    def _reduce(self, kernel: str, record: Any, *inputs: int) -> Partials:
+        channels = self._geometry.channels
+        address = self._place.scratch(self._parts * channels * len(record._fields) * 8)
+        partials = Partials(address, self._parts, channels)
+        self._sweep(kernel, *inputs, partials)
+        return partials
+
+    def _sweep(self, kernel: str, *arguments: Any) -> None:
+        function = compiled(f"{self._family}.{kernel}", self._dtype)
+        self._calls.append((function, self._parts, self._threads, *arguments, self._geometry))
+
+    def _step(self, step: Step, count: int, inputs: tuple[Any, ...], job: Any) -> int:
+        real = self._dtype.real
+        coefficients = self._place.scratch(count * len(Coefficients._fields) * real.itemsize)
+        function = compiled(kernel_for(step), real, step.__name__)
+        threads = min(self._threads, -(-count // LEAST_CHANNELS))
+        self._calls.append((function, count, threads, *inputs, coefficients, job))
+        return coefficients

@@ -1,0 +1,167 @@
+"""The holes of `holes` and `target` as Numba intrinsics for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+
+Value = Any  # an llvmlite value
+Builder = Any
+
+I16, I32, F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+COMPUTED_AS = {
+    FLOAT16.code: types.float32,
+    BFLOAT16.code: types.float32,
+    FLOAT32.code: types.float32,
+    FLOAT64.code: types.float64,
+    INT64.code: types.int64,
+}
+
+# LLVM's `half` becomes a library call on processors without F16C, and Numba does not link that
+# library. These conversions are integer arithmetic, which vectorises anywhere.
+
+REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
+FLOAT16_LEAST_NORMAL = 113 << 23  # 2**-14, as float32's bits
+FLOAT16_TOO_LARGE = 143 << 23  # 2**16
+INFINITY = 0x7F800000
+
+
+def _widen_float16(b: Builder, half: Value) -> Value:
+    bits = b.zext(half, I32)
+    magnitude, sign = b.and_(bits, I32(0x7FFF)), b.shl(b.and_(bits, I32(0x8000)), I32(16))
+    special = b.icmp_signed(">=", magnitude, I32(0x7C00))
+    normal = b.add(b.shl(magnitude, I32(13)), b.select(special, I32(2 * REBIAS), I32(REBIAS)))
+    subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, F32), F32(2.0**-24)), I32)
+    chosen = b.select(b.icmp_signed("<", magnitude, I32(0x400)), subnormal, normal)
+    return b.bitcast(b.or_(chosen, sign), F32)
+
+
+def _round_to_float16(b: Builder, value: Value) -> Value:
+    bits = b.bitcast(value, I32)
+    magnitude, sign = b.and_(bits, I32(0x7FFFFFFF)), b.and_(b.lshr(bits, I32(16)), I32(0x8000))
+    normal = _shift_to_even(b, b.sub(magnitude, I32(REBIAS)), 13)
+    # Beside 0.5, float32's last place is float16's subnormal step: the addition does the rounding.
+    beside_half = b.bitcast(b.fadd(b.bitcast(magnitude, F32), F32(0.5)), I32)
+    subnormal = b.and_(beside_half, I32(0x7FF))
+    special = b.select(b.icmp_signed(">", magnitude, I32(INFINITY)), I32(0x7E00), I32(0x7C00))
+    chosen = b.select(b.icmp_signed("<", magnitude, I32(FLOAT16_LEAST_NORMAL)), subnormal, normal)
+    chosen = b.select(b.icmp_signed(">=", magnitude, I32(FLOAT16_TOO_LARGE)), special, chosen)
+    return b.trunc(b.or_(chosen, sign), I16)
+
+
+def _widen_bfloat16(b: Builder, half: Value) -> Value:
+    return b.bitcast(b.shl(b.zext(half, I32), I32(16)), F32)
+
+
+def _round_to_bfloat16(b: Builder, value: Value) -> Value:
+    rounded = _shift_to_even(b, b.bitcast(value, I32), 16)
+    return b.trunc(b.select(b.fcmp_unordered("uno", value, value), I32(0x7FC0), rounded), I16)
+
+
+def _shift_to_even(b: Builder, bits: Value, places: int) -> Value:
+    odd = b.and_(b.lshr(bits, I32(places)), I32(1))
+    return b.lshr(b.add(b.add(bits, odd), I32((1 << (places - 1)) - 1)), I32(places))
+
+
+Conversion = Callable[[Builder, Value], Value]
+HALVES: dict[int, tuple[Conversion, Conversion]] = {
+    FLOAT16.code: (_widen_float16, _round_to_float16),
+    BFLOAT16.code: (_widen_bfloat16, _round_to_bfloat16),
+}
+
+
+def _pointer(b: Builder, address: Value, index: Value, kind: Any) -> Value:
+    return b.gep(b.inttoptr(address, kind.as_pointer()), [index], inbounds=True)
+
+
+def load_scalar(_: Any, address: Any, index: Any, code: Any) -> Any:
+    if not isinstance(code, types.IntegerLiteral):
+        return None
+    result, half = COMPUTED_AS[code.literal_value], HALVES.get(code.literal_value)
+
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        stored = b.load(_pointer(b, *values[:2], I16 if half else context.get_value_type(result)))
+        return half[0](b, stored) if half else stored
+
+    return result(types.int64, types.int64, code), lower
+
+
+def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+    if not isinstance(code, types.IntegerLiteral):
+        return None
+    half = HALVES.get(code.literal_value)
+
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        stored = half[1](b, values[3]) if half else values[3]
+        b.store(stored, _pointer(b, *values[:2], stored.type))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, code, COMPUTED_AS[code.literal_value]), lower
+
+
+def load_record(_: Any, address: Any, index: Any, like: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        return b.load(_pointer(b, *values[:2], values[2].type))
+
+    return like(types.int64, types.int64, like), lower
+
+
+def store_record(_: Any, address: Any, index: Any, record: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        b.store(values[2], _pointer(b, *values[:2], values[2].type))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, record), lower
+
+
+def stack_array(_: Any, length: Any, like: Any) -> Any:
+    if not isinstance(length, types.IntegerLiteral):
+        return None
+
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        with b.goto_entry_block():
+            array = b.alloca(values[1].type, length.literal_value)
+        array.align = 64
+        return array
+
+    return types.CPointer(like)(length, like), lower
+
+
+def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
+    return total(total, total), lambda _, b, __, values: b.fadd(*values, flags=["reassoc", "contract"])
+
+
+def quotient(_: Any, a: Any, b: Any) -> Any:
+    return a(a, a), lambda _, builder, __, values: builder.fdiv(*values)
+
+
+def inverse_root(_: Any, a: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        kind = values[0].type
+        name = f"llvm.sqrt.{kind.intrinsic_name}"
+        root = cgutils.get_or_insert_function(b.module, ir.FunctionType(kind, [kind]), name)
+        return b.fdiv(kind(1), b.call(root, values))
+
+    return a(a), lower
+
+
+PRIMITIVES = {
+    definition.__name__: intrinsic(definition)
+    for definition in (
+        load_scalar,
+        store_scalar,
+        load_record,
+        store_record,
+        stack_array,
+        add_in_any_order,
+        quotient,
+        inverse_root,
+    )
+}

@@ -1,0 +1,43 @@
+"""What the CPU's reducing passes share. They sum in float64, which costs a CPU little."""
+
+from typing import Any
+
+import numpy as np
+
+from ..formulas import add_sums, merge_moments, moments_about
+from ..records import Moments, Partials, Real, Sums
+from ..target import load_record, load_scalar, store_record, store_scalar
+from .holes import CODE
+
+NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
+NO_SUMS = Sums(0.0, 0.0)
+
+
+def element(tensor: int, index: int) -> Real:
+    return load_scalar(tensor, index, CODE)
+
+
+def set_element(tensor: int, index: int, value: Real) -> None:
+    store_scalar(tensor, index, CODE, value)
+
+
+def wide_element(tensor: int, index: int) -> Any:
+    return np.float64(element(tensor, index))
+
+
+def clear_part(partials: Partials, part: int, empty: Any) -> None:
+    for channel in range(partials.channels):
+        store_record(partials.address, part * partials.channels + channel, empty)
+
+
+def add_moments(
+    partials: Partials, entry: int, pivot: float, size: int, total: float, squares: float
+) -> None:
+    more = moments_about(pivot, np.float64(size), total, squares)
+    so_far = load_record(partials.address, entry, more)
+    store_record(partials.address, entry, merge_moments(so_far, more))
+
+
+def add_gradient_sums(partials: Partials, entry: int, more: Sums) -> None:
+    so_far = load_record(partials.address, entry, more)
+    store_record(partials.address, entry, add_sums(so_far, more))

@@ -1,0 +1,41 @@
+"""The element types, described once for the host, the compilers and the kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Dtype:
+    name: str
+    itemsize: int
+    code: int  # how a kernel is told a parameter's type at run time
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name == "bfloat16":
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+    @property
+    def real(self) -> Dtype:
+        """The type that arithmetic on this one is done in."""
+        return FLOAT64 if self.itemsize == 8 else FLOAT32
+
+
+ABSENT = 0  # the code of a parameter that was not given
+FLOAT16 = Dtype("float16", 2, 1)
+BFLOAT16 = Dtype("bfloat16", 2, 2)
+FLOAT32 = Dtype("float32", 4, 3)
+FLOAT64 = Dtype("float64", 8, 4)
+INT64 = Dtype("int64", 8, 5)
+BYTE = Dtype("uint8", 1, 6)
+
+FLOATS = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+KNOWN = {**FLOATS, INT64.name: INT64, BYTE.name: BYTE}

@@ -1,0 +1,130 @@
+"""The holes in GPU kernel source, and their contracts. `primitives` fills them with PTX.
+
+A vector is WIDTH elements as they lie in memory, not yet widened: 16 bytes, or one element in the
+variants for unaligned tensors. Its elements are its lanes, and a `live` mask has a bit for each.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..records import Real
+from ..template import constant, primitive
+
+Vector = Any
+Registers = Any
+Shared = Any
+
+WARP = 32
+
+cuda = constant("cuda")  # numba.cuda
+CODE = constant("CODE")  # the tensor's Dtype.code
+ITEMSIZE = constant("ITEMSIZE")
+WIDTH = constant("WIDTH")  # lanes in a vector
+VECTOR_SIZE = constant("VECTOR_SIZE")  # WIDTH * ITEMSIZE
+BLOCK_LANES = constant("BLOCK_LANES")  # COLUMN_THREADS * WIDTH
+DEPTH = constant("DEPTH")  # vectors that a thread loads from a tensor before it uses the first
+RAGGED = constant("RAGGED")  # planes start and end inside vectors
+
+
+@primitive
+def registers(length: int, value: Any) -> Registers:
+    """A thread's own array, filled with `value`. Index it only from loops of constant length."""
+
+
+@primitive
+def shared(length: int, like: Any) -> Shared:
+    """A block's array, uninitialised. A function gets the same array each time it is called."""
+
+
+@primitive
+def shuffle_down(record: Any, distance: int) -> Any:
+    """The record of the thread `distance` further on in the warp. All 32 threads must call."""
+
+
+@primitive
+def narrow(index: int) -> int:
+    """Tell the compiler that `index` fits in 32 signed bits."""
+
+
+@primitive
+def vector_index(index: int) -> int:
+    """Tell the compiler that `index` fits in 32 unsigned bits, unless vectors have one lane."""
+
+
+@primitive
+def strided(start: int, stop: int, step: int) -> Iterator[int]:
+    """`range` for 32-bit values and a step above 0. Numba's own opens with a 64-bit division."""
+
+
+@primitive
+def divide(a: int, b: int) -> tuple[int, int]:
+    """`divmod` for 32-bit values that are not negative."""
+
+
+@primitive
+def multiply_shift(a: int, b: int, shift: int) -> int:
+    """(a * b) >> shift, for unsigned 32-bit a and b and a result below 2**31."""
+
+
+@primitive
+def count_lanes(live: int) -> int:
+    """The number of bits set."""
+
+
+@primitive
+def no_vector() -> Vector:
+    """Zeros."""
+
+
+@primitive
+def lane(vector: Vector, index: int) -> Real:
+    """One element, widened."""
+
+
+@primitive
+def pack(values: Registers) -> Vector:
+    """WIDTH reals, rounded to the tensor's type."""
+
+
+@primitive
+def load_vector(address: int) -> Vector:
+    """Load, and leave the data in the L2 cache for a later pass."""
+
+
+@primitive
+def load_vector_once(address: int) -> Vector:
+    """Load data that will not be needed again."""
+
+
+@primitive
+def store_vector(address: int, vector: Vector) -> None:
+    """Store all lanes in one access."""
+
+
+@primitive
+def load_lanes(address: int, live: int) -> Vector:
+    """Load the live lanes one by one; the others are zero."""
+
+
+@primitive
+def store_lanes(address: int, vector: Vector, live: int) -> None:
+    """Store the live lanes one by one."""
+
+
+@primitive
+def prefetch(address: int) -> None:
+    """Start bringing `address` into the L2 cache, and do not wait."""
+
+
+@primitive
+def post(mailbox: int, index: int, record: Any) -> None:
+    """Show a record to the other blocks. A mailbox starts as 0xFF bytes and is written once.
+
+    No 32-bit word of a posted record is all ones, so each word shows its own arrival and no fence
+    is needed. A word that would be has its lowest bit cleared.
+    """
+
+
+@primitive
+def peek(mailbox: int, index: int, like: Any) -> tuple[Any, bool]:
+    """The record at `index`, and whether all of it has arrived."""

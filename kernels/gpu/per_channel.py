@@ -1,0 +1,48 @@
+"""The small kernels that run a step from `channels` once for each channel."""
+
+from typing import Any
+
+from ..formulas import add_sums, merge_moments, no_moments, no_sums
+from ..records import Partials
+from ..target import load_record, step, store_record
+from .geometry import COLUMN_THREADS
+from .holes import strided, DEPTH, cuda, registers, shared
+from .reductions import Combine, reduce_columns, thread_in_block
+
+
+def after_moments(partials: Partials, coefficients: int, job: Any) -> None:
+    finish(partials, merge_moments, no_moments(), coefficients, job)
+
+
+def after_sums(partials: Partials, coefficients: int, job: Any) -> None:
+    finish(partials, add_sums, no_sums(), coefficients, job)
+
+
+def each_channel(channels: int, coefficients: int, job: Any) -> None:
+    channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    if channel < channels:
+        store_record(coefficients, channel, step(channel, job))
+
+
+def finish(partials: Partials, combine: Combine, empty: Any, coefficients: int, job: Any) -> None:
+    """Threads along x take a channel each, and those along y share its parts."""
+    channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    inside = channel < partials.channels
+    board = shared(COLUMN_THREADS, empty)
+    board[thread_in_block()] = own_parts(partials, channel, combine, empty) if inside else empty
+    reduce_columns(board, cuda.blockDim.x, combine)
+    if inside and cuda.threadIdx.y == 0:
+        store_record(coefficients, channel, step(channel, board[cuda.threadIdx.x], job))
+
+
+def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) -> Any:
+    total, batch = empty, registers(DEPTH, empty)
+    for first in strided(cuda.threadIdx.y * DEPTH, partials.parts, cuda.blockDim.y * DEPTH):
+        for k in range(DEPTH):  # all the loads first, so that they are in flight together
+            batch[k] = empty
+            if first + k < partials.parts:
+                index = (first + k) * partials.channels + channel
+                batch[k] = load_record(partials.address, index, empty)
+        for k in range(DEPTH):
+            total = combine(total, batch[k])
+    return total

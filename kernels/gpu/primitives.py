@@ -1,0 +1,414 @@
+"""The holes of `holes` and `target` as Numba intrinsics. This is the only file with PTX."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.cuda import cgutils
+from numba.cuda.extending import intrinsic
+
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, KNOWN, Dtype
+from .strided import STRIDED, new_strided
+
+Value = Any  # an llvmlite value
+Type = Any  # a Numba type
+
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+REGISTER_CLASS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
+SHARED_SPACE = 3
+NOT_POSTED = 0xFFFFFFFF
+
+VECTOR = types.UniTuple(types.uint32, 4)
+DTYPE_OF_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
+
+
+class Target(NamedTuple):
+    dtype: Dtype
+    width: int
+    arch: int
+
+
+class Emitter:
+    """Writes the instructions of one call of a primitive."""
+
+    def __init__(self, target: Target, context: Any, builder: Any, signature: Any) -> None:
+        self.dtype, self.width, self.arch = target
+        self.context, self.builder = context, builder
+        self.types: Sequence[Type] = signature.args
+        self.result: Type = signature.return_type
+
+    def ptx(self, text: str, results: Sequence[Any], *operands: Value, pure: bool = False) -> Any:
+        """Inline PTX whose $0, $1, ... are the results and then the operands."""
+        rules = [f"={REGISTER_CLASS[kind]}" for kind in results]
+        rules += [REGISTER_CLASS[operand.type] for operand in operands]
+        rules += [] if pure else ["~{memory}"]
+        several = ir.LiteralStructType(results) if results else ir.VoidType()
+        kind = results[0] if len(results) == 1 else several
+        function = ir.FunctionType(kind, [operand.type for operand in operands])
+        value = self.builder.asm(function, text, ",".join(rules), operands, not pure)
+        if len(results) == 1:
+            return [value]
+        return [self.builder.extract_value(value, i) for i in range(len(results))]
+
+    def cast(self, position: int, value: Value, to: Type) -> Value:
+        return self.context.cast(self.builder, value, self.types[position], to)
+
+    def narrowed(self, *arguments: Value) -> list[Value]:
+        return [self.cast(position, value, types.int32) for position, value in enumerate(arguments)]
+
+    def tuple(self, kind: Type, values: Sequence[Value]) -> Value:
+        return self.context.make_tuple(self.builder, kind, values)
+
+    # Everything moves as 32-bit words, up to four in one access.
+
+    def load(self, operation: str, address: Value, count: int) -> list[Value]:
+        words = []
+        for first in range(0, count, 4):
+            n = min(count - first, 4)
+            text = f"{operation}{_access(n, 0)}, [${n}+{4 * first}];"
+            words += self.ptx(text, [I32] * n, address)
+        return words
+
+    def store(self, operation: str, address: Value, words: Sequence[Value]) -> None:
+        for first in range(0, len(words), 4):
+            some = words[first : first + 4]
+            suffix, registers = _access(len(some), 1).split(" ")
+            self.ptx(f"{operation}{suffix} [$0+{4 * first}], {registers};", [], address, *some)
+
+    def split(self, bits: Value) -> list[Value]:
+        """A 16-, 32- or 64-bit value as words."""
+        if bits.type in (I64, F64):
+            return self.ptx("mov.b64 {$0,$1}, $2;", [I32, I32], bits, pure=True)
+        return [self.builder.zext(bits, I32) if bits.type == I16 else self.builder.bitcast(bits, I32)]
+
+    def join(self, words: Sequence[Value], kind: Any) -> Value:
+        if len(words) == 2:
+            return self.ptx("mov.b64 $0, {$1,$2};", [kind], *words, pure=True)[0]
+        return self.builder.bitcast(words[0], kind)
+
+    def record_words(self, record: Value, kind: Type) -> list[Value]:
+        many = isinstance(kind, types.BaseTuple)
+        reals = cgutils.unpack_tuple(self.builder, record, len(kind)) if many else [record]
+        return [word for value in reals for word in self.split(value)]
+
+    def record(self, words: Sequence[Value], kind: Type) -> Value:
+        many = isinstance(kind, types.BaseTuple)
+        real = kind.dtype if many else kind
+        each, llvm = real.bitwidth // 32, self.context.get_value_type(real)
+        reals = [self.join(words[i : i + each], llvm) for i in range(0, len(words), each)]
+        return self.tuple(kind, reals) if many else reals[0]
+
+    def entry(self, address: Value, index: Value, size: int) -> Value:
+        """The address of an entry of `size` bytes, from a primitive's first two arguments."""
+        offset = self.builder.mul(self.cast(1, index, types.int64), I64(size))
+        return self.builder.add(address, offset)
+
+    def vector(self, words: Sequence[Value]) -> Value:
+        return self.tuple(VECTOR, [*words, *[I32(0)] * (4 - len(words))])
+
+    def vector_words(self, vector: Value) -> list[Value]:
+        return cgutils.unpack_tuple(self.builder, vector, 4)[: -(-self.vector_bytes // 4)]
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    # An element is its bits, as an integer of its size.
+
+    def elements(self, vector: Value) -> list[Value]:
+        words = self.vector_words(vector)
+        if self.dtype.itemsize == 2:
+            pairs = [self.ptx("mov.b32 {$0,$1}, $2;", [I16, I16], w, pure=True) for w in words]
+            return [half for pair in pairs for half in pair][: self.width]
+        if self.dtype.itemsize == 8:
+            return [self.join(words[i : i + 2], I64) for i in range(0, len(words), 2)]
+        return words
+
+    def vector_of(self, elements: Sequence[Value]) -> Value:
+        if self.dtype.itemsize == 2 and len(elements) > 1:
+            pairs = zip(elements[::2], elements[1::2], strict=True)
+            text = "mov.b32 $0, {$1,$2};"
+            return self.vector([self.ptx(text, [I32], *pair, pure=True)[0] for pair in pairs])
+        return self.vector([word for element in elements for word in self.split(element)])
+
+    def widen(self, bits: Value, dtype: Dtype) -> Value:
+        # The conversions are not marked pure, or the compiler would keep the widened values of a
+        # tile from one use to the next, in twice the registers.
+        if dtype is FLOAT16:
+            return self.ptx("cvt.f32.f16 $0, $1;", [F32], bits)[0]
+        if dtype is BFLOAT16:
+            return self.ptx("mov.b32 $0, {0,$1};", [F32], bits)[0]
+        return bits if dtype is INT64 else self.builder.bitcast(bits, F32 if dtype is FLOAT32 else F64)
+
+    def round(self, value: Value, dtype: Dtype) -> Value:
+        if dtype is FLOAT16:
+            return self.ptx("cvt.rn.f16.f32 $0, $1;", [I16], value, pure=True)[0]
+        if dtype is BFLOAT16:
+            text = "cvt.rn.bf16.f32 $0, $1;" if self.arch >= 80 else _ROUND_TO_BFLOAT16
+            return self.ptx(text, [I16], value, pure=True)[0]
+        return self.builder.bitcast(value, ir.IntType(8 * dtype.itemsize))
+
+
+_ROUND_TO_BFLOAT16 = """{
+    .reg .b32 bits, odd; .reg .b16 low; .reg .pred nan;
+    mov.b32 bits, $1; bfe.u32 odd, bits, 16, 1; add.u32 bits, bits, odd; add.u32 bits, bits, 0x7FFF;
+    setp.nan.f32 nan, $1, $1; selp.b32 bits, 0x7FFF0000, bits, nan; mov.b32 {low,$0}, bits;
+}"""
+
+
+def _access(words: int, first: int) -> str:
+    """The type suffix and the registers of an access to `words` words."""
+    registers = ",".join(f"${first + i}" for i in range(words))
+    return f".b32 {registers}" if words == 1 else f".v{words}.b32 {{{registers}}}"
+
+
+def _words_in(kind: Type) -> int:
+    if isinstance(kind, types.BaseTuple):
+        return sum(_words_in(field) for field in kind)
+    return int(kind.bitwidth) // 32
+
+
+def _arithmetic_type(dtype: Dtype) -> Type:
+    return {FLOAT64: types.float64, INT64: types.int64}.get(dtype, types.float32)
+
+
+_PRIMITIVES: dict[str, tuple[Callable[..., Any], Callable[..., Type], int | None]] = {}
+
+
+def _primitive(result: Any, literal: int | None = None) -> Callable[[Callable[..., Any]], None]:
+    """`result` is a type, or a function of the Target and the arguments' types.
+
+    `literal` is the position of an argument that must be a constant.
+    """
+
+    def register(emit: Callable[..., Any]) -> None:
+        typer = (lambda *_: result) if isinstance(result, types.Type) else result
+        _PRIMITIVES[emit.__name__] = emit, typer, literal
+
+    return register
+
+
+@cache
+def build(target: Target) -> dict[str, Any]:
+    """All the primitives, by name."""
+
+    def make(emit: Callable[..., Any], typer: Callable[..., Type], literal: int | None) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:
+            value = emit(Emitter(target, context, builder, signature), *values)
+            return context.get_dummy_value() if value is None else value
+
+        def define(_: Any, *kinds: Type) -> Any:
+            if literal is not None and not isinstance(kinds[literal], types.IntegerLiteral):
+                return None
+            return typer(target, *kinds)(*kinds), lower
+
+        define.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        define.__name__ = emit.__name__
+        return intrinsic(define)
+
+    return {name: make(*parts) for name, parts in _PRIMITIVES.items()}
+
+
+@_primitive(lambda _, length, value: types.CPointer(types.unliteral(value)), literal=0)
+def registers(e: Emitter, length: Value, value: Value) -> Value:
+    count = e.types[0].literal_value
+    array = cgutils.alloca_once(e.builder, ir.ArrayType(value.type, count))
+    for index in range(count):
+        e.builder.store(value, e.builder.gep(array, [I32(0), I32(index)]))
+    return e.builder.gep(array, [I32(0), I32(0)])
+
+
+@_primitive(lambda _, length, like: types.CPointer(like), literal=0)
+def shared(e: Emitter, length: Value, like: Value) -> Value:
+    module, kind = e.builder.module, ir.ArrayType(like.type, e.types[0].literal_value)
+    name = module.get_unique_name("shared")
+    array = cgutils.add_global_variable(module, kind, name, SHARED_SPACE)
+    array.linkage, array.align, array.initializer = "internal", 16, ir.Constant(kind, ir.Undefined)
+    return e.builder.gep(e.builder.addrspacecast(array, kind.as_pointer()), [I32(0), I32(0)])
+
+
+@_primitive(lambda _, record, distance: record)
+def shuffle_down(e: Emitter, record: Value, distance: Value) -> Value:
+    # Not PTX: the compiler must know that the warp's threads have to get here together.
+    kind = ir.FunctionType(ir.LiteralStructType([I32, ir.IntType(1)]), [I32] * 5)
+    shuffle = cgutils.get_or_insert_function(e.builder.module, kind, "llvm.nvvm.shfl.sync.i32")
+    everyone, down, step, last = I32(-1), I32(2), e.cast(1, distance, types.int32), I32(31)
+    words = [
+        e.builder.extract_value(e.builder.call(shuffle, [everyone, down, word, step, last]), 0)
+        for word in e.record_words(record, e.types[0])
+    ]
+    return e.record(words, e.result)
+
+
+@_primitive(types.int32)
+def narrow(e: Emitter, index: Value) -> Value:
+    return e.cast(0, index, types.int32)
+
+
+@_primitive(lambda target, index: types.uint32 if target.width > 1 else types.int64)
+def vector_index(e: Emitter, index: Value) -> Value:
+    return e.cast(0, index, e.result)
+
+
+@_primitive(STRIDED)
+def strided(e: Emitter, start: Value, stop: Value, step: Value) -> Value:
+    return new_strided(e.context, e.builder, *e.narrowed(start, stop, step))
+
+
+@_primitive(types.UniTuple(types.int32, 2))
+def divide(e: Emitter, a: Value, b: Value) -> Value:
+    a, b = e.narrowed(a, b)
+    return e.tuple(e.result, [e.builder.udiv(a, b), e.builder.urem(a, b)])
+
+
+@_primitive(types.int32)
+def multiply_shift(e: Emitter, a: Value, b: Value, shift: Value) -> Value:
+    text = "{.reg .b64 p; mul.wide.u32 p, $1, $2; shr.u64 p, p, $3; cvt.u32.u64 $0, p;}"
+    return e.ptx(text, [I32], *e.narrowed(a, b, shift), pure=True)[0]
+
+
+@_primitive(types.int32)
+def count_lanes(e: Emitter, live: Value) -> Value:
+    return e.builder.ctpop(e.cast(0, live, types.int32))
+
+
+@_primitive(lambda _, a, b: a)
+def quotient(e: Emitter, a: Value, b: Value) -> Value:
+    if a.type == F64:
+        return e.builder.fdiv(a, b)
+    text = "{.reg .f32 r; rcp.approx.ftz.f32 r, $2; mul.f32 $0, $1, r;}"
+    return e.ptx(text, [F32], a, b, pure=True)[0]
+
+
+@_primitive(lambda _, a: a)
+def inverse_root(e: Emitter, a: Value) -> Value:
+    text = "rsqrt.approx.f64 $0, $1;" if a.type == F64 else "rsqrt.approx.ftz.f32 $0, $1;"
+    return e.ptx(text, [a.type], a, pure=True)[0]
+
+
+@_primitive(lambda *given: _arithmetic_type(DTYPE_OF_CODE[given[-1].literal_value]), literal=2)
+def load_scalar(e: Emitter, array: Value, index: Value, code: Value) -> Value:
+    dtype = DTYPE_OF_CODE[e.types[2].literal_value]
+    address, bits = e.entry(array, index, dtype.itemsize), 8 * dtype.itemsize
+    return e.widen(e.ptx(f"ld.global.b{bits} $0, [$1];", [ir.IntType(bits)], address)[0], dtype)
+
+
+@_primitive(types.void, literal=2)
+def store_scalar(e: Emitter, array: Value, index: Value, code: Value, value: Value) -> None:
+    dtype = DTYPE_OF_CODE[e.types[2].literal_value]
+    address = e.entry(array, index, dtype.itemsize)
+    bits = e.round(e.cast(3, value, _arithmetic_type(dtype)), dtype)
+    e.ptx(f"st.global.b{8 * dtype.itemsize} [$0], $1;", [], address, bits)
+
+
+@_primitive(lambda _, address, index, like: like)
+def load_record(e: Emitter, address: Value, index: Value, like: Value) -> Value:
+    count = _words_in(e.result)
+    return e.record(e.load("ld.global", e.entry(address, index, 4 * count), count), e.result)
+
+
+@_primitive(types.void)
+def store_record(e: Emitter, address: Value, index: Value, record: Value) -> None:
+    words = e.record_words(record, e.types[2])
+    e.store("st.global", e.entry(address, index, 4 * len(words)), words)
+
+
+@_primitive(types.void)
+def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
+    words = [
+        e.ptx(f"min.u32 $0, $1, {NOT_POSTED - 1};", [I32], word, pure=True)[0]
+        for word in e.record_words(record, e.types[2])
+    ]
+    e.store("st.relaxed.gpu.global", e.entry(mailbox, index, 4 * len(words)), words)
+
+
+@_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.boolean)))
+def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
+    kind, count = e.types[2], _words_in(e.types[2])
+    words = e.load("ld.relaxed.gpu.global", e.entry(mailbox, index, 4 * count), count)
+    arrived = cgutils.true_bit
+    for word in words:
+        arrived = e.builder.and_(arrived, e.builder.icmp_unsigned("!=", word, I32(NOT_POSTED)))
+    return e.tuple(e.result, [e.record(words, kind), arrived])
+
+
+@_primitive(VECTOR)
+def no_vector(e: Emitter) -> Value:
+    return e.vector([])
+
+
+@_primitive(lambda target, *_: _arithmetic_type(target.dtype))
+def lane(e: Emitter, vector: Value, index: Value) -> Value:
+    # Once the loop around the call is unrolled, the index is a constant and the selects vanish.
+    chosen, *others = e.elements(vector)
+    for j, element in enumerate(others, start=1):
+        chosen = e.builder.select(e.builder.icmp_signed("==", index, index.type(j)), element, chosen)
+    return e.widen(chosen, e.dtype)
+
+
+@_primitive(VECTOR)
+def pack(e: Emitter, values: Value) -> Value:
+    reals = [e.builder.load(e.builder.gep(values, [I32(j)])) for j in range(e.width)]
+    if e.dtype.itemsize == 2 and e.width > 1 and e.arch >= 80:
+        text = f"cvt.rn.{'f16x2' if e.dtype is FLOAT16 else 'bf16x2'}.f32 $0, $2, $1;"
+        pairs = zip(reals[::2], reals[1::2], strict=True)
+        return e.vector([e.ptx(text, [I32], *pair, pure=True)[0] for pair in pairs])
+    return e.vector_of([e.round(value, e.dtype) for value in reals])
+
+
+def _load_vector(e: Emitter, operation: str, address: Value) -> Value:
+    if e.vector_bytes == 2:
+        return e.vector_of(e.ptx(f"{operation}.b16 $0, [$1];", [I16], address))
+    return e.vector(e.load(operation, address, e.vector_bytes // 4))
+
+
+@_primitive(VECTOR)
+def load_vector(e: Emitter, address: Value) -> Value:
+    return _load_vector(e, "ld.global.cg", address)
+
+
+@_primitive(VECTOR)
+def load_vector_once(e: Emitter, address: Value) -> Value:
+    return _load_vector(e, "ld.global.cs", address)
+
+
+@_primitive(types.void)
+def store_vector(e: Emitter, address: Value, vector: Value) -> None:
+    if e.vector_bytes == 2:
+        e.ptx("st.global.cs.b16 [$0], $1;", [], address, *e.elements(vector))
+    else:
+        e.store("st.global.cs", address, e.vector_words(vector))
+
+
+def _if_live(live: str, j: int, instruction: str) -> str:
+    test = f"and.b32 bit, {live}, {1 << j}; setp.ne.b32 p, bit, 0;"
+    return f"{{.reg .b32 bit; .reg .pred p; {test} @p {instruction}}}"
+
+
+@_primitive(VECTOR)
+def load_lanes(e: Emitter, address: Value, live: Value) -> Value:
+    size, mask = e.dtype.itemsize, e.cast(1, live, types.int32)
+    elements = []
+    for j in range(e.width):
+        load = _if_live("$2", j, f"ld.global.b{8 * size} $0, [$1+{j * size}];")
+        elements += e.ptx(f"mov.b{8 * size} $0, 0; {load}", [ir.IntType(8 * size)], address, mask)
+    return e.vector_of(elements)
+
+
+@_primitive(types.void)
+def store_lanes(e: Emitter, address: Value, vector: Value, live: Value) -> None:
+    size, mask = e.dtype.itemsize, e.cast(2, live, types.int32)
+    for j, element in enumerate(e.elements(vector)):
+        store = _if_live("$2", j, f"st.global.b{8 * size} [$0+{j * size}], $1;")
+        e.ptx(store, [], address, element, mask)
+
+
+@_primitive(types.void)
+def prefetch(e: Emitter, address: Value) -> None:
+    e.ptx("prefetch.global.L2 [$0];", [], address)

@@ -1,0 +1,93 @@
+"""Reductions over a warp, a block and a team of blocks, always in the same order.
+
+Each takes a record (Moments or Sums) and the function that combines two. A thread with nothing
+to add passes the empty record; it must not skip the call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .holes import WARP, Shared, cuda, narrow, peek, post, shared, shuffle_down
+
+Combine = Callable[[Any, Any], Any]
+
+MOST_WARPS = 32
+
+
+def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:
+    """All 32 threads call; those from `threads` on pass the empty record. Thread 0 has the total."""
+    distance = narrow(1)
+    while distance < threads:
+        record = combine(record, shuffle_down(record, distance))
+        distance = narrow(distance * 2)
+    return record
+
+
+def block_reduce(record: Any, combine: Combine, empty: Any, threads: int) -> Any:
+    """The total over the block's first `threads` threads; the others pass `empty`.
+
+    All threads of a 1-D block of whole warps call, and all get the total. It may be called again
+    with no barrier in between.
+    """
+    warp_totals, total = shared(MOST_WARPS, empty), shared(1, empty)
+    thread, warps = cuda.threadIdx.x, narrow((threads + WARP - 1) // WARP)
+    if thread < warps * WARP:
+        record = warp_reduce(record, combine, min(threads, WARP))
+        if thread % WARP == 0:
+            warp_totals[thread // WARP] = record
+    cuda.syncthreads()
+    if thread < WARP:
+        record = warp_reduce(warp_totals[thread] if thread < warps else empty, combine, warps)
+        if thread == 0:
+            total[0] = record
+    cuda.syncthreads()
+    return total[0]
+
+
+def team_reduce(record: Any, combine: Combine, empty: Any, mailbox: int, channel: int) -> Any:
+    """The total over all threads of the blocks in one row of the grid. All call, and all get it.
+
+    Blocks wait for one another here, so a row of more than one needs a cooperative launch.
+    `mailbox` has a record for each channel and block of a row, and each channel is reduced once.
+    """
+    record = block_reduce(record, combine, empty, cuda.blockDim.x)
+    members = cuda.gridDim.x
+    if members == 1:
+        return record
+    if cuda.threadIdx.x == 0:
+        post(mailbox, channel * members + cuda.blockIdx.x, record)
+    # Every block adds up the same records in the same order, so they agree to the bit.
+    record, member = empty, cuda.threadIdx.x
+    while member < members:
+        record = combine(record, wait_for(mailbox, channel * members + member, empty))
+        member = narrow(member + cuda.blockDim.x)
+    return block_reduce(record, combine, empty, min(members, cuda.blockDim.x))
+
+
+def wait_for(mailbox: int, index: int, like: Any) -> Any:
+    while True:
+        record, arrived = peek(mailbox, index, like)
+        if arrived:
+            return record
+
+
+def reduce_columns(board: Shared, columns: int, combine: Combine) -> None:
+    """Leave the column totals of `board`, which has a row for each threadIdx.y, in its first row.
+
+    All threads of a 2-D block call. It has its own barriers before and after.
+    """
+    threads = narrow(cuda.blockDim.x * cuda.blockDim.y)
+    height = cuda.blockDim.y
+    cuda.syncthreads()
+    while height > 1:
+        kept = narrow((height + 1) // 2)
+        entry = thread_in_block()
+        while entry < narrow((height - kept) * columns):
+            board[entry] = combine(board[entry], board[narrow(entry + kept * columns)])
+            entry = narrow(entry + threads)
+        cuda.syncthreads()
+        height = kept
+
+
+def thread_in_block() -> int:
+    return narrow(cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)

@@ -1,0 +1,99 @@
+"""Batch norm made of four passes over the tensor, which the GPU and the CPU both offer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from . import channels
+from .arrays import Array
+from .dtypes import ABSENT
+from .problem import Backward, Forward
+from .records import MEAN, Coefficients, Gradients, Inference, Parameter, Partials, Running, Training
+
+Step = Callable[..., Coefficients]
+
+
+class Passes(Protocol):
+    """Queues work on tensors of one layout. Tensors and per-channel arrays are addresses.
+
+    Compiling and allocating happen while queueing, so a failure there leaves nothing half done.
+    """
+
+    def moments(self, x: int) -> Partials: ...
+
+    def gradient_sums(self, x: int, dy: int, means: int) -> Partials: ...
+
+    def normalize(self, x: int, y: int, coefficients: int) -> None: ...
+
+    def input_gradient(self, x: int, dy: int, dx: int, coefficients: int) -> None: ...
+
+    def finish(self, step: Step, partials: Partials, job: Any) -> int:
+        """Merge each channel's partials and run `step` on the total. Returns its coefficients."""
+
+    def each_channel(self, step: Step, count: int, job: Any) -> int:
+        """Run a step that needs no reduction. Returns its coefficients."""
+
+    def run(self) -> None:
+        """Do, or on a GPU start, all that was queued."""
+
+
+def queue_forward(passes: Passes, job: Forward) -> None:
+    if job.training:
+        partials = passes.moments(job.x.address)
+        coefficients = passes.finish(channels.train, partials, training_of(job))
+    else:
+        coefficients = passes.each_channel(channels.infer, job.layout.channels, inference_of(job))
+    passes.normalize(job.x.address, job.y.address, coefficients)
+
+
+def queue_count(passes: Passes, job: Forward) -> None:
+    """Last of all, since the update of the running statistics reads the count."""
+    if job.counter is not None:
+        passes.each_channel(channels.count_batch, 1, job.counter.address)
+
+
+def queue_backward(passes: Passes, job: Backward) -> None:
+    x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
+    if job.training or job.dweight is not None or job.dbias is not None:
+        partials = passes.gradient_sums(x, dy, saved.address + MEAN * saved.pitch)
+        coefficients = passes.finish(channels.differentiate, partials, gradients_of(job))
+    if job.training:
+        passes.input_gradient(x, dy, dx, coefficients)
+    else:  # this leaves x out, so that a NaN there stays out of dx
+        scales = passes.each_channel(channels.differentiate_frozen, job.layout.channels, saved)
+        passes.normalize(dy, dx, scales)
+
+
+def training_of(job: Forward) -> Training:
+    count = job.layout.count
+    cumulative = job.momentum is None and job.counter is not None
+    running = Running(
+        _parameter(job.running_mean),
+        _parameter(job.running_var),
+        0.0 if job.running_var is None else 1 / (count - job.running_ddof),
+        job.momentum or 0.0,
+        job.counter.address if cumulative and job.counter else 0,
+    )
+    weight, bias = _parameter(job.weight), _parameter(job.bias)
+    return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
+
+
+def inference_of(job: Forward) -> Inference:
+    weight, bias = _parameter(job.weight), _parameter(job.bias)
+    mean, variance = _parameter(job.running_mean), _parameter(job.running_var)
+    return Inference(weight, bias, job.statistics.table, mean, variance, job.eps)
+
+
+def gradients_of(job: Backward) -> Gradients:
+    count = job.layout.count
+    per_m2 = 1 / (count - job.ddof) if job.training else 0.0
+    dweight, dbias = _parameter(job.dweight), _parameter(job.dbias)
+    return Gradients(dweight, dbias, job.statistics.table, 1 / count, per_m2)
+
+
+_NOT_GIVEN = Parameter(0, ABSENT)
+
+
+def _parameter(array: Array | None) -> Parameter:
+    return _NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)

@@ -1,0 +1,156 @@
+"""Where one call works: the device, stream and allocator of the library that owns x."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .arrays import HOST, Array, cupy_stream, import_cupy, numpy_view
+from .dtypes import BYTE
+from .forms import Form, contiguous_form
+
+# CuPy's pool does not know that a captured graph still uses a block, and would hand it out again.
+_HELD_BY_GRAPHS: list[Any] = []
+
+
+class Place(ABC):
+    """A context manager: inside it the device is current, and temporaries are alive."""
+
+    stream: Any = None  # a CuPy stream, on a device
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.temporaries: list[Array] = []
+        self._outer_device = device
+
+    def __enter__(self) -> Place:
+        if self.device != HOST:
+            runtime = import_cupy().cuda.runtime
+            self._outer_device = runtime.getDevice()
+            if self._outer_device != self.device:
+                runtime.setDevice(self.device)
+            self.stream = self._current_stream()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.temporaries.clear()  # the allocators reuse memory in stream order, so this is safe
+        if self._outer_device != self.device:
+            import_cupy().cuda.runtime.setDevice(self._outer_device)
+
+    @abstractmethod
+    def empty(self, form: Form) -> Array:
+        """A new array of a dense form."""
+
+    @abstractmethod
+    def native_view(self, array: Array) -> Any:
+        """Part of an array made by `empty`, as an array of this library."""
+
+    def _current_stream(self) -> Any:
+        return import_cupy().cuda.get_current_stream()
+
+    def temporary(self, form: Form) -> Array:
+        array = self.empty(form)
+        self.temporaries.append(array)
+        return array
+
+    def scratch(self, nbytes: int) -> int:
+        """The address of uninitialised memory, 16-byte aligned, for this call alone."""
+        return self.temporary(contiguous_form((nbytes,), BYTE)).address
+
+    def capturing(self) -> bool:
+        return self.stream is not None and self.stream.ptr != 0 and self.stream.is_capturing()
+
+    def view(self, array: Array) -> Any:
+        """Any array of this device as NumPy's or CuPy's. Compute on it inside `computing`."""
+        if self.device == HOST:
+            return numpy_view(array)
+        cupy, form = import_cupy(), array.form
+        low, high = form.span
+        memory = cupy.cuda.UnownedMemory(array.address + low, high - low, array.native, self.device)
+        pointer = cupy.cuda.MemoryPointer(memory, -low)
+        return cupy.ndarray(form.shape, form.dtype.numpy, pointer, form.strides)
+
+    @contextmanager
+    def computing(self) -> Iterator[Any]:
+        """Yields NumPy or CuPy, set to work on this place's stream."""
+        if self.device == HOST:
+            yield np
+        else:
+            with self.stream:
+                yield import_cupy()
+
+    def copy(self, target: Array, source: Array) -> None:
+        with self.computing() as xp:
+            xp.copyto(self.view(target), self.view(source), casting="unsafe")
+
+
+class NumPyPlace(Place):
+    def empty(self, form: Form) -> Array:
+        native = np.empty(form.shape, form.dtype.numpy)
+        if not form.contiguous:
+            native = np.ndarray(form.shape, native.dtype, native.view(np.uint8), 0, form.strides)
+        return Array(native, "numpy", native.ctypes.data, form, HOST)
+
+    def native_view(self, array: Array) -> Any:
+        return self.view(array)
+
+
+class CuPyPlace(Place):
+    def empty(self, form: Form) -> Array:
+        cupy = sys.modules["cupy"]
+        if form.contiguous:
+            native = cupy.ndarray(form.shape, form.dtype.numpy)
+        else:
+            memory = cupy.cuda.alloc(form.span[1])
+            native = cupy.ndarray(form.shape, form.dtype.numpy, memory, form.strides)
+        return Array(native, "cupy", native.data.ptr, form, self.device)
+
+    def native_view(self, array: Array) -> Any:
+        return self.view(array)
+
+    def __exit__(self, *error: object) -> None:
+        if error[0] is None and self.capturing():
+            _HELD_BY_GRAPHS.extend(self.temporaries)
+        super().__exit__(*error)
+
+
+class TorchPlace(Place):
+    def empty(self, form: Form) -> Array:
+        torch = sys.modules["torch"]
+        native = torch.empty_strided(
+            form.shape,
+            _element_strides(form),
+            dtype=getattr(torch, form.dtype.name),
+            device="cpu" if self.device == HOST else self.device,
+        )
+        return Array(native, "torch", native.data_ptr(), form, self.device)
+
+    def native_view(self, array: Array) -> Any:
+        offset = (array.address - array.native.data_ptr()) // array.form.dtype.itemsize
+        return array.native.as_strided(array.form.shape, _element_strides(array.form), offset)
+
+    def _current_stream(self) -> Any:
+        handle = sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
+        return _torch_stream(handle, self.device)
+
+
+@lru_cache(maxsize=256)
+def _torch_stream(handle: int, device: int) -> Any:
+    return cupy_stream(handle) if handle else import_cupy().cuda.Stream.null
+
+
+def _element_strides(form: Form) -> list[int]:
+    return [stride // form.dtype.itemsize for stride in form.strides]
+
+
+_PLACES: dict[str, type[Place]] = {"numpy": NumPyPlace, "cupy": CuPyPlace, "torch": TorchPlace}
+
+
+def place_of(array: Array) -> Place:
+    return _PLACES[array.library](array.device)

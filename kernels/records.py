@@ -1,0 +1,93 @@
+"""The named tuples that kernels compute with, and those that they are launched with.
+
+In a kernel's arguments an `int` is an int64 and a `float` a float64. Addresses are plain ints.
+"""
+
+from typing import Any, NamedTuple
+
+Real = Any  # float32 in kernels for 16- and 32-bit data, float64 in those for float64
+
+
+class Moments(NamedTuple):
+    """Some values of one channel, summed up. Their mean is `mean + mean_low`."""
+
+    size: Real
+    mean: Real
+    mean_low: Real  # what rounding took from `mean`: it matters when the offset dwarfs the spread
+    m2: Real  # the sum of squared deviations from the mean
+
+
+class Sums(NamedTuple):
+    """What the backward needs to know about some values of one channel."""
+
+    dy: Real
+    dy_deviation: Real  # the sum of dy * (x - saved mean)
+
+
+class Coefficients(NamedTuple):
+    """What an elementwise pass needs to know about a channel; see `formulas`."""
+
+    centre: Real
+    scale: Real
+    shift: Real
+    slope: Real
+
+
+class Parameter(NamedTuple):
+    """One value per channel, of a type that is only known at run time."""
+
+    address: int
+    code: int  # a `Dtype.code`, or `dtypes.ABSENT`
+
+
+class Table(NamedTuple):
+    """The saved statistics: a row for each of the indices below, a column for each channel."""
+
+    address: int
+    pitch: int  # bytes from one row to the next
+
+
+MEAN, MEAN_LOW, INVSTD, WEIGHT, M2 = range(5)
+STATISTICS_ROWS = 5
+
+
+class Partials(NamedTuple):
+    """A (parts, channels) array of Moments or Sums, which a reducing pass leaves to be merged."""
+
+    address: int
+    parts: int
+    channels: int
+
+
+class Running(NamedTuple):
+    mean: Parameter
+    variance: Parameter
+    per_m2: float  # 1 / (count - running_ddof)
+    momentum: float
+    counter: int  # if not 0, the address of the batches seen so far, which sets the momentum
+
+
+class Training(NamedTuple):
+    weight: Parameter
+    bias: Parameter
+    saved: Table
+    running: Running
+    per_m2: float  # 1 / (count - ddof)
+    eps: float
+
+
+class Inference(NamedTuple):
+    weight: Parameter
+    bias: Parameter
+    saved: Table
+    mean: Parameter
+    variance: Parameter
+    eps: float
+
+
+class Gradients(NamedTuple):
+    dweight: Parameter
+    dbias: Parameter
+    saved: Table
+    per_value: float  # 1 / count
+    per_m2: float  # 1 / (count - ddof)

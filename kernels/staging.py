@@ -1,0 +1,55 @@
+"""Dense stand-ins for the arguments that the kernels cannot take as they are."""
+
+from __future__ import annotations
+
+from typing import overload
+
+from .arrays import Array
+from .forms import Form, Layout, contiguous_form, dense_form, laid_out_alike
+from .places import Place
+
+
+class Stage:
+    """Hands out arrays in the kernels' order; `commit` copies written stand-ins back."""
+
+    def __init__(self, place: Place, layout: Layout) -> None:
+        self._place = place
+        self._layout = layout
+        self._write_backs: list[tuple[Array, Array]] = []
+
+    def tensor(self, array: Array, *, read: bool = True, write: bool = False) -> Array:
+        return self._in_form(array, self._layout.working, read, write)
+
+    @overload
+    def per_channel(self, array: Array, *, read: bool = ..., write: bool = ...) -> Array: ...
+    @overload
+    def per_channel(
+        self, array: Array | None, *, read: bool = ..., write: bool = ...
+    ) -> Array | None: ...
+    def per_channel(
+        self, array: Array | None, *, read: bool = True, write: bool = False
+    ) -> Array | None:
+        """One value per channel, contiguous, in the order that the channels lie in x."""
+        if array is None:
+            return None
+        layout, dtype = self._layout, array.form.dtype
+        array = self._in_form(array, contiguous_form(array.form.shape, dtype), read, write)
+        if layout.channels_permuted:
+            array = array.seen_as(contiguous_form(layout.channel_shape, dtype))
+            permuted = dense_form(layout.channel_shape, layout.channel_order, dtype)
+            array = self._in_form(array, permuted, read, write)
+        return array
+
+    def commit(self) -> None:
+        for target, stand_in in reversed(self._write_backs):
+            self._place.copy(target, stand_in)
+
+    def _in_form(self, array: Array, form: Form, read: bool, write: bool) -> Array:
+        if laid_out_alike(array.form, form) and array.address % form.dtype.itemsize == 0:
+            return array
+        stand_in = self._place.temporary(form)
+        if read:
+            self._place.copy(stand_in, array)
+        if write:
+            self._write_backs.append((array, stand_in))
+        return stand_in

@@ -1,0 +1,15 @@
+"""Batch normalization for NVIDIA GPUs in numba.cuda, beside cuDNN and a CPU path."""
+
+import os as _os
+
+# Installed, `kernels` lies inside this package. In a checkout it lies beside it.
+if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
+from . import cudnn
+from .functional import batch_norm, batch_norm_backward
+from .kernels.errors import BackendError
+from .results import Gradients, Saved
+
+__all__ = ["BackendError", "Gradients", "Saved", "batch_norm", "batch_norm_backward", "cudnn"]
+__version__ = "0.1.0"

@@ -1,0 +1,29 @@
+"""Our kernels, on the host."""
+
+from __future__ import annotations
+
+from ..kernels.passes import Passes, queue_backward, queue_count, queue_forward
+from ..kernels.problem import Backward, Forward
+from .protocol import Backend
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    on_host = True
+
+    def forward(self, job: Forward) -> None:
+        passes = _passes(job)
+        queue_forward(passes, job)
+        queue_count(passes, job)
+        passes.run()
+
+    def backward(self, job: Backward) -> None:
+        passes = _passes(job)
+        queue_backward(passes, job)
+        passes.run()
+
+
+def _passes(job: Forward | Backward) -> Passes:
+    from ..kernels.cpu.passes import CpuPasses  # it imports Numba, which is slow
+
+    return CpuPasses(job.place, job.layout)

@@ -1,0 +1,22 @@
+"""Our kernels, on a GPU."""
+
+from __future__ import annotations
+
+from ..kernels.gpu import passes
+from ..kernels.gpu.launch import gpu
+from ..kernels.gpu.plan import AUTOMATIC, Policy
+from ..kernels.problem import Backward, Forward
+from .protocol import Backend
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, policy: Policy = AUTOMATIC) -> None:
+        self.policy = policy
+
+    def forward(self, job: Forward) -> None:
+        passes.forward(job, gpu(job.place.device), self.policy)
+
+    def backward(self, job: Backward) -> None:
+        passes.backward(job, gpu(job.place.device), self.policy)

@@ -1,0 +1,232 @@
+"""cuDNN as a back end: adapts a job to what its batch norm calls take."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..kernels.arrays import Array, import_cupy
+from ..kernels.errors import BackendError
+from ..kernels.forms import contiguous_form
+from ..kernels.problem import Backward, Forward
+from ..kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
+from .protocol import Backend
+
+if TYPE_CHECKING:
+    from ..cudnn.normalization import Normalization
+
+MODES = ("auto", "spatial", "persistent")
+ALIGNMENT = 16
+
+
+class CudnnBackend(Backend):
+    """Stands for "cudnn" in `backend=`, with options.
+
+    Args:
+        mode: "spatial" or "persistent" to force that mode of cuDNN's. "auto" takes per-activation
+            where only the first axis is reduced, persistent for channels-last, and else spatial.
+        check_overflow: persistent mode can overflow on large finite input. If this is set, each
+            call waits for the device, and raises BackendError if that happened.
+    """
+
+    name = "cudnn"
+
+    def __init__(
+        self, mode: Literal["auto", "spatial", "persistent"] = "auto", check_overflow: bool = False
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
+        self.mode, self.check_overflow = mode, check_overflow
+
+    def __repr__(self) -> str:
+        return f"nbnorm.cudnn.Backend(mode={self.mode!r}, check_overflow={self.check_overflow})"
+
+    def require(self) -> None:
+        from ..cudnn.library import INSTALL, load
+
+        try:
+            super().require()
+        except BackendError as error:
+            raise BackendError(f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}") from error
+        load()
+
+    def forward(self, job: Forward) -> None:
+        with job.place.computing():
+            call = _Call(self, job)
+            (_train if job.training else _infer)(call, job)
+            call.commit()
+
+    def backward(self, job: Backward) -> None:
+        if not job.training:
+            raise BackendError(
+                "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
+            )
+        with job.place.computing():
+            call = _Call(self, job)
+            call.cudnn.backward(
+                call.tensor(job.x),
+                call.tensor(job.dy),
+                call.output(job.dx, in_place=job.dx.address == job.dy.address),
+                call.saved(WEIGHT),
+                (call.gradient(job.dweight), call.gradient(job.dbias)),
+                job.eps,
+                (call.saved(MEAN), call.saved(INVSTD)),
+                job.reserve,
+            )
+            call.check()
+            call.commit()
+
+
+class _Call:
+    """Gives cuDNN a stand-in for each array that is misaligned, mistyped or absent.
+
+    If overflow is checked, it writes to stand-ins only, so that a refusal leaves all as it was.
+    """
+
+    def __init__(self, backend: CudnnBackend, job: Forward | Backward) -> None:
+        from ..cudnn import normalization
+
+        if job.training and job.ddof:
+            raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
+        self._job, self._place = job, job.place
+        self._channels = contiguous_form((job.layout.channels,), job.layout.working.dtype.real)
+        self._write_backs: list[tuple[Array, Array]] = []
+        modes = {
+            "per-activation": normalization.PER_ACTIVATION,
+            "spatial": normalization.SPATIAL,
+            "persistent": normalization.PERSISTENT,
+        }
+        mode = _automatic_mode(job) if backend.mode == "auto" else backend.mode
+        self.cudnn: Normalization = normalization.Normalization(job.place, job.layout, modes[mode])
+        self.checked = backend.check_overflow and mode == "persistent" and job.training
+        if self.checked:
+            if job.place.capturing():
+                raise BackendError("check_overflow waits for the device, so it cannot be captured")
+            self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
+
+    def tensor(self, array: Array) -> int:
+        if array.address % ALIGNMENT == 0:
+            return array.address
+        stand_in = self._place.temporary(array.form)
+        self._place.copy(stand_in, array)
+        return stand_in.address
+
+    def output(self, array: Array, in_place: bool) -> int:
+        if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
+            return array.address
+        self._write_backs.append((array, self._place.temporary(array.form)))
+        return self._write_backs[-1][1].address
+
+    def takes(self, array: Array) -> bool:
+        return array.address % ALIGNMENT == 0 and array.form.dtype is self._channels.dtype
+
+    def per_channel(self, array: Array | None) -> Array:
+        """Zeros, if absent."""
+        if array is not None and self.takes(array):
+            return array
+        stand_in = self._place.temporary(self._channels)
+        self.view(stand_in)[...] = 0 if array is None else self.view(array)
+        return stand_in
+
+    def gradient(self, array: Array | None) -> int:
+        if array is not None and self.takes(array):
+            return array.address
+        stand_in = self._place.temporary(self._channels)
+        if array is not None:
+            self._write_backs.append((self._flat(array), stand_in))
+        return stand_in.address
+
+    def saved(self, row: int) -> int:
+        return self._job.statistics.row(row).address
+
+    def saved_view(self, row: int) -> Any:
+        return self.view(self._job.statistics.row(row))
+
+    def view(self, per_channel: Array) -> Any:
+        return self._place.view(self._flat(per_channel))
+
+    def check(self) -> None:
+        if self.checked and (flag := self.cudnn.runtime_error()):
+            raise BackendError(f"persistent mode overflowed ({flag}); use mode='spatial' or 'cuda'")
+
+    def commit(self) -> None:
+        for target, stand_in in self._write_backs:
+            self._place.copy(target, stand_in)
+
+    def _flat(self, per_channel: Array) -> Array:
+        return per_channel.seen_as(contiguous_form(self._channels.shape, per_channel.form.dtype))
+
+
+def _automatic_mode(job: Forward | Backward) -> str:
+    layout, form = job.layout, job.layout.working
+    if layout.inner > 1:
+        return "spatial"
+    only_the_batch = len(layout.channel_shape) == len(form.shape) - 1
+    return "per-activation" if only_the_batch else "persistent"
+
+
+def _train(call: _Call, job: Forward) -> None:
+    means, variances = job.running_mean, job.running_var
+    running, momentum, batch = (0, 0), 0.0, None
+    if means is not None and variances is not None:
+        as_cudnn_does = job.running_ddof == 1 and job.momentum is not None and 0 <= job.momentum <= 1
+        if as_cudnn_does and call.takes(means) and call.takes(variances) and not call.checked:
+            running, momentum = (means.address, variances.address), job.momentum or 0.0
+        else:  # with momentum 1, cuDNN hands over the batch's own statistics
+            batch = call.per_channel(None), call.per_channel(None)
+            running, momentum = (batch[0].address, batch[1].address), 1.0
+
+    _save_weight(call, job)
+    job.reserve = call.cudnn.train(
+        call.tensor(job.x),
+        call.output(job.y, in_place=job.y.address == job.x.address),
+        call.saved(WEIGHT),
+        call.per_channel(job.bias).address,
+        momentum,
+        running,
+        job.eps,
+        (call.saved(MEAN), call.saved(INVSTD)),
+    )
+    call.check()
+
+    counter = None if job.counter is None else job.place.view(job.counter).reshape(())
+    if batch is not None and means is not None and variances is not None:
+        share = 1 / (counter + 1) if job.momentum is None and counter is not None else job.momentum
+        count = job.layout.count
+        _blend(call.view(means), call.view(batch[0]), share)
+        rescaled = call.view(batch[1]).astype(float) * ((count - 1) / (count - job.running_ddof))
+        _blend(call.view(variances), rescaled, share)
+    if counter is not None:
+        counter += 1
+
+
+def _infer(call: _Call, job: Forward) -> None:
+    means, variances = call.per_channel(job.running_mean), call.per_channel(job.running_var)
+    _save_weight(call, job)
+    saved = call.saved_view(MEAN), call.saved_view(INVSTD)
+    _kernel("T mean, T variance, T eps", "a = mean; b = rsqrt(variance + eps)")(
+        call.view(means), call.view(variances), job.eps, *saved
+    )
+    call.cudnn.infer(
+        call.tensor(job.x),
+        call.output(job.y, in_place=job.y.address == job.x.address),
+        call.saved(WEIGHT),
+        call.per_channel(job.bias).address,
+        (means.address, variances.address),
+        job.eps,
+    )
+
+
+def _save_weight(call: _Call, job: Forward) -> None:
+    """Fill the rows of the saved statistics that cuDNN knows nothing of, in one launch."""
+    weight = 1.0 if job.weight is None else call.view(call.per_channel(job.weight))
+    _kernel("T weight", "a = weight; b = 0")(weight, call.saved_view(WEIGHT), call.saved_view(MEAN_LOW))
+
+
+def _blend(running: Any, batch: Any, share: Any) -> None:
+    running[...] = (1 - share) * running.astype(float) + share * batch.astype(float)
+
+
+@cache
+def _kernel(inputs: str, operation: str) -> Any:
+    return import_cupy().ElementwiseKernel(inputs, "T a, T b", operation, "nbnorm_save")

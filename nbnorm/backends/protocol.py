@@ -1,0 +1,45 @@
+"""What every back end offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from ..kernels.arrays import HOST, import_cupy
+from ..kernels.errors import BackendError
+from ..kernels.problem import Backward, Forward
+
+
+class Backend(ABC):
+    """`forward` and `backward` raise BackendError only if they have written nothing."""
+
+    name: str
+    on_host = False  # takes host arrays, rather than device arrays
+
+    def require(self) -> None:
+        """Raise BackendError, with the cure, if this machine cannot run the back end."""
+        if not self.on_host:
+            require_gpu()
+
+    def accept(self, device: int) -> None:
+        """Raise BackendError unless the back end is present and takes arrays on `device`."""
+        if self.on_host and device != HOST:
+            raise BackendError("it takes host arrays, and x is on a GPU; copy it to the host first")
+        if device == HOST and not self.on_host:
+            raise BackendError("it takes GPU arrays, and x is on the host; use cupy.asarray(x)")
+
+    @abstractmethod
+    def forward(self, job: Forward) -> None: ...
+
+    @abstractmethod
+    def backward(self, job: Backward) -> None: ...
+
+
+def require_gpu() -> None:
+    runtime = import_cupy().cuda.runtime
+    try:
+        runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise BackendError(
+            f"CuPy finds no GPU ({error}); it needs an NVIDIA card, and a driver that is new "
+            "enough for the extra installed ([cu12] or [cu13])"
+        ) from error

@@ -1,0 +1,36 @@
+"""The `nbnorm` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..kernels.errors import BackendError
+from . import check, info, warm
+from .errors import UsageError
+
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a wrong result, or 2 if the command could not be carried out."""
+    parser = argparse.ArgumentParser(prog="nbnorm", description="Batch norm in numba.cuda.")
+    parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
+    commands = parser.add_subparsers(title="commands")
+    for name, module in (("check", check), ("info", info), ("warm", warm)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.print_help()
+        return 0
+    try:
+        return int(options.run(options))
+    except (UsageError, BackendError, MemoryError) as error:
+        print(f"nbnorm: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return INTERRUPTED

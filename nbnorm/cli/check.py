@@ -1,0 +1,148 @@
+"""Run forward and backward on every back end found, and report errors and times."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends import BY_NAME, Backend
+from ..kernels.dtypes import FLOATS
+from ..kernels.errors import BackendError
+from ..testing.cases import Case, worst_shares
+from ..testing.tolerances import Bar
+from ..testing.transfer import channels_last
+from . import networks
+from .display import progress_bar
+from .errors import UsageError
+from .info import gather
+from .inputs import load_activations
+from .report import Row, print_json, print_tables, shape_text
+from .timing import microseconds
+
+LAYOUTS = {"nchw": np.ascontiguousarray, "nhwc": channels_last}
+LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
+# Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
+BATCHES_WITH_GPU, BATCHES_WITHOUT = (32, 4), (4, 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        help="as 32,64,56,56, channels second; may be repeated (default: ResNet-50's and YOLO's)",
+    )
+    source.add_argument("--input", type=Path, metavar="x.npy", help="your own activations")
+    parser.add_argument(
+        "--channel-axis", type=int, default=1, help="the axis of --input that holds the channels"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=FLOATS,
+        action="append",
+        help="may be repeated (default: float32, or that of --input)",
+    )
+    parser.add_argument(
+        "--layout",
+        type=lambda text: LAYOUT_ALIASES.get(text.lower().replace("-", "_"), text.lower()),
+        choices=LAYOUTS,
+        action="append",
+        help="the order in memory (default: both)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(options: argparse.Namespace) -> int:
+    facts = gather()
+    backends = [backend for name, backend in BY_NAME.items() if name not in facts["missing"]]
+    given = None if options.input is None else _given(options.input, options.channel_axis)
+    shapes = _shapes(options, "cuda" not in facts["missing"]) if given is None else [given.shape]
+    dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
+    layouts = list(dict.fromkeys(options.layout or LAYOUTS))
+    for shape in shapes:
+        if prod(shape) == shape[1]:
+            raise UsageError(f"training needs more than one value per channel, got shape {shape}")
+
+    rows: list[Row] = []
+    with progress_bar() as progress:
+        task = progress.add_task("", total=len(dtypes) * len(shapes) * len(layouts) * len(backends))
+        for dtype in dtypes:
+            for shape in shapes:
+                progress.update(task, description=f"{dtype} {shape_text(shape)}")
+                x = _activations(shape) if given is None else given
+                for row in _rows(Case.around(x.astype(FLOATS[dtype].numpy)), layouts, backends):
+                    rows.append(row)
+                    progress.advance(task)
+    (print_json if options.json else print_tables)(rows, facts)
+    return int(any(row.status == "wrong" for row in rows))
+
+
+def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[Row]:
+    bars = case.bars()
+    for layout in layouts:
+        laid_out = replace(case, x=LAYOUTS[layout](case.x), dy=LAYOUTS[layout](case.dy))
+        rows = {backend.name: _row(laid_out, bars, layout, backend) for backend in backends}
+        rival = rows["cudnn"].microseconds if "cudnn" in rows else None
+        for row in rows.values():
+            if rival and row.microseconds:
+                row.speedup_over_cudnn = rival / row.microseconds
+            yield row
+
+
+def _row(case: Case, bars: dict[str, Bar], layout: str, backend: Backend) -> Row:
+    row = Row(case.x.shape, case.x.dtype.name, layout, backend.name)
+    try:
+        results = case.run(backend, backend.on_host)
+    except BackendError as error:
+        if backend.name != "cudnn":
+            raise
+        row.status, row.reason = "refused", str(error)
+        return row
+    row.share_of_bar = worst_shares(bars, results)
+    row.error = {name: bars[name].largest_error(results[name]) for name in ("y", "dx")}
+    if max(row.share_of_bar.values()) > 1:
+        row.status = "inexact" if backend.name == "cudnn" else "wrong"
+    row.forward_us, row.backward_us = microseconds(case, backend)
+    return row
+
+
+def _shapes(options: argparse.Namespace, with_gpu: bool) -> list[tuple[int, ...]]:
+    if options.channel_axis != 1:
+        raise UsageError("--channel-axis goes with --input; --shape has its channels second")
+    resnet, yolo = BATCHES_WITH_GPU if with_gpu else BATCHES_WITHOUT
+    default = [*networks.shapes(networks.RESNET50, resnet), *networks.shapes(networks.YOLO, yolo)]
+    return list(options.shape or default)
+
+
+def _activations(shape: tuple[int, ...]) -> Any:
+    """Like a convolution's output: each channel has an offset and a spread of its own."""
+    random = np.random.default_rng(1)
+    per_channel = (shape[1],) + (1,) * (len(shape) - 2)
+    x = random.standard_normal(shape, np.float32)
+    x *= random.uniform(0.5, 2, per_channel).astype(np.float32)
+    x += random.standard_normal(per_channel, np.float32)
+    return x
+
+
+def _given(path: Path, channel_axis: int) -> Any:
+    x = load_activations(path)
+    if not -x.ndim <= channel_axis < x.ndim:
+        raise UsageError(f"--channel-axis must be an axis of shape {x.shape}, got {channel_axis}")
+    return np.ascontiguousarray(np.moveaxis(x, channel_axis, 1))
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    lengths = re.split(r"[\s,x]+", text.strip("()[], "))
+    if len(lengths) < 2 or not all(length.isdecimal() and int(length) for length in lengths):
+        raise argparse.ArgumentTypeError(
+            f"must be two or more positive integers, as 32,64,56,56, got {text!r}"
+        )
+    return tuple(map(int, lengths))

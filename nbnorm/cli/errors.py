@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """The command cannot be carried out. Its message is for the user, and needs no traceback."""

@@ -1,0 +1,69 @@
+"""Print versions, devices, back ends and the kernel cache's place."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+from importlib import metadata
+from typing import Any
+
+from .. import __version__
+from ..backends import BY_NAME
+from ..cudnn.library import load
+from ..kernels.arrays import import_cupy
+from ..kernels.cache import cache_root
+from ..kernels.cpu.pool import thread_count
+from ..kernels.errors import BackendError
+
+PACKAGES = ("numpy", "numba", "numba-cuda", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    facts = gather()
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return 0
+    lines = [*facts["versions"].items(), *(("device", device) for device in facts["devices"])]
+    lines += [(f"{name} back end", facts["missing"].get(name, "ready")) for name in BY_NAME]
+    for label, value in [*lines, ("kernel cache", facts["cache"])]:
+        print(f"{label:<16}{value}")
+    return 0
+
+
+def gather() -> dict[str, Any]:
+    missing = missing_backends()
+    versions = {"nbnorm": __version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        for found in metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    devices = [f"CPU: {platform.machine()}, {thread_count()} threads"]
+    if "cuda" not in missing:
+        runtime = import_cupy().cuda.runtime
+        driver = runtime.driverGetVersion()
+        versions["CUDA driver"] = f"{driver // 1000}.{driver % 1000 // 10}"
+        for index in range(runtime.getDeviceCount()):
+            card = runtime.getDeviceProperties(index)
+            devices.append(
+                f"GPU {index}: {card['name'].decode()}, sm_{card['major']}{card['minor']}, "
+                f"{card['multiProcessorCount']} SMs, {card['totalGlobalMem'] / 2**30:.0f} GiB"
+            )
+    if "cudnn" not in missing:
+        version = load().version
+        versions["cuDNN"] = f"{version // 10000}.{version % 10000 // 100}.{version % 100}"
+    return {"versions": versions, "devices": devices, "missing": missing, "cache": str(cache_root())}
+
+
+def missing_backends() -> dict[str, str]:
+    """For each back end that cannot run here, why not and how to get it."""
+    missing = {}
+    for name, backend in BY_NAME.items():
+        try:
+            backend.require()
+        except BackendError as error:
+            missing[name] = str(error)
+    return missing

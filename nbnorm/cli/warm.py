@@ -1,0 +1,73 @@
+"""Compile the GPU kernels into the cache ahead of time. Needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+from ..backends.protocol import require_gpu
+from ..kernels.arrays import import_cupy
+from ..kernels.cache import cache_root
+from ..kernels.cpu.pool import thread_count
+from ..kernels.dtypes import FLOATS
+from ..kernels.errors import BackendError
+from ..kernels.gpu.cubins import OLDEST_ARCH, add_to_cache, is_cached
+from ..kernels.gpu.variants import Variant, all_variants
+from .display import progress_bar
+from .errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch", type=_arch, action="append", help="as sm_90; may be repeated (default: this GPU's)"
+    )
+    parser.add_argument(
+        "--dtype", choices=FLOATS, action="append", help="may be repeated (default: all four)"
+    )
+    parser.add_argument("--jobs", type=int, help="processes (default: one for each core)")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.jobs is not None and options.jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, got {options.jobs}")
+    variants = all_variants(FLOATS[name] for name in options.dtype or FLOATS)
+    wanted = [(v, arch) for arch in set(options.arch or [_present_arch()]) for v in variants]
+    absent = [entry for entry in wanted if not is_cached(*entry)]
+    if absent:
+        _compile(absent, options.jobs or thread_count())
+    print(f"{len(absent)} kernels compiled, {len(wanted) - len(absent)} already in {cache_root()}")
+    return 0
+
+
+def _compile(entries: list[tuple[Variant, int]], jobs: int) -> None:
+    # A forked child could not use CUDA's libraries if this process has touched them.
+    pool = ProcessPoolExecutor(min(jobs, len(entries)), multiprocessing.get_context("spawn"))
+    try:
+        with progress_bar() as progress:
+            futures = [pool.submit(add_to_cache, *entry) for entry in entries]
+            for future in progress.track(as_completed(futures), len(futures), description="compiling"):
+                future.result()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to the kernel cache, {cache_root()} ({error.strerror}); "
+            "set NBNORM_CACHE_DIR to a writable folder"
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _arch(text: str) -> int:
+    match = re.fullmatch(r"(?:sm_?)?(\d{2,3})", text)
+    if not match or int(match[1]) < OLDEST_ARCH:
+        raise argparse.ArgumentTypeError(f"must be sm_{OLDEST_ARCH} or later, as sm_90, got {text}")
+    return int(match[1])
+
+
+def _present_arch() -> int:
+    try:
+        require_gpu()
+    except BackendError as error:
+        raise UsageError("there is no GPU to ask, so name the target, as --arch sm_90") from error
+    return int(import_cupy().cuda.Device().compute_capability)

@@ -1,0 +1,117 @@
+"""Finds cuDNN, declares its C functions, checks their statuses and keeps its handles."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import weakref
+from ctypes import c_char_p, c_double, c_int, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+from ..kernels.errors import BackendError
+from ..kernels.places import Place
+
+INSTALL = (
+    "install nbnorm-cuda's extra [cu12-cudnn] or [cu13-cudnn], "
+    "or pip install 'nvidia-cudnn-cu12>=9,<10' (or -cu13)"
+)
+
+# Statuses come in families of a thousand. Those of these two mean that nothing was launched.
+BAD_PARAM, NOT_SUPPORTED = 2, 3
+
+_CTYPES = {"p": c_void_p, "i": c_int, "d": c_double, "z": c_size_t}
+_ARGUMENTS = {  # pointer, int, double, size_t
+    "cudnnCreate": "p",
+    "cudnnDestroy": "p",
+    "cudnnSetStream": "pp",
+    "cudnnQueryRuntimeError": "ppip",
+    "cudnnCreateTensorDescriptor": "p",
+    "cudnnDestroyTensorDescriptor": "p",
+    "cudnnSetTensor4dDescriptor": "p ii iiii",
+    "cudnnBatchNormalizationForwardInference": "pi pp pp pp ppp pp d",
+    "cudnnBatchNormalizationForwardTraining": "pi pp pp pp ppp dpp dpp",
+    "cudnnBatchNormalizationForwardTrainingEx": "pii pp pp pp pp ppp dpp dpp p pz pz",
+    "cudnnBatchNormalizationBackward": "pi pppp pp pp pp pppp dpp",
+    "cudnnBatchNormalizationBackwardEx": "pii pppp pp pp pp pp pp ppppp dpp p pz pz",
+    "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize": "pii ppp p p p",
+    "cudnnGetBatchNormalizationBackwardExWorkspaceSize": "pii ppppp p p p",
+    "cudnnGetBatchNormalizationTrainingExReserveSpaceSize": "pii p p p",
+}
+
+
+class CudnnError(RuntimeError):
+    """cuDNN failed in a call that it had accepted."""
+
+
+class Library:
+    def __init__(self, binary: Any) -> None:
+        self._binary = binary
+        binary.cudnnGetVersion.restype = c_size_t
+        binary.cudnnGetErrorString.restype = c_char_p
+        self.version: int = binary.cudnnGetVersion()
+        if self.version // 10000 != 9:
+            raise BackendError(f"cuDNN 9 is needed, and version {self.version} was found; {INSTALL}")
+        for name, letters in _ARGUMENTS.items():
+            getattr(binary, name).argtypes = [_CTYPES[letter] for letter in letters.replace(" ", "")]
+        self._threads = threading.local()
+
+    def call(self, name: str, *arguments: Any) -> None:
+        status = getattr(self._binary, name)(*arguments)
+        if status:
+            message = f"{name} returned {self.status_name(status)}"
+            refused = status // 1000 in (BAD_PARAM, NOT_SUPPORTED)
+            raise BackendError(message) if refused else CudnnError(message)
+
+    def fetch(self, name: str, kind: Any, *arguments: Any) -> int:
+        """Call a function whose last parameter receives its result."""
+        result = kind()
+        self.call(name, *arguments, ctypes.byref(result))
+        return int(result.value or 0)
+
+    def status_name(self, status: int) -> str:
+        return str(self._binary.cudnnGetErrorString(status).decode())
+
+    def handle(self, place: Place) -> int:
+        """This thread's handle for the place's device, set to its stream."""
+        handles = vars(self._threads)
+        key = str(place.device)
+        if key not in handles:
+            try:
+                handles[key] = Owned(self, "cudnnCreate", "cudnnDestroy")
+            except CudnnError as error:
+                raise BackendError(f"{error}; cuDNN must match CuPy's CUDA version") from error
+        self.call("cudnnSetStream", handles[key].pointer, place.stream.ptr)
+        return int(handles[key].pointer)
+
+
+class Owned:
+    """A cuDNN object that is destroyed with this one."""
+
+    def __init__(self, library: Library, create: str, destroy: str) -> None:
+        self.pointer = library.fetch(create, c_void_p)
+        # At exit the CUDA context may be gone already, and takes the object with it.
+        weakref.finalize(self, library.call, destroy, self.pointer).atexit = False
+
+
+def load() -> Library:
+    found = _search()
+    if isinstance(found, str):
+        raise BackendError(found)
+    return found
+
+
+@cache
+def _search() -> Library | str:
+    """A failure is remembered too, since a caller who falls back asks on every call."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        loaded = load_nvidia_dynamic_lib("cudnn")
+        default = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
+        return Library(ctypes.CDLL(loaded.abs_path or default))
+    except BackendError as error:
+        return str(error)
+    except (ImportError, OSError, RuntimeError):
+        return f"cuDNN 9 was not found; {INSTALL}"

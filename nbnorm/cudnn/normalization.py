@@ -1,0 +1,159 @@
+"""cuDNN's batch norm calls, on addresses.
+
+The caller sees to what cuDNN does not check: that per-channel arrays are of the arithmetic's type,
+and that every address is 16-byte aligned. A misaligned one can kill the CUDA context.
+"""
+
+from __future__ import annotations
+
+from ctypes import addressof, byref, c_double, c_float, c_int, c_size_t
+from math import isqrt
+
+from ..kernels.arrays import Array
+from ..kernels.dtypes import BYTE, FLOAT32, FLOAT64
+from ..kernels.errors import BackendError
+from ..kernels.forms import Layout, contiguous_form
+from ..kernels.places import Place
+from .descriptors import NCHW, NHWC, tensor_descriptor
+from .library import load
+
+PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
+NO_FUSION = 0
+WAIT_FOR_THE_DEVICE = 2
+MOST_ELEMENTS = 2**31 - 1
+TALLEST_BATCH = {"spatial inference": 65535, "per-activation training": 880801}
+
+# y = alpha * result + beta * y, with factors that lie on the host.
+_FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0))}
+
+
+class Normalization:
+    """One problem in one mode, ready to be called on the place's stream."""
+
+    def __init__(self, place: Place, layout: Layout, mode: int) -> None:
+        dtype, size = layout.working.dtype, layout.working.size
+        if size > MOST_ELEMENTS:
+            raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
+        shape, order = _four_axes(layout, mode)
+        self._place, self._mode, self._batch = place, mode, shape[0]
+        self._library = load()
+        self._handle = self._library.handle(place)
+        self._descriptors = (
+            tensor_descriptor(shape, dtype, order),
+            tensor_descriptor((1, layout.channels, 1, 1), dtype.real, NCHW),
+        )
+        self._tensor, self._per_channel = (descriptor.pointer for descriptor in self._descriptors)
+        self._overwrite = tuple(map(addressof, _FACTORS[dtype.real]))
+        self._fusable = (self._handle, mode, NO_FUSION)
+
+    def infer(
+        self, x: int, y: int, weight: int, bias: int, running: tuple[int, int], eps: float
+    ) -> None:
+        if self._mode != PER_ACTIVATION:
+            self._check_batch("spatial inference")
+        self._library.call(
+            "cudnnBatchNormalizationForwardInference",
+            *(self._handle, min(self._mode, SPATIAL), *self._overwrite),
+            *(self._tensor, x, self._tensor, y),
+            *(self._per_channel, weight, bias, *running, eps),
+        )
+
+    def train(
+        self,
+        x: int,
+        y: int,
+        weight: int,
+        bias: int,
+        momentum: float,
+        running: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+    ) -> Array | None:
+        """Persistent mode takes the Ex call, and returns the reserve that `backward` must get."""
+        if self._mode == PER_ACTIVATION:
+            self._check_batch("per-activation training")
+        library, tensor = self._library, self._tensor
+        statistics = (self._per_channel, weight, bias, momentum, *running, eps, *saved)
+        if self._mode != PERSISTENT:
+            library.call(
+                "cudnnBatchNormalizationForwardTraining",
+                *(self._handle, self._mode, *self._overwrite, tensor, x, tensor, y, *statistics),
+            )
+            return None
+        workspace = self._buffer(
+            "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize",
+            *(tensor, None, tensor, self._per_channel, None),
+        )
+        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", None, tensor)
+        library.call(
+            "cudnnBatchNormalizationForwardTrainingEx",
+            *(*self._fusable, *self._overwrite, tensor, x, None, None, tensor, y, *statistics, None),
+            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+        )
+        return reserve
+
+    def backward(
+        self,
+        x: int,
+        dy: int,
+        dx: int,
+        weight: int,
+        gradients: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+        reserve: Array | None,
+    ) -> None:
+        if self._mode == PER_ACTIVATION:
+            self._check_batch("per-activation training")
+        library, tensor, overwrite = self._library, self._tensor, 2 * self._overwrite
+        if self._mode != PERSISTENT or reserve is None:
+            library.call(
+                "cudnnBatchNormalizationBackward",
+                *(self._handle, self._mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
+                *(self._per_channel, weight, *gradients, eps, *saved),
+            )
+            return
+        workspace = self._buffer(
+            "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
+            *(tensor, None, tensor, None, tensor, self._per_channel, None),
+        )
+        library.call(
+            "cudnnBatchNormalizationBackwardEx",
+            *(*self._fusable, *overwrite, tensor, x, None, None, tensor, dy, None, None, tensor, dx),
+            *(self._per_channel, weight, None, *gradients, eps, *saved, None),
+            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+        )
+
+    def runtime_error(self) -> str | None:
+        """Wait for the device; name and clear what persistent kernels have flagged on the handle."""
+        status = c_int()
+        arguments = self._handle, byref(status), WAIT_FOR_THE_DEVICE, None
+        self._library.call("cudnnQueryRuntimeError", *arguments)
+        return self._library.status_name(status.value) if status.value else None
+
+    def _buffer(self, query: str, *descriptors: int | None) -> Array:
+        nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
+        return self._place.temporary(contiguous_form((nbytes,), BYTE))
+
+    def _check_batch(self, kind: str) -> None:
+        if self._batch > TALLEST_BATCH[kind]:
+            limit = TALLEST_BATCH[kind]
+            raise BackendError(f"cuDNN's {kind} takes a batch of at most {limit}, got {self._batch}")
+
+
+def _four_axes(layout: Layout, mode: int) -> tuple[tuple[int, int, int, int], int]:
+    """The problem as (N, C, H, W), and its memory order."""
+    if layout.inner > 1:
+        return (layout.outer, layout.channels, *_two_factors(layout.inner)), NCHW
+    if mode == PER_ACTIVATION:
+        return (layout.outer, layout.channels, 1, 1), NCHW
+    form = layout.working
+    batch = form.shape[form.order[0]] if form.order else 1
+    batch = batch if layout.outer % batch == 0 else 1
+    return (batch, layout.channels, *_two_factors(layout.outer // batch)), NHWC
+
+
+def _two_factors(area: int) -> tuple[int, int]:
+    """As near to a square as can be: the shape that cuDNN is tuned for."""
+    height = next(side for side in range(isqrt(area), 0, -1) if area % side == 0)
+    return height, area // height

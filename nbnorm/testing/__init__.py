@@ -1,0 +1,1 @@
+"""The float64 reference, and the accuracy that results are held to."""

@@ -1,0 +1,67 @@
+"""One forward and backward: its inputs, a back end's results, and how far off those are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..backends import Choice
+from ..functional import batch_norm, batch_norm_backward
+from . import reference
+from .tolerances import Bar, backward_bars, forward_bars
+from .transfer import to_device, to_host
+
+Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
+
+
+@dataclass(frozen=True)
+class Case:
+    """NumPy arrays, which running the case leaves as they are."""
+
+    x: Any
+    dy: Any
+    weight: Any = None
+    bias: Any = None
+    running_mean: Any = None
+    running_var: Any = None
+    options: dict[str, Any] = field(default_factory=dict)  # more of `batch_norm`'s keywords
+
+    @classmethod
+    def around(cls, x: Any, seed: int = 0, **options: Any) -> Case:
+        """x, with random values for all the other arrays."""
+        random = np.random.default_rng(seed)
+        shape = [x.shape[axis] for axis in np.atleast_1d(options.get("channel_axis", 1))]
+        real = np.float64 if x.dtype == np.float64 else np.float32
+        dy = np.empty_like(x)
+        dy[...] = random.standard_normal(x.shape, real)
+        weight, bias, mean = (random.standard_normal(shape, real) for _ in range(3))
+        return cls(x, dy, weight, bias, mean, random.random(shape, real) + 0.5, options)
+
+    def bars(self) -> dict[str, Bar]:
+        running = {"running_mean": self.running_mean, "running_var": self.running_var}
+        exact = reference.forward(self.x, self.weight, self.bias, **running, **self.options)
+        gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
+        bars = forward_bars(exact, dtype) | backward_bars(gradients, exact, self.dy, dtype)
+        absent = {"dweight": self.weight is None, "dbias": self.bias is None}
+        return {name: bar for name, bar in bars.items() if not absent.get(name)}
+
+    def run(self, backend: Choice, on_host: bool, backward: Choice | None = None) -> Results:
+        def move(array: Any, written: bool = False) -> Any:
+            if array is None:
+                return None
+            return to_device(array) if not on_host else array.copy() if written else array
+
+        running = {name: move(getattr(self, name), True) for name in ("running_mean", "running_var")}
+        inputs = move(self.x), move(self.weight), move(self.bias)
+        y, saved = batch_norm(*inputs, **running, **self.options, backend=backend)
+        gradients = batch_norm_backward(move(self.dy), saved, backend=backward)
+        results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
+        results |= {"dx": gradients.dx, "dweight": gradients.dweight, "dbias": gradients.dbias}
+        return {name: to_host(array) for name, array in results.items() if array is not None}
+
+
+def worst_shares(bars: dict[str, Bar], results: Results) -> dict[str, float]:
+    """For each result, its largest error as a share of what is allowed: above 1 is wrong."""
+    return {name: bar.worst(results[name]) for name, bar in bars.items()}

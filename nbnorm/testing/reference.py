@@ -1,0 +1,122 @@
+"""Batch norm in plain float64 NumPy. It shares no code with any back end, and is their judge."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One forward. Per-channel arrays keep x's rank, with length 1 on the reduced axes."""
+
+    y: Floats
+    normalized: Floats
+    weight: Floats
+    bias: Floats
+    mean: Floats
+    variance: Floats
+    invstd: Floats
+    running_mean: Floats | None  # after the update
+    running_var: Floats | None
+    reduced_axes: tuple[int, ...]
+    count: int
+    training: bool
+    ddof: int
+
+
+@dataclass(frozen=True)
+class ReferenceGradients:
+    dx: Floats
+    dweight: Floats
+    dbias: Floats
+
+
+@np.errstate(all="ignore")
+def forward(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    channel_axis: int | tuple[int, ...] = 1,
+    ddof: int = 0,
+    running_ddof: int = 1,
+) -> Reference:
+    """Takes `batch_norm`'s arguments as NumPy arrays, and changes none of them."""
+    x = np.asarray(x, np.float64)
+    kept = {int(axis) % x.ndim for axis in np.atleast_1d(channel_axis)}
+    axes = tuple(axis for axis in range(x.ndim) if axis not in kept)
+    shape = tuple(length if axis in kept else 1 for axis, length in enumerate(x.shape))
+    count = int(np.prod([x.shape[axis] for axis in axes]))
+
+    def per_channel(values: Any) -> Floats:
+        return np.array(values, np.float64).reshape(shape)
+
+    weight = np.ones(shape) if weight is None else per_channel(weight)
+    bias = np.zeros(shape) if bias is None else per_channel(bias)
+    if running_mean is not None:
+        running_mean, running_var = per_channel(running_mean), per_channel(running_var)
+
+    if training:
+        mean = total(x, axes) / count
+        centred = x - mean
+        correction = total(centred, axes) / count  # what rounding took from the mean
+        centred -= correction
+        mean += correction
+        squares = total(centred * centred, axes)
+        variance = squares / (count - ddof)
+        if running_mean is not None:
+            running_mean = (1 - momentum) * running_mean + momentum * mean
+            running_var = (1 - momentum) * running_var + momentum * squares / (count - running_ddof)
+    else:
+        mean, variance = running_mean, running_var
+        centred = x - mean
+
+    invstd = 1 / np.sqrt(variance + eps)
+    normalized = centred * invstd
+    return Reference(
+        y=weight * normalized + bias,
+        normalized=normalized,
+        weight=weight,
+        bias=bias,
+        mean=mean,
+        variance=variance,
+        invstd=invstd,
+        running_mean=running_mean,
+        running_var=running_var,
+        reduced_axes=axes,
+        count=count,
+        training=training,
+        ddof=ddof,
+    )
+
+
+@np.errstate(all="ignore")
+def backward(dy: Any, of: Reference) -> ReferenceGradients:
+    dy = np.asarray(dy, np.float64)
+    dbias = total(dy, of.reduced_axes)
+    dweight = total(dy * of.normalized, of.reduced_axes)
+    if of.training:
+        dy = dy - dbias / of.count - of.normalized * (dweight / (of.count - of.ddof))
+    return ReferenceGradients(dy * (of.weight * of.invstd), dweight, dbias)
+
+
+def total(values: Floats, axes: tuple[int, ...]) -> Floats:
+    """The sum over `axes`, which stay, with length 1.
+
+    NumPy sums pairwise only along contiguous memory, so each channel is gathered first.
+    """
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))
+    gathered = np.ascontiguousarray(np.moveaxis(values, axes, range(-len(axes), 0)))
+    sums: Floats = gathered.reshape(int(np.prod(shape)), -1).sum(axis=1)
+    return sums.reshape(shape)

@@ -1,0 +1,91 @@
+"""The accuracy bar: how far each result may lie from float64's. docs/accuracy.md explains it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .reference import Floats, Reference, ReferenceGradients, total
+
+TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-11}
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The exact value of one result, and the error allowed besides its own rounding."""
+
+    exact: Floats
+    allowed: Floats
+
+    @np.errstate(all="ignore")
+    def shares(self, result: Any) -> Floats:
+        """Each element's error as a share of what is allowed: above 1 is wrong."""
+        limits = ml_dtypes.finfo(result.dtype)
+        got = np.asarray(result, np.float64).reshape(self.exact.shape)
+        allowed = self.allowed + _last_place(self.exact, limits)
+        shares: Floats = np.abs(got - self.exact) / allowed
+        if np.isfinite(shares).all():
+            return shares
+        # Rounding may overflow, and where float64 is not finite, the result must not be either.
+        overflowed = np.abs(self.exact) + allowed > float(limits.max)
+        overflowed &= got == np.copysign(np.inf, self.exact)
+        right = overflowed | (got == self.exact) | ~(np.isfinite(self.exact) | np.isfinite(got))
+        return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
+
+    def worst(self, result: Any) -> float:
+        return float(self.shares(result).max(initial=0.0))
+
+    @np.errstate(all="ignore")
+    def largest_error(self, result: Any) -> float:
+        """Over the elements that are finite in float64."""
+        errors = np.abs(np.asarray(result, np.float64).reshape(self.exact.shape) - self.exact)
+        return float(errors.max(initial=0.0, where=np.isfinite(self.exact)))
+
+
+@np.errstate(all="ignore")
+def forward_bars(exact: Reference, dtype: str) -> dict[str, Bar]:
+    """For y, mean and invstd, and for the running statistics if they were updated."""
+    t, u = _tolerances(dtype)
+    y_scale = 1 + np.abs(exact.weight * exact.normalized) + np.abs(exact.bias)
+    bars = {
+        "y": Bar(exact.y, t * y_scale),
+        "mean": Bar(exact.mean, u * (np.abs(exact.mean) + np.sqrt(exact.variance))),
+        "invstd": Bar(exact.invstd, u * exact.invstd),
+    }
+    if exact.training and exact.running_mean is not None and exact.running_var is not None:
+        scale = np.abs(exact.running_mean) + np.sqrt(np.abs(exact.running_var))
+        bars["running_mean"] = Bar(exact.running_mean, u * scale)
+        bars["running_var"] = Bar(exact.running_var, u * np.abs(exact.running_var))
+    return bars
+
+
+@np.errstate(all="ignore")
+def backward_bars(
+    gradients: ReferenceGradients, exact: Reference, dy: Any, dtype: str
+) -> dict[str, Bar]:
+    t, u = _tolerances(dtype)
+    norm = np.sqrt(total(np.square(np.asarray(dy, np.float64)), exact.reduced_axes))
+    rms = norm / np.sqrt(exact.count)
+    dx_scale = np.abs(exact.weight) * exact.invstd * rms * (1 + np.abs(exact.normalized))
+    if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
+        dx_scale = np.where(np.isfinite(dx_scale), dx_scale, 0.0)
+    return {
+        "dx": Bar(gradients.dx, t * (np.abs(gradients.dx) + dx_scale)),
+        "dweight": Bar(gradients.dweight, 5 * u * (np.abs(gradients.dweight) + norm)),
+        "dbias": Bar(gradients.dbias, 5 * u * (np.abs(gradients.dbias) + norm)),
+    }
+
+
+def _last_place(values: Floats, limits: Any) -> Floats:
+    """One unit in the last place of each value, were it of the type that has these limits."""
+    power_of_two = (values.view(np.int64) & 0x7FF0_0000_0000_0000).view(np.float64)
+    np.clip(power_of_two, float(limits.smallest_normal), float(limits.max), out=power_of_two)
+    return power_of_two * float(limits.eps)
+
+
+def _tolerances(dtype: str) -> tuple[float, float]:
+    """For tensors, and for per-channel results, which are computed in float32 or better."""
+    return TOLERANCE[dtype], TOLERANCE["float64" if dtype == "float64" else "float32"]

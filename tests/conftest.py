@@ -1,0 +1,52 @@
+import importlib.util
+import os
+from functools import cache
+
+import pytest
+
+from nbnorm.backends import BY_NAME
+from nbnorm.cli.info import missing_backends
+
+from .support import Runner
+
+REQUIRE_GPU = os.environ.get("NBNORM_REQUIRE_GPU") == "1"
+
+
+@cache
+def _reasons_to_skip():
+    missing = missing_backends()
+    compiler = None if importlib.util.find_spec("numba_cuda") else "numba-cuda is not installed"
+    return {"gpu": missing.get("cuda"), "cudnn": missing.get("cudnn"), "compiler": compiler}
+
+
+def pytest_runtest_setup(item):
+    for marker, reason in _reasons_to_skip().items():
+        if reason and item.get_closest_marker(marker):
+            pytest.skip(f"needs {marker}: {reason}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if REQUIRE_GPU and report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"NBNORM_REQUIRE_GPU=1 allows no skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def runner(request):
+    """Each of our own back ends."""
+    return Runner(BY_NAME[request.param])
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")

@@ -1,0 +1,62 @@
+"""Runs the GPU kernels' own source on a CPU, one greenlet a thread.
+
+It faults on what a GPU may let pass: an access outside an array or misaligned, a write to an input,
+an index too wide for its type, a barrier that not all reach, and a wait in a launch that is not
+cooperative.
+"""
+
+import random
+
+from nbnorm.backends import Backend
+from nbnorm.kernels.gpu import passes
+from nbnorm.kernels.gpu.plan import AUTOMATIC, Card
+
+from .machine import Machine
+from .memory import Fault, Memory
+
+__all__ = ["SMALL_CARD", "Fault", "Simulator"]
+
+SMALL_CARD = Card(
+    arch=90,
+    multiprocessors=6,
+    threads_per_sm=1024,
+    blocks_per_sm=8,
+    registers_per_sm=65536,
+    cooperative=True,
+)
+
+
+class Simulator(Backend):
+    """The cuda back end, for host arrays. `launches` lists all that it has run."""
+
+    name = "simulator"
+    on_host = True
+
+    def __init__(self, policy=AUTOMATIC, card=SMALL_CARD, seed=0):
+        self.policy, self.card = policy, card
+        self.launches = []
+        self._random = random.Random(seed)
+
+    def forward(self, job):
+        state = [job.running_mean, job.running_var, job.counter]
+        self._read = [job.x, job.weight, job.bias, *state]
+        self._written = [job.y, job.statistics.array, *(state if job.training else [])]
+        self._staged = len(job.place.temporaries)
+        passes.forward(job, self, self.policy)
+
+    def backward(self, job):
+        self._read = [job.x, job.dy, job.statistics.array]
+        self._written = [job.dx, job.dweight, job.dbias]
+        self._staged = len(job.place.temporaries)
+        passes.backward(job, self, self.policy)
+
+    def run(self, launches, place):
+        scratch = place.temporaries[self._staged :]
+        memory = Memory(self._read, self._written + scratch)
+        for array in scratch:
+            memory.fill(array.address, array.form.size, 0x7F)  # an enormous float, not a zero
+        for launch in launches:
+            if launch.mailbox:
+                memory.fill(*launch.mailbox, 0xFF)
+            Machine(launch, memory, self._random).run()
+        self.launches += launches

@@ -1,0 +1,134 @@
+"""The primitives in Python. A vector is a list of reals."""
+
+import sys
+
+import numpy as np
+
+from nbnorm.kernels.dtypes import FLOATS, INT64, KNOWN
+
+from .memory import Fault
+
+BY_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
+NOT_POSTED = 0xFFFFFFFF
+WORD = np.dtype(np.uint32)
+
+
+def _fits(value, low, high):
+    if not low <= value < high:
+        raise Fault(f"{value} is outside the range of its type")
+    return int(value)
+
+
+def narrow(index):
+    return _fits(index, -(2**31), 2**31)
+
+
+def _natural(index):
+    return _fits(index, 0, 2**31)
+
+
+class SharedArray(dict):
+    def __init__(self, length):
+        self.length = length
+
+    def __setitem__(self, index, value):
+        super().__setitem__(_fits(index, 0, self.length), value)
+
+    def __missing__(self, index):
+        raise Fault(f"shared entry {index} is read before it is written")
+
+
+def twins(machine):
+    memory, variant = machine.memory, machine.launch.variant
+    dtype, width = FLOATS[variant.dtype], variant.width
+    element, real = dtype.numpy, dtype.real.numpy
+
+    def shared(length, like):
+        caller = sys._getframe(1)
+        return machine.block.shared.setdefault((caller.f_code, caller.f_lasti), SharedArray(length))
+
+    def shuffle_down(record, distance):
+        brought, own = machine.exchange(record)
+        return brought.get(own + distance, record)
+
+    def load_vector(address):
+        return list(memory.load(address, element, width).astype(real))
+
+    def store_vector(address, vector):
+        memory.store(address, np.array(vector, real).astype(element))
+
+    def load_scalar(address, index, code):
+        kind = BY_CODE[code]
+        (value,) = memory.load(address + index * kind.itemsize, kind.numpy, 1)
+        return int(value) if kind is INT64 else kind.real.numpy.type(value)
+
+    def store_scalar(address, index, code, value):
+        kind = BY_CODE[code]
+        memory.store(address + index * kind.itemsize, np.array([value]).astype(kind.numpy))
+
+    def load_lanes(address, live):
+        zero = real.type(0)
+        return [load_scalar(address, j, dtype.code) if live >> j & 1 else zero for j in range(width)]
+
+    def store_lanes(address, vector, live):
+        for j in range(width):
+            if live >> j & 1:
+                store_scalar(address, j, dtype.code, vector[j])
+
+    def reals_of(record):
+        values = record if isinstance(record, tuple) else [record]
+        if any(type(value) is not real.type for value in values):
+            raise Fault(f"{record} is not all {real}")
+        return np.array(values)
+
+    def load_reals(address, index, like):
+        count = len(like) if isinstance(like, tuple) else 1
+        return memory.load(address + index * count * real.itemsize, real, count)
+
+    def load_record(address, index, like):
+        values = load_reals(address, index, like)
+        return type(like)(*values) if isinstance(like, tuple) else values[0]
+
+    def store_record(address, index, record):
+        values = reals_of(record)
+        memory.store(address + index * values.nbytes, values)
+
+    def post(mailbox, index, record):
+        if (load_reals(mailbox, index, record).view(WORD) != NOT_POSTED).any():
+            raise Fault("a mailbox entry is written twice, or was not cleared")
+        words = np.minimum(reals_of(record).view(WORD), NOT_POSTED - 1)
+        memory.store(mailbox + index * words.nbytes, words)
+        machine.announce_post()
+
+    def peek(mailbox, index, like):
+        if (load_reals(mailbox, index, like).view(WORD) == NOT_POSTED).any():
+            machine.wait_for_a_post()
+            return like, False
+        return load_record(mailbox, index, like), True
+
+    def multiply_shift(a, b, shift):
+        return _natural(_fits(a, 0, 2**32) * _fits(b, 0, 2**32) >> shift)
+
+    return {
+        "registers": lambda length, value: [value] * length,
+        "narrow": narrow,
+        "vector_index": lambda index: _fits(index, 0, 2**32 if width > 1 else 2**63),
+        "strided": lambda *bounds: range(*map(_natural, bounds)),
+        "divide": lambda a, b: divmod(_natural(a), _natural(b)),
+        "count_lanes": int.bit_count,
+        "quotient": lambda a, b: a * (1 / b),
+        "inverse_root": lambda a: 1 / np.sqrt(a),
+        "no_vector": lambda: [real.type(0)] * width,
+        "lane": list.__getitem__,
+        "pack": list,
+        "load_vector_once": load_vector,
+        "prefetch": lambda address: None,
+        **{
+            twin.__name__: twin
+            for twin in (
+                *(shared, shuffle_down, multiply_shift, post, peek),
+                *(load_vector, load_lanes, load_scalar, load_record),
+                *(store_vector, store_lanes, store_scalar, store_record),
+            )
+        },
+    }

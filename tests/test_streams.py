@@ -1,0 +1,180 @@
+"""Streams, threads, graphs, memory and other libraries' arrays, on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import nbnorm
+from nbnorm.kernels.gpu.launch import gpu
+from nbnorm.testing.cases import Case
+from nbnorm.testing.transfer import to_device, to_host
+
+from .support import LAYOUTS, assert_same_bits, python, varied
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = (64, 24, 28, 28)  # several blocks share a channel
+BACKENDS = ["cuda", pytest.param("cudnn", marks=pytest.mark.cudnn)]
+
+
+@pytest.fixture(params=LAYOUTS)
+def case(request):
+    return Case.around(LAYOUTS[request.param](varied(SHAPE)))
+
+
+@pytest.fixture
+def slow_copy(cupy):
+    wait = "for (long long start = clock64(); clock64() - start < 100000000;) {}"
+    return cupy.ElementwiseKernel("T x", "T y", f"if (i < 32) {{ {wait} }} y = x;", "slow_copy")
+
+
+def step(x, dy, weight, bias, **options):
+    y, saved = nbnorm.batch_norm(x, weight, bias, **options)
+    gradients = nbnorm.batch_norm_backward(dy, saved)
+    return {"y": y, "dx": gradients.dx, "dweight": gradients.dweight, "dbias": gradients.dbias}
+
+
+def on_device(case):
+    return [to_device(array) for array in (case.x, case.dy, case.weight, case.bias)]
+
+
+def on_host(results):
+    return {name: to_host(array) for name, array in results.items()}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_work_follows_the_current_stream_without_waiting(cupy, slow_copy, case, backend):
+    x, *others = on_device(case)
+    options = {"backend": nbnorm.cudnn.Backend("spatial") if backend == "cudnn" else backend}
+    serial = on_host(step(x, *others, **options))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        late = cupy.zeros_like(x)
+        step(late, *others, **options)  # so that the pool has the memory
+        slow_copy(x, late)
+        results = step(late, *others, **options)
+        stream.synchronize()
+    assert_same_bits(on_host(results), serial)
+
+
+def test_two_streams_in_two_threads(cupy, slow_copy, case):
+    x, *others = on_device(case)
+    serial = on_host(step(x, *others))
+
+    def work(_):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            late = slow_copy(x, cupy.zeros_like(x))
+            results = [step(late, *others) for _ in range(20)]
+            stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results in pool.map(work, range(2)):
+            for result in results:
+                assert_same_bits(on_host(result), serial)
+
+
+def test_work_follows_torchs_stream(torch, case):
+    x, *others = (torch.from_numpy(a).cuda() for a in (case.x, case.dy, case.weight, case.bias))
+    others[0] = others[0].flip(0).mT.contiguous().mT  # dy is copied, on that stream too
+    serial = step(x, *others)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(100_000_000)
+        results = step(late.copy_(x), *others)
+    torch.cuda.synchronize()
+    assert all(torch.equal(results[name], serial[name]) for name in serial)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_captured_step_equals_eager_steps(cupy, case, momentum):
+    def fresh_state():
+        mean, variance = cupy.zeros(SHAPE[1], "float32"), cupy.ones(SHAPE[1], "float32")
+        return {"running_mean": mean, "running_var": variance, "num_batches_tracked": cupy.array(0)}
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, *others = on_device(case)
+        eager, replayed = fresh_state(), fresh_state()
+        step(x, *others, **fresh_state(), momentum=momentum)
+        stream.begin_capture()
+        outputs = step(x, *others, **replayed, momentum=momentum)
+        graph = stream.end_capture()
+        bystanders = [cupy.zeros(size, "uint8") for size in (512, 1024, 4096, 65536) * 8]
+        for _ in range(10):
+            x *= 1.125
+            x += 1
+            graph.launch(stream)
+            assert_same_bits(on_host(outputs), on_host(step(x, *others, **eager, momentum=momentum)))
+        assert_same_bits(on_host(replayed), on_host(eager))
+        assert replayed["num_batches_tracked"] == 10
+        assert not any(array.any() for array in bystanders)
+
+
+def test_a_capture_refuses_a_counter_on_the_host(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.ones((4, 2))
+        stream.begin_capture()
+        with pytest.raises(ValueError, match="replays cannot count on the host"):
+            nbnorm.batch_norm(x, num_batches_tracked=np.array(0))
+        stream.end_capture()
+
+
+def test_dlpack_and_the_array_interface_give_cupy_results(cupy, slow_copy, case):
+    x = to_device(case.x)
+    expected, _ = nbnorm.batch_norm(x)
+    dlpack = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+    with cupy.cuda.Stream(non_blocking=True) as producer:
+        late = slow_copy(x, cupy.zeros_like(x))
+        interface = SimpleNamespace(__cuda_array_interface__=late.__cuda_array_interface__)
+    assert interface.__cuda_array_interface__["stream"] == producer.ptr
+    for foreign in (interface, dlpack):
+        y, _ = nbnorm.batch_norm(foreign)
+        assert isinstance(y, cupy.ndarray)
+        assert (y == expected).all()
+
+
+def test_a_numba_array_is_taken_without_a_copy(cupy):
+    from numba import cuda
+
+    x = cuda.to_device(varied((8, 3, 5)))
+    expected, _ = nbnorm.batch_norm(cupy.asarray(x))
+    nbnorm.batch_norm(x, out=x)
+    assert (x.copy_to_host() == expected.get()).all()
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("plane", [(32, 32), (7, 7)])
+def test_memory_beyond_the_results_does_not_grow_with_the_tensor(cupy, layout, plane):
+    def extra_bytes(batch):
+        x = cupy.ones((batch, 16, *plane) if layout == "nchw" else (batch, *plane, 16), "float32")
+        asked = []
+
+        def allocate(nbytes):
+            asked.append(nbytes)
+            return cupy.get_default_memory_pool().malloc(nbytes)
+
+        with cupy.cuda.using_allocator(allocate):
+            step(x, x, None, None, channel_axis=1 if layout == "nchw" else -1)
+        return sum(asked) - 2 * x.nbytes
+
+    card = gpu(cupy.cuda.Device().id).card
+    bound = 16 * card.multiprocessors * card.blocks_per_sm * 32  # channels x blocks x a record
+    assert max(extra_bytes(batch) for batch in (16, 256, 4096, 16384)) < bound
+
+
+def test_cooperative_launches_can_be_turned_off(cupy, monkeypatch, case):
+    monkeypatch.setenv("NBNORM_COOPERATIVE", "0")
+    assert not gpu(cupy.cuda.Device().id).card.cooperative
+    assert case.bars()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
+
+
+def test_a_second_process_does_not_import_numba():
+    script = (
+        "import sys, cupy, nbnorm\n"
+        "y, _ = nbnorm.batch_norm(cupy.arange(4.0).reshape(2, 2), eps=0)\n"
+        "print(y.get().tolist(), 'numba' in sys.modules)"
+    )
+    python("-c", script)
+    assert python("-c", script).stdout == "[[-1.0, -1.0], [1.0, 1.0]] False\n"
