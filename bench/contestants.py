@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from nbnorm.kernels import checks
+from nbnorm.kernels.places import place_of
 
 import nbnorm
 from nbnorm.backends import Choice
 from nbnorm.cudnn.normalization import PERSISTENT, SPATIAL, Normalization
-from nbnorm.kernels import checks
-from nbnorm.kernels.places import place_of
 
 MOMENTUM, EPS = 0.1, 1e-5
 aten = torch.ops.aten
@@ -26,7 +26,9 @@ class Layer(NamedTuple):
 
 class Contestant(NamedTuple):
     forward: Callable[[Any, Layer], tuple[Any, Any]]  # (x, layer) -> y, state
-    backward: Callable[[Any, Any, Layer, Any], tuple[Any, ...]]  # (x, dy, layer, state) -> 3 gradients
+    backward: Callable[
+        [Any, Any, Layer, Any], tuple[Any, ...]
+    ]  # (x, dy, layer, state) -> 3 gradients
 
 
 def ours(backend: Choice) -> Contestant:
@@ -86,7 +88,9 @@ def _torch_cudnn_forward(x: Any, layer: Layer) -> tuple[Any, Any]:
 
 def _torch_cudnn_backward(x: Any, dy: Any, layer: Layer, state: Any) -> tuple[Any, ...]:
     mean, invstd, reserve = state
-    return aten.cudnn_batch_norm_backward(x, dy, layer.weight, *layer[2:], mean, invstd, EPS, reserve)
+    return aten.cudnn_batch_norm_backward(
+        x, dy, layer.weight, *layer[2:], mean, invstd, EPS, reserve
+    )
 
 
 def _native_forward(x: Any, layer: Layer) -> tuple[Any, Any]:
@@ -96,7 +100,9 @@ def _native_forward(x: Any, layer: Layer) -> tuple[Any, Any]:
 
 def _native_backward(x: Any, dy: Any, layer: Layer, state: Any) -> tuple[Any, ...]:
     wanted = [True] * 3
-    return aten.native_batch_norm_backward(dy, x, layer.weight, *layer[2:], *state, True, EPS, wanted)
+    return aten.native_batch_norm_backward(
+        dy, x, layer.weight, *layer[2:], *state, True, EPS, wanted
+    )
 
 
 NATIVE = Contestant(_native_forward, _native_backward)

@@ -20,7 +20,9 @@ def rotating_inputs(shape: tuple[int, ...], dtype: str, layout: str) -> list[tup
     def one() -> Any:
         if layout == "NCHW":
             return torch.randn(shape, device="cuda", dtype=kind)
-        return torch.randn((shape[0], *shape[2:], shape[1]), device="cuda", dtype=kind).movedim(-1, 1)
+        return torch.randn((shape[0], *shape[2:], shape[1]), device="cuda", dtype=kind).movedim(
+            -1, 1
+        )
 
     count = math.ceil(ROTATED_BYTES / (math.prod(shape) * kind.itemsize))
     return [(one(), one()) for _ in range(min(max(count, 3), 64))]

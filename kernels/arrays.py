@@ -46,9 +46,9 @@ def import_cupy() -> Any:
 
 def as_array(value: Any, name: str) -> Array:
     """Describe the argument called `name`, without copying it."""
-    describe = _describer(type(value))
+    kind: type = type(value)
     try:
-        return describe(value)
+        return _describer(kind)(value)
     except _Unusable as reason:
         raise TypeError(f"{name} must be {reason}") from None
 

@@ -78,6 +78,7 @@ def kernel_for(step: Any) -> str:
     names = {Moments: "after_moments", Sums: "after_sums", None: "each_channel"}
     return f"per_channel.{names[step.__annotations__.get('total')]}"
 
+
 # The steps' parts, which the one-launch kernels call in an order of their own.
 
 Saved = tuple[Real, Real, Real, Real]  # mean, mean_low, invstd, weight

@@ -9,7 +9,16 @@ from . import channels
 from .arrays import Array
 from .dtypes import ABSENT
 from .problem import Backward, Forward
-from .records import MEAN, Coefficients, Gradients, Inference, Parameter, Partials, Running, Training
+from .records import (
+    MEAN,
+    Coefficients,
+    Gradients,
+    Inference,
+    Parameter,
+    Partials,
+    Running,
+    Training,
+)
 
 Step = Callable[..., Coefficients]
 

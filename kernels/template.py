@@ -43,7 +43,9 @@ class Specializer:
     def copy(self, function: Any) -> FunctionType:
         """`function` itself stays undecorated, so that the caller can make it a kernel."""
         scope = function.__globals__
-        used = {name: self._fill(scope[name]) for name in function.__code__.co_names if name in scope}
+        used = {
+            name: self._fill(scope[name]) for name in function.__code__.co_names if name in scope
+        }
         return FunctionType(function.__code__, {**scope, **used}, function.__name__)
 
     def _fill(self, value: Any) -> Any:

@@ -9,7 +9,7 @@ from . import backends
 from .backends import Choice
 from .kernels import checks
 from .kernels.arrays import Array, numpy_view
-from .kernels.forms import Form, Layout, contiguous_form
+from .kernels.forms import Layout, contiguous_form
 from .kernels.places import Place, place_of
 from .kernels.problem import Backward, Forward, Statistics
 from .kernels.staging import Stage
@@ -85,9 +85,8 @@ def batch_norm(
 
     with place_of(source) as place:
         y = y or place.empty(layout.result)
-        forms = (scales and scales.form, biases and biases.form)
         statistics = Statistics(place, layout)
-        record = Record(source, statistics, *forms, training, eps, ddof, backend, in_place)
+        record = Record(source, statistics, scales, biases, training, eps, ddof, backend, in_place)
         if source.form.size == 0:
             _fill(place, statistics.array, math.nan)
             return y.native if out is None else out, Saved(record, candidates[0].name)
@@ -208,10 +207,10 @@ def _host_count(counter: Array, place: Place) -> Any:
     return numpy_view(counter)
 
 
-def _parameter_gradient(place: Place, parameter: Form | None, layout: Layout) -> Array | None:
+def _parameter_gradient(place: Place, parameter: Array | None, layout: Layout) -> Array | None:
     if parameter is None:
         return None
-    gradient = place.empty(contiguous_form(parameter.shape, parameter.dtype))
+    gradient = place.empty(contiguous_form(parameter.form.shape, parameter.form.dtype))
     if layout.working.size == 0:
         _fill(place, gradient, 0)
     return gradient

@@ -8,7 +8,7 @@ from typing import Any
 from .backends import Choice
 from .kernels import checks
 from .kernels.arrays import Array
-from .kernels.forms import Form, contiguous_form
+from .kernels.forms import contiguous_form
 from .kernels.places import place_of
 from .kernels.problem import Statistics
 from .kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
@@ -21,8 +21,8 @@ class Record:
 
     x: Array
     statistics: Statistics
-    weight: Form | None
-    bias: Form | None
+    weight: Array | None  # only for its form: the values are in `statistics`
+    bias: Array | None
     training: bool
     eps: float
     ddof: int
@@ -88,12 +88,11 @@ class Saved:
             table[MEAN], table[INVSTD] = given, flat(invstds)
             table[MEAN_LOW] = given - table[MEAN] if given.itemsize > table.itemsize else 0
             table[WEIGHT] = 1 if scales is None else flat(scales)
-        forms = (None if scales is None else scales.form, None if biases is None else biases.form)
-        return cls(Record(tensor, statistics, *forms, training, 0.0, ddof, "auto"), None)
+        return cls(Record(tensor, statistics, scales, biases, training, 0.0, ddof, "auto"), None)
 
     def __repr__(self) -> str:
-        record = self._record
-        return f"Saved(shape={record.x.form.shape}, training={record.training}, backend={self.backend!r})"
+        shape, training = self._record.x.form.shape, self._record.training
+        return f"Saved(shape={shape}, training={training}, backend={self.backend!r})"
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -9,11 +9,10 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
 from nbnorm.testing.cases import worst_shares
-from nbnorm.testing.transfer import channels_last, to_device
+from nbnorm.testing.transfer import to_device
 
 ROOT = Path(__file__).parent.parent
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
-LAYOUTS = {"nchw": np.ascontiguousarray, "nhwc": channels_last}
 
 
 class Runner:

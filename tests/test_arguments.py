@@ -28,12 +28,20 @@ BAD = [
     ({"running_var": None}, ValueError, "must come together, got only running_mean"),
     ({"running_mean": None, "running_var": None, "training": False}, ValueError, "must be given"),
     ({"running_var": read_only(np.ones(3))}, ValueError, "running_var must be writable"),
-    ({"running_mean": BUFFER[:3], "running_var": BUFFER[2:5]}, ValueError, "must not overlap running_mean"),
+    (
+        {"running_mean": BUFFER[:3], "running_var": BUFFER[2:5]},
+        ValueError,
+        "must not overlap running_mean",
+    ),
     ({"running_mean": BUFFER[:3], "weight": BUFFER[:3]}, ValueError, "must not overlap weight"),
     ({"training": "no"}, TypeError, "training must be True or False"),
     ({"momentum": float("nan")}, ValueError, "momentum must be finite"),
     ({"momentum": "0.1"}, TypeError, "momentum must be a number, got str"),
-    ({"momentum": None, "num_batches_tracked": None}, ValueError, "num_batches_tracked must be given"),
+    (
+        {"momentum": None, "num_batches_tracked": None},
+        ValueError,
+        "num_batches_tracked must be given",
+    ),
     ({"num_batches_tracked": 3}, TypeError, "num_batches_tracked must be.*got int"),
     ({"num_batches_tracked": np.zeros(1)}, TypeError, "must be an int64 array, got float64"),
     ({"num_batches_tracked": np.zeros(2, np.int64)}, ValueError, "must hold one value"),
@@ -51,13 +59,17 @@ BAD = [
     ({"out": np.zeros(X.shape)}, TypeError, "out must have x's dtype, float32, got float64"),
     ({"out": read_only(X.copy())}, ValueError, "out must be writable"),
     ({"out": X[::-1]}, ValueError, "out must not overlap x"),
-    ({"x": BUFFER[:24].reshape(X.shape), "out": BUFFER[6:].reshape(X.shape)}, ValueError, "overlap x"),
+    (
+        {"x": BUFFER[:24].reshape(X.shape), "out": BUFFER[6:].reshape(X.shape)},
+        ValueError,
+        "overlap x",
+    ),
     ({"out": np.ndarray(X.shape, "f", BUFFER, 0, (0, 8, 4))}, ValueError, "overlap itself"),
     ({"backend": "gpu"}, ValueError, "backend must be 'auto', 'cuda'.*got 'gpu'"),
     ({"backend": ("cpu", None)}, TypeError, "backend must be.*got None"),
     ({"backend": ()}, ValueError, "at least one back end"),
     ({"backend": "cuda"}, nbnorm.BackendError, "x is on the host; use cupy.asarray"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("changes", "kind", "message"), BAD, ids=[entry[2] for entry in BAD])

@@ -8,11 +8,19 @@ import pytest
 
 import nbnorm
 from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import channels_last, to_host
+from nbnorm.testing.transfer import LAYOUTS, channels_last, to_host
 
-from .support import DTYPES, LAYOUTS, assert_same_bits, assert_within_bar, normal, varied
+from .support import DTYPES, assert_same_bits, assert_within_bar, normal, varied
 
-SHAPES = [(37, 5), (300, 129), (6, 3, 50), (70, 6, 2, 2), (9, 58, 7, 7), (5, 3, 13, 13), (2, 4, 3, 5, 6)]
+SHAPES = [
+    (37, 5),
+    (300, 129),
+    (6, 3, 50),
+    (70, 6, 2, 2),
+    (9, 58, 7, 7),
+    (5, 3, 13, 13),
+    (2, 4, 3, 5, 6),
+]
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -28,7 +36,9 @@ def test_every_rank(runner, dtype, layout, training):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("shape", [(16, 24, 56, 56), (33, 301, 7, 7), (31, 3, 113, 113), (3, 5000, 1, 33)])
+@pytest.mark.parametrize(
+    "shape", [(16, 24, 56, 56), (33, 301, 7, 7), (31, 3, 113, 113), (3, 5000, 1, 33)]
+)
 def test_tensors_of_many_blocks_give_the_same_bits_each_time(runner, shape, dtype, layout):
     case = Case.around(LAYOUTS[layout](varied(shape, dtype)))
     assert_same_bits(runner.check(case), runner.run(case))
@@ -59,7 +69,9 @@ def test_options(runner, options):
 def test_parameters_of_any_dtype_and_shape(runner, dtype, parameter_dtype, training):
     case = Case.around(varied((8, 6, 5, 5), dtype), training=training)
     shapes = {"weight": (1, 6, 1, 1), "bias": (2, 3), "running_mean": (6,), "running_var": (6, 1)}
-    changed = {name: getattr(case, name).astype(parameter_dtype).reshape(shapes[name]) for name in shapes}
+    changed = {
+        name: getattr(case, name).astype(parameter_dtype).reshape(shapes[name]) for name in shapes
+    }
     results = runner.check(replace(case, **changed))
     assert (results["dweight"].shape, results["dweight"].dtype) == ((1, 6, 1, 1), parameter_dtype)
     assert (results["dbias"].shape, results["dbias"].dtype) == ((2, 3), parameter_dtype)
@@ -69,7 +81,9 @@ def test_strided_parameters_and_statistics_that_share_a_table(runner):
     case = Case.around(varied((8, 5, 3)))
     table = runner.put(np.stack([case.weight, case.bias, case.running_mean, case.running_var], 1))
     weight, bias, mean, variance = table.T
-    y, _ = nbnorm.batch_norm(runner.put(case.x), weight, bias, running_mean=mean, running_var=variance)
+    y, _ = nbnorm.batch_norm(
+        runner.put(case.x), weight, bias, running_mean=mean, running_var=variance
+    )
     bars = case.bars()
     for name, result in {"y": y, "running_mean": mean, "running_var": variance}.items():
         assert bars[name].worst(to_host(result)) <= 1
@@ -96,7 +110,9 @@ def test_no_momentum_is_a_cumulative_average(runner):
 def test_a_counter_on_the_host_counts_for_x_anywhere(runner):
     mean, variance, count = runner.put(np.zeros(1)), runner.put(np.ones(1)), np.array([3])
     x = runner.put(np.array([[7], [9]], np.float32))
-    nbnorm.batch_norm(x, running_mean=mean, running_var=variance, num_batches_tracked=count, momentum=None)
+    nbnorm.batch_norm(
+        x, running_mean=mean, running_var=variance, num_batches_tracked=count, momentum=None
+    )
     assert (count[0], float(mean[0])) == (4, 2)
 
 
@@ -110,7 +126,9 @@ def test_in_place(runner, shape, layout):
     assert nbnorm.batch_norm_backward(dy, saved, out=dy).dx is dy
     y, saved = nbnorm.batch_norm(x, weight, bias, out=x)
     assert y is x
-    assert_same_bits({"y": to_host(x), "dx": to_host(dy)}, {name: expected[name] for name in ("y", "dx")})
+    assert_same_bits(
+        {"y": to_host(x), "dx": to_host(dy)}, {name: expected[name] for name in ("y", "dx")}
+    )
     with pytest.raises(ValueError, match="out=x overwrote"):
         nbnorm.batch_norm_backward(dy, saved)
 
@@ -136,9 +154,13 @@ def test_out_may_be_a_view_and_its_surroundings_stay(runner):
 @pytest.mark.parametrize("training", [True, False])
 def test_saved_owns_its_per_channel_values(runner, training):
     case = Case.around(varied((6, 3, 4)), training=training)
-    x, dy, *owned = map(runner.put, (case.x, case.dy, case.weight, case.running_mean, case.running_var))
+    x, dy, *owned = map(
+        runner.put, (case.x, case.dy, case.weight, case.running_mean, case.running_var)
+    )
     weight, mean, variance = owned
-    _, saved = nbnorm.batch_norm(x, weight, running_mean=mean, running_var=variance, training=training)
+    _, saved = nbnorm.batch_norm(
+        x, weight, running_mean=mean, running_var=variance, training=training
+    )
     assert saved.backend == runner.backend.name
     for array in owned:
         array[...] = 100
@@ -178,7 +200,8 @@ def test_torch_tensors(runner, torch, dtype, layout):
     results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
     results |= {name: getattr(gradients, name) for name in ("dx", "dweight", "dbias")}
     assert_within_bar(
-        case, {name: t.double().cpu().numpy().astype(str(t.dtype)[6:]) for name, t in results.items()}
+        case,
+        {name: t.double().cpu().numpy().astype(str(t.dtype)[6:]) for name, t in results.items()},
     )
 
 
@@ -187,5 +210,7 @@ def test_a_tuple_of_back_ends_is_tried_in_order_both_ways():
     _, saved = nbnorm.batch_norm(x, backend=("cudnn", "cuda", "cpu"))
     assert saved.backend == "cpu"
     assert nbnorm.batch_norm_backward(x, saved).dx.shape == x.shape
-    with pytest.raises(nbnorm.BackendError, match=r"(?s)cudnn back end.*cuda back end.*on the host"):
+    with pytest.raises(
+        nbnorm.BackendError, match=r"(?s)cudnn back end.*cuda back end.*on the host"
+    ):
         nbnorm.batch_norm_backward(x, saved, backend=("cudnn", "cuda"))

@@ -8,9 +8,9 @@ import pytest
 import nbnorm
 from nbnorm.cudnn import library
 from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import channels_last, to_device, to_host
+from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
 
-from .support import DTYPES, LAYOUTS, Runner, assert_within_bar, normal, unaligned, varied
+from .support import DTYPES, Runner, assert_within_bar, normal, unaligned, varied
 
 needs_cudnn = pytest.mark.cudnn
 MODES = ["auto", "spatial", "persistent"]
@@ -46,7 +46,9 @@ def test_one_back_ends_forward_feeds_the_others_backward(dtype, layout, forward,
 
 @needs_cudnn
 @pytest.mark.parametrize(
-    "options", [{"running_ddof": 0}, {"momentum": 0}, {"momentum": 1}, {"momentum": -0.125}, {"eps": 0}], ids=str
+    "options",
+    [{"running_ddof": 0}, {"momentum": 0}, {"momentum": 1}, {"momentum": -0.125}, {"eps": 0}],
+    ids=str,
 )
 def test_options(options):
     CUDNN.check(Case.around(channels_last(normal((8, 16, 5, 5), "float16")), **options))
@@ -58,7 +60,9 @@ def test_options(options):
 def test_no_array_kills_the_context(name, training):
     case = Case.around(channels_last(normal((16, 64, 14, 14), "float16")), training=training)
     given = getattr(case, name)
-    odd = [unaligned(given)] + ([given.astype(dtype) for dtype in DTYPES] if given.ndim == 1 else [])
+    odd = [unaligned(given)] + (
+        [given.astype(dtype) for dtype in DTYPES] if given.ndim == 1 else []
+    )
     for array in odd + [None] * (name in ("weight", "bias")):
         CUDNN.check(replace(case, **{name: array}), backward=("cudnn", "cuda"))
 
@@ -85,7 +89,7 @@ def test_in_place_and_a_cumulative_average(cupy):
     [
         ((65536, 1, 2, 1), {"training": False, "channel_axis": (1, 2)}, None),
         ((65536, 2, 2, 1), {"training": False}, "at most 65535"),
-        ((880802, 2), {}, "at most 880801"),
+        ((880802, 2), {}, "at most 131070"),
         ((8, 2), {"ddof": 1}, "ddof=0 only"),
     ],
 )
@@ -128,7 +132,9 @@ def test_an_overflow_leaves_everything_as_it_was(cupy, monkeypatch, flagged):
     if not flagged:
         Runner(backend).check(case)
         return
-    monkeypatch.setattr(Normalization, "runtime_error", lambda _: "CUDNN_STATUS_RUNTIME_FP_OVERFLOW")
+    monkeypatch.setattr(
+        Normalization, "runtime_error", lambda _: "CUDNN_STATUS_RUNTIME_FP_OVERFLOW"
+    )
     x, mean, variance = to_device(case.x), cupy.zeros(64, "f"), cupy.zeros(64, "f")
     with pytest.raises(nbnorm.BackendError, match="persistent mode overflowed"):
         nbnorm.batch_norm(x, running_mean=mean, running_var=variance, out=x, backend=backend)

@@ -7,9 +7,9 @@ import pytest
 
 import nbnorm
 from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import channels_last, to_host
+from nbnorm.testing.transfer import LAYOUTS, channels_last, to_host
 
-from .support import DTYPES, LAYOUTS, normal, unaligned, varied
+from .support import DTYPES, normal, unaligned, varied
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -19,7 +19,11 @@ def lay_out(request):
 
 @pytest.mark.parametrize(
     ("shape", "offset", "dtype"),
-    [((8, 3, 16, 16), 1e4, "float32"), ((8, 3, 64, 64), 1e6, "float32"), ((8, 3, 64, 64), 1e13, "float64")],
+    [
+        ((8, 3, 16, 16), 1e4, "float32"),
+        ((8, 3, 64, 64), 1e6, "float32"),
+        ((8, 3, 64, 64), 1e13, "float64"),
+    ],
 )
 def test_a_large_offset(runner, lay_out, shape, offset, dtype):
     runner.check(Case.around(lay_out((normal(shape, float) + offset).astype(dtype))))
@@ -99,9 +103,17 @@ def test_an_empty_tensor(runner, shape, training):
 
 @pytest.mark.parametrize(
     ("shape", "training"),
-    [((65536, 1, 1, 1), False), ((140000, 1), True), ((880802, 1, 2), True), ((2, 70000), True),
-     ((2, 70000, 17), True), ((2, 70000, 17), False), ((70000, 2, 33), True), ((2, 2, 70000, 1), True)],
-)  # fmt: skip
+    [
+        ((65536, 1, 1, 1), False),
+        ((140000, 1), True),
+        ((880802, 1, 2), True),
+        ((2, 70000), True),
+        ((2, 70000, 17), True),
+        ((2, 70000, 17), False),
+        ((70000, 2, 33), True),
+        ((2, 2, 70000, 1), True),
+    ],
+)
 def test_an_axis_past_a_grid_limit(runner, lay_out, shape, training):
     runner.check(Case.around(lay_out(normal(shape)), training=training))
 
@@ -119,7 +131,9 @@ def test_more_than_2_to_the_31_elements(cupy, last):
         samples = cupy.tile(cupy.asarray(samples), 1000)
         array[:69], array[69] = samples[0], samples[1]
     small = Case(*(np.repeat(samples, [69, 1], 0) for samples in pair), normal(32), normal(32))
-    y, saved = nbnorm.batch_norm(x.reshape(shape), cupy.asarray(small.weight), cupy.asarray(small.bias))
+    y, saved = nbnorm.batch_norm(
+        x.reshape(shape), cupy.asarray(small.weight), cupy.asarray(small.bias)
+    )
     gradients = nbnorm.batch_norm_backward(dy.reshape(shape), saved)
     bars = small.bars()
     for name, result in {"y": y, "dx": gradients.dx}.items():
@@ -166,9 +180,15 @@ def test_the_backward_of_inference(runner):
 
 def test_a_worked_example(runner):
     x = np.float32([[1], [2], [3], [4]])
-    results = runner.run(Case(x, np.float32([[1], [0], [0], [0]]), None, None, np.zeros(1), np.ones(1)))
-    assert results["y"].ravel() == pytest.approx([-1.341635, -0.447212, 0.447212, 1.341635], abs=1e-6)
-    assert results["dx"].ravel() == pytest.approx([0.268330, -0.357768, -0.089443, 0.178882], abs=1e-6)
+    results = runner.run(
+        Case(x, np.float32([[1], [0], [0], [0]]), None, None, np.zeros(1), np.ones(1))
+    )
+    assert results["y"].ravel() == pytest.approx(
+        [-1.341635, -0.447212, 0.447212, 1.341635], abs=1e-6
+    )
+    assert results["dx"].ravel() == pytest.approx(
+        [0.268330, -0.357768, -0.089443, 0.178882], abs=1e-6
+    )
     assert results["running_var"] == pytest.approx(1.066667, abs=1e-6)
 
 

@@ -4,29 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from nbnorm.kernels.gpu.plan import Policy
 
 from nbnorm.backends import CudaBackend
-from nbnorm.kernels.gpu.plan import Policy
 from nbnorm.testing.cases import Case
+from nbnorm.testing.transfer import LAYOUTS
 
 from .simulator import SMALL_CARD, Simulator
-from .support import DTYPES, LAYOUTS, Runner, assert_same_bits, normal, unaligned, varied
+from .support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
 
 TEAMS = Policy("on_chip", threads=32, blocks=16)
-PLANS = {  # policy, shape, layout, and the kernel and access that they must reach
-    "one block": (Policy("on_chip", blocks=2), (5, 3, 8, 8), "nchw", "on_chip.forward", "vector"),
-    "teams": (TEAMS, (17, 5, 16, 16), "nchw", "on_chip.forward", "vector"),
-    "ragged teams": (TEAMS, (79, 5, 7, 7), "nchw", "on_chip.forward", "ragged"),
-    "ragged, tiny planes": (TEAMS, (9, 5, 3), "nchw", "on_chip.forward", "ragged"),
-    "planar": (Policy("planar", threads=64, blocks=4), (21, 2, 16, 16), "nchw", "planar.moments", "vector"),
-    "planar, few blocks": (Policy("planar", threads=32, blocks=2), (9, 5, 13, 13), "nchw", "planar.moments", "ragged"),
-    "planar, scalar": (Policy("planar", True, 32, 6), (7, 3, 9, 9), "nchw", "planar.moments", "scalar"),
-    "interleaved": (Policy(threads=32, blocks=6, lanes=2), (7, 24, 7, 7), "nhwc", "interleaved.moments", "vector"),
-    "odd channels": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc", "interleaved.moments", "vector"),
-    "only a tail": (Policy(), (3, 5), "nchw", "interleaved.moments", "vector"),
-    "small planes": (Policy("interleaved", blocks=4, threads=32), (67, 5, 3), "nchw", "interleaved.moments", "vector"),
-    "interleaved, scalar": (Policy(None, True, 32, 6, 4), (11, 7, 3, 3), "nhwc", "interleaved.moments", "scalar"),
-}  # fmt: skip
+PLANS = {  # by the family and access that it must reach: policy, shape and layout
+    "on_chip vector, one block": (Policy("on_chip", blocks=2), (5, 3, 8, 8), "nchw"),
+    "on_chip vector, teams": (TEAMS, (33, 5, 16, 16), "nchw"),
+    "on_chip ragged, teams": (TEAMS, (157, 5, 7, 7), "nchw"),
+    "on_chip ragged, tiny planes": (TEAMS, (9, 5, 3), "nchw"),
+    "planar vector": (Policy("planar", threads=64, blocks=4), (21, 2, 16, 16), "nchw"),
+    "planar ragged": (Policy("planar", threads=32, blocks=2), (9, 5, 13, 13), "nchw"),
+    "planar scalar": (Policy("planar", scalar=True, threads=32, blocks=6), (7, 3, 9, 9), "nchw"),
+    "interleaved vector": (Policy(threads=32, blocks=6, lanes=2), (7, 24, 7, 7), "nhwc"),
+    "interleaved vector, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
+    "interleaved vector, only a tail": (Policy(), (3, 5), "nchw"),
+    "interleaved vector, planes": (Policy(blocks=4, threads=32), (67, 5, 3), "nchw"),
+    "interleaved scalar": (Policy(scalar=True, threads=32, lanes=4), (11, 7, 3, 3), "nhwc"),
+}
 
 
 @pytest.fixture(params=[Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])
@@ -35,21 +36,21 @@ def forced(request):
 
 
 def case_for(plan, dtype="float32", change=lambda x: x, **options):
-    _, shape, layout, _, _ = PLANS[plan]
+    _, shape, layout = PLANS[plan]
     return Case.around(LAYOUTS[layout](change(varied(shape, dtype))), **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("plan", PLANS)
 def test_training(forced, plan, dtype):
-    policy, _, _, kernel, access = PLANS[plan]
+    policy = PLANS[plan][0]
     if "teams" in plan:  # room for a team or two, so that each takes several channels
         policy = replace(policy, blocks=4 * np.dtype(dtype).itemsize)
     runner = forced(policy)
     runner.check(case_for(plan, dtype))
     if isinstance(runner.backend, Simulator):
-        first = runner.backend.launches[0]
-        assert (first.variant.kernel, first.variant.access) == (kernel, access)
+        first = runner.backend.launches[0].variant
+        assert plan.startswith(f"{first.kernel.split('.')[0]} {first.access}")
         if "teams" in plan:
             assert [launch.grid[0] >= 3 for launch in runner.backend.launches] == [True, True]
 
@@ -77,7 +78,9 @@ def test_a_constant_channel_gives_exactly_the_bias(forced, plan):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("plan", ["ragged teams", "planar, few blocks", "odd channels"])
+@pytest.mark.parametrize(
+    "plan", ["on_chip ragged, teams", "planar ragged", "interleaved vector, odd"]
+)
 def test_a_nan_of_all_ones_stays_in_its_channel(forced, plan, dtype):
     """Such a NaN looks like a mailbox entry that has not been posted."""
 
@@ -88,14 +91,14 @@ def test_a_nan_of_all_ones_stays_in_its_channel(forced, plan, dtype):
     forced(replace(PLANS[plan][0], blocks=40)).check(case_for(plan, dtype, poison))
 
 
-@pytest.mark.parametrize("plan", ["teams", "ragged teams", "planar", "odd channels"])
+@pytest.mark.parametrize("plan", PLANS)
 def test_the_order_of_threads_and_blocks_changes_no_bit(plan):
     runs = [Runner(Simulator(PLANS[plan][0], seed=seed)).run(case_for(plan)) for seed in (1, 2)]
     assert_same_bits(*runs)
 
 
 def test_a_team_with_more_blocks_than_threads(forced):
-    forced(Policy("on_chip", threads=32)).check(Case.around(normal((34, 2, 1024))))
+    forced(Policy("on_chip", threads=32)).check(Case.around(normal((34, 2, 2048))))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -107,5 +110,5 @@ def test_unaligned_tensors_take_the_scalar_kernels(layout):
 
 def test_no_block_waits_on_a_card_that_is_shared():
     simulator = Simulator(TEAMS, SMALL_CARD._replace(cooperative=False))
-    Runner(simulator).check(case_for("teams"))
+    Runner(simulator).check(case_for("on_chip vector, teams"))
     assert [launch.mailbox for launch in simulator.launches] == [None] * 6

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from nbnorm.kernels.gpu.launch import gpu
 
 import nbnorm
-from nbnorm.kernels.gpu.launch import gpu
 from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import to_device, to_host
+from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from .support import LAYOUTS, assert_same_bits, python, varied
+from .support import assert_same_bits, python, varied
 
 pytestmark = pytest.mark.gpu
 
@@ -106,7 +106,9 @@ def test_a_captured_step_equals_eager_steps(cupy, case, momentum):
             x *= 1.125
             x += 1
             graph.launch(stream)
-            assert_same_bits(on_host(outputs), on_host(step(x, *others, **eager, momentum=momentum)))
+            assert_same_bits(
+                on_host(outputs), on_host(step(x, *others, **eager, momentum=momentum))
+            )
         assert_same_bits(on_host(replayed), on_host(eager))
         assert replayed["num_batches_tracked"] == 10
         assert not any(array.any() for array in bystanders)

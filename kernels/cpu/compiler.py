@@ -63,4 +63,7 @@ class _DiskCache(NullCache):  # type: ignore[misc]
 
     def _path(self, codegen: Any) -> Any:
         host = repr((codegen.magic_tuple(), numba.__version__, sys.version, __package__))
-        return cache.folder(f"cpu_{hashlib.sha256(host.encode()).hexdigest()[:8]}") / f"{self._name}.bin"
+        return (
+            cache.folder(f"cpu_{hashlib.sha256(host.encode()).hexdigest()[:8]}")
+            / f"{self._name}.bin"
+        )

@@ -40,7 +40,11 @@ def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> 
 def strip_moments(
     x: int, partials: Partials, parts: Parts, part: int, left: int, corner: int, stop: int
 ) -> None:
-    pivot, total, squares = stack_array(STRIP, 0.0), stack_array(STRIP, 0.0), stack_array(STRIP, 0.0)
+    pivot, total, squares = (
+        stack_array(STRIP, 0.0),
+        stack_array(STRIP, 0.0),
+        stack_array(STRIP, 0.0),
+    )
     columns = min(STRIP, parts.width - left, stop - corner)
     for j in range(columns):
         pivot[j], total[j], squares[j] = wide_element(x, corner + j), 0.0, 0.0
@@ -58,7 +62,11 @@ def strip_moments(
 def gradient_sums(
     first: int, last: int, x: int, dy: int, means: int, partials: Partials, parts: Parts
 ) -> None:
-    mean, total, weighted = stack_array(STRIP, 0.0), stack_array(STRIP, 0.0), stack_array(STRIP, 0.0)
+    mean, total, weighted = (
+        stack_array(STRIP, 0.0),
+        stack_array(STRIP, 0.0),
+        stack_array(STRIP, 0.0),
+    )
     for part in range(first, last):
         clear_part(partials, part, NO_SUMS)
         start, end = bounds(parts, part, part + 1)

@@ -77,7 +77,8 @@ HALVES: dict[int, tuple[Conversion, Conversion]] = {
 }
 
 
-def _pointer(b: Builder, address: Value, index: Value, kind: Any) -> Value:
+def _pointer(b: Builder, arguments: Any, kind: Any) -> Value:
+    address, index = arguments[:2]
     return b.gep(b.inttoptr(address, kind.as_pointer()), [index], inbounds=True)
 
 
@@ -87,7 +88,7 @@ def load_scalar(_: Any, address: Any, index: Any, code: Any) -> Any:
     result, half = COMPUTED_AS[code.literal_value], HALVES.get(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        stored = b.load(_pointer(b, *values[:2], I16 if half else context.get_value_type(result)))
+        stored = b.load(_pointer(b, values, I16 if half else context.get_value_type(result)))
         return half[0](b, stored) if half else stored
 
     return result(types.int64, types.int64, code), lower
@@ -100,7 +101,7 @@ def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = half[1](b, values[3]) if half else values[3]
-        b.store(stored, _pointer(b, *values[:2], stored.type))
+        b.store(stored, _pointer(b, values, stored.type))
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, code, COMPUTED_AS[code.literal_value]), lower
@@ -108,14 +109,14 @@ def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any
 
 def load_record(_: Any, address: Any, index: Any, like: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        return b.load(_pointer(b, *values[:2], values[2].type))
+        return b.load(_pointer(b, values, values[2].type))
 
     return like(types.int64, types.int64, like), lower
 
 
 def store_record(_: Any, address: Any, index: Any, record: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        b.store(values[2], _pointer(b, *values[:2], values[2].type))
+        b.store(values[2], _pointer(b, values, values[2].type))
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, record), lower
@@ -135,7 +136,9 @@ def stack_array(_: Any, length: Any, like: Any) -> Any:
 
 
 def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
-    return total(total, total), lambda _, b, __, values: b.fadd(*values, flags=["reassoc", "contract"])
+    return total(total, total), lambda _, b, __, values: b.fadd(
+        *values, flags=["reassoc", "contract"]
+    )
 
 
 def quotient(_: Any, a: Any, b: Any) -> Any:

@@ -17,11 +17,10 @@ from ..formulas import (
     no_sums,
     sums_of,
 )
-from ..records import Moments, Partials
+from ..records import Moments, Partials, Real, Sums
 from ..target import load_record, real, store_record
 from .geometry import Rows
 from .holes import (
-    strided,
     BLOCK_LANES,
     DEPTH,
     ITEMSIZE,
@@ -40,6 +39,7 @@ from .holes import (
     shared,
     store_lanes,
     store_vector,
+    strided,
 )
 from .reductions import Combine, reduce_columns, thread_in_block
 from .vectors import first_lanes, gradient_vector, normalized_vector
@@ -72,12 +72,13 @@ def gradient_sums(x: int, dy: int, means: int, partials: Partials, rows: Rows) -
         if strip.length:
             load_strip(xs, x, strip, load_vector)
             load_strip(dys, dy, strip, load_vector)
-            for k in range(DEPTH):
-                if k < strip.length:
-                    add_row(totals, xs[k], dys[k], mean)
+            for j in range(WIDTH):
+                totals[j] = add_sums(totals[j], column_sums(xs, dys, strip, j, mean[j]))
     offset, live = locate_tail(rows)
     if live:  # a lane past the end has dy = 0
-        add_row(totals, load_lanes(x + offset, live), load_lanes(dy + offset, live), mean)
+        last_x, last_dy = load_lanes(x + offset, live), load_lanes(dy + offset, live)
+        for j in range(WIDTH):
+            totals[j] = add_sums(totals[j], sums_of(lane(last_x, j), lane(last_dy, j), mean[j]))
     store_partials(totals, add_sums, partials, rows)
 
 
@@ -165,9 +166,12 @@ def column_moments(xs: Registers, strip: Strip, j: int) -> Moments:
     return moments_about(pivot, real(strip.length), total, squares)
 
 
-def add_row(totals: Registers, x: Vector, dy: Vector, mean: Registers) -> None:
-    for j in range(WIDTH):
-        totals[j] = add_sums(totals[j], sums_of(lane(x, j), lane(dy, j), mean[j]))
+def column_sums(xs: Registers, dys: Registers, strip: Strip, j: int, mean: Real) -> Sums:
+    sums = sums_of(lane(xs[0], j), lane(dys[0], j), mean)
+    for k in range(1, DEPTH):
+        if k < strip.length:
+            sums = add_sums(sums, sums_of(lane(xs[k], j), lane(dys[k], j), mean))
+    return sums
 
 
 def load_by_column(records: Registers, per_channel: int, rows: Rows) -> None:

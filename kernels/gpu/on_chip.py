@@ -19,7 +19,17 @@ from ..channels import (
 from ..formulas import add_sums, merge_moments, no_moments, no_sums
 from ..records import Gradients, Training
 from .geometry import Planes
-from .holes import strided, DEPTH, ITEMSIZE, Registers, cuda, load_vector_once, no_vector, prefetch, registers
+from .holes import (
+    DEPTH,
+    ITEMSIZE,
+    Registers,
+    cuda,
+    load_vector_once,
+    no_vector,
+    prefetch,
+    registers,
+    strided,
+)
 from .reductions import team_reduce
 from .tiles import (
     address_of,
@@ -34,22 +44,17 @@ from .tiles import (
 )
 
 
-def forward(x: int, y: int, mailbox: int, job: Training, planes: Planes, ahead: int) -> None:
+def forward(x: int, y: int, mailbox: int, job: Training, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, planes, spots, load_vector_once)
         anchor = first_value(x, planes, channel)
         weight, bias = affine_parameters(channel, job)
-        if ahead == 1:
-            prefetch_next(x, planes, spots, channel)
         own = tile_moments(xs, spots, anchor)
-        if ahead == 2:
-            prefetch_next(x, planes, spots, channel)
+        prefetch_next(x, planes, spots, channel)
 
         total = team_reduce(own, merge_moments, no_moments(), mailbox, channel)
-        if ahead == 3:
-            prefetch_next(x, planes, spots, channel)
         invstd = batch_invstd(total, job)
         coefficients = forward_coefficients(total.mean, total.mean_low, invstd, weight, bias)
         store_normalized(y, xs, spots, coefficients)
@@ -59,9 +64,7 @@ def forward(x: int, y: int, mailbox: int, job: Training, planes: Planes, ahead: 
         track_team(planes, job)
 
 
-def backward(
-    x: int, dy: int, dx: int, mailbox: int, job: Gradients, planes: Planes, ahead: int
-) -> None:
+def backward(x: int, dy: int, dx: int, mailbox: int, job: Gradients, planes: Planes) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
@@ -69,18 +72,11 @@ def backward(
         load_tile(xs, x, planes, spots, load_vector_once)
         load_tile(dys, dy, planes, spots, load_vector_once)
         statistics = saved_statistics(channel, job.saved)
-        if ahead == 1:
-            prefetch_next(x, planes, spots, channel)
-            prefetch_next(dy, planes, spots, channel)
         own = tile_sums(xs, dys, spots, statistics[0])
-        if ahead == 2:
-            prefetch_next(x, planes, spots, channel)
-            prefetch_next(dy, planes, spots, channel)
+        prefetch_next(x, planes, spots, channel)
+        prefetch_next(dy, planes, spots, channel)
 
         total = team_reduce(own, add_sums, no_sums(), mailbox, channel)
-        if ahead == 3:
-            prefetch_next(x, planes, spots, channel)
-            prefetch_next(dy, planes, spots, channel)
         store_gradient(dx, xs, dys, spots, backward_coefficients(total, statistics, job))
         if leads_team():
             write_parameter_gradients(channel, total, statistics, job)

@@ -45,8 +45,15 @@ class GpuPasses:
         policy: Policy,
     ) -> None:
         aligned = not any(tensor.address % VECTOR_BYTES for tensor in tensors)
-        self._shape = Shape(layout.outer, layout.channels, layout.inner, layout.working.dtype, aligned)
-        self._place, self._launcher, self._card, self._policy = place, launcher, launcher.card, policy
+        self._shape = Shape(
+            layout.outer, layout.channels, layout.inner, layout.working.dtype, aligned
+        )
+        self._place, self._launcher, self._card, self._policy = (
+            place,
+            launcher,
+            launcher.card,
+            policy,
+        )
         self._launches: list[Launch] = []
 
     def on_chip(self, kernel: str, record: Any, tensors: tuple[int, ...], job: Any) -> bool:
@@ -59,7 +66,7 @@ class GpuPasses:
             nbytes = self._bytes(record, sweep.parts * self._shape.channels)
             address = self._place.scratch(nbytes)
             mailbox = address, nbytes
-        arguments = (*tensors, address, job, sweep.geometry, self._policy.ahead)
+        arguments = (*tensors, address, job, sweep.geometry)
         self._launches.append(Launch(sweep.variant, sweep.grid, sweep.block, arguments, mailbox))
         return True
 
@@ -99,7 +106,13 @@ class GpuPasses:
         self._launches.append(Launch(variant, grid, block, (*arguments, geometry)))
 
     def _step(
-        self, step: Step, grid: tuple[int, int], block: tuple[int, int], over: Any, count: int, job: Any
+        self,
+        step: Step,
+        grid: tuple[int, int],
+        block: tuple[int, int],
+        over: Any,
+        count: int,
+        job: Any,
     ) -> int:
         coefficients = self._place.scratch(self._bytes(Coefficients, count))
         variant = step_variant(step, self._shape.dtype)

@@ -6,7 +6,7 @@ from ..formulas import add_sums, merge_moments, no_moments, no_sums
 from ..records import Partials
 from ..target import load_record, step, store_record
 from .geometry import COLUMN_THREADS
-from .holes import strided, DEPTH, cuda, registers, shared
+from .holes import DEPTH, cuda, registers, shared, strided
 from .reductions import Combine, reduce_columns, thread_in_block
 
 

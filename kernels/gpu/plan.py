@@ -11,7 +11,7 @@ from ..dtypes import Dtype
 from ..errors import BackendError
 from .geometry import COLUMN_THREADS, VECTOR_BYTES, Planes, Rows
 from .holes import WARP
-from .variants import BUDGETS, PER_CHANNEL_BUDGET, Access, Budget, Variant, vector_width
+from .variants import PER_CHANNEL_BUDGET, Access, Budget, Variant, budget_of, vector_width
 
 Family = Literal["on_chip", "planar", "interleaved"]
 
@@ -19,6 +19,7 @@ GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
 LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
+SMALL_RAGGED_PLANE = 128  # bytes: the narrow stores at the ends of planes would set the pace
 PLANAR_THREADS = 256
 
 
@@ -53,8 +54,6 @@ class Policy:
     blocks: int | None = None  # that the card holds at once
     lanes: int | None = None  # threads side by side in an interleaved block
     budget: Budget | None = None
-    ahead: int = 1
-    waves: int = 0
 
 
 AUTOMATIC = Policy()
@@ -82,8 +81,6 @@ def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep
     if planes.pieces > resident or (planes.pieces > 1 and not card.cooperative):
         return None
     teams = _even_share(shape.channels, min(resident // planes.pieces, GRID_Y_LIMIT))
-    if policy.waves and planes.pieces == 1:
-        teams = shape.channels
     return Sweep(variant, (planes.pieces, teams), (threads, 1), planes, planes.pieces)
 
 
@@ -106,8 +103,9 @@ def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, 
 def _family(shape: Shape, policy: Policy) -> Family:
     if policy.family is not None:
         return policy.family
-    small_planes = shape.inner * shape.dtype.itemsize <= SMALL_PLANE and shape.outer >= 64
-    return "interleaved" if shape.inner == 1 or small_planes else "on_chip"
+    plane = shape.inner * shape.dtype.itemsize
+    small = plane <= (SMALL_RAGGED_PLANE if plane % 8 else SMALL_PLANE) and shape.outer >= 64
+    return "interleaved" if shape.inner == 1 or small else "on_chip"
 
 
 def _planar_access(shape: Shape, policy: Policy) -> Access:
@@ -176,11 +174,12 @@ def _plan_interleaved(
 
     splits = max(_resident_blocks(variant, lanes * stack, card, policy) // tiles, 1)
     if reduces:
-        splits = max(splits, _ceil(bands * depth, LONGEST_RUN))
-    splits *= policy.waves or 1
+        splits = max(splits, _ceil(bands, LONGEST_RUN))
     splits = _even_share(max(bands, 1), min(splits, GRID_Y_LIMIT))
     geometry = Rows(shape.channels, shape.inner, width, rows, tail, bands)
-    return Sweep(variant, (tiles, splits), (lanes, stack), geometry, splits * width // shape.channels)
+    return Sweep(
+        variant, (tiles, splits), (lanes, stack), geometry, splits * width // shape.channels
+    )
 
 
 def _lanes(vectors: int, variant: Variant, reduces: bool) -> int:
@@ -191,7 +190,9 @@ def _lanes(vectors: int, variant: Variant, reduces: bool) -> int:
 
 
 def _variant(kernel: str, shape: Shape, access: Access, policy: Policy) -> Variant:
-    return Variant(kernel, shape.dtype.name, access, policy.budget or BUDGETS[kernel])
+    return Variant(
+        kernel, shape.dtype.name, access, policy.budget or budget_of(kernel, shape.dtype)
+    )
 
 
 def _resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:

@@ -8,7 +8,7 @@ from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_
 from ..records import Partials
 from ..target import load_record, real, store_record
 from .geometry import Planes
-from .holes import strided, DEPTH, cuda, load_vector, load_vector_once, no_vector, registers
+from .holes import DEPTH, cuda, load_vector, load_vector_once, no_vector, registers, strided
 from .reductions import block_reduce
 from .tiles import (
     first_value,

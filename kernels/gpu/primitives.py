@@ -85,7 +85,9 @@ class Emitter:
         """A 16-, 32- or 64-bit value as words."""
         if bits.type in (I64, F64):
             return self.ptx("mov.b64 {$0,$1}, $2;", [I32, I32], bits, pure=True)
-        return [self.builder.zext(bits, I32) if bits.type == I16 else self.builder.bitcast(bits, I32)]
+        return [
+            self.builder.zext(bits, I32) if bits.type == I16 else self.builder.bitcast(bits, I32)
+        ]
 
     def join(self, words: Sequence[Value], kind: Any) -> Value:
         if len(words) == 2:
@@ -144,7 +146,9 @@ class Emitter:
             return self.ptx("cvt.f32.f16 $0, $1;", [F32], bits)[0]
         if dtype is BFLOAT16:
             return self.ptx("mov.b32 $0, {0,$1};", [F32], bits)[0]
-        return bits if dtype is INT64 else self.builder.bitcast(bits, F32 if dtype is FLOAT32 else F64)
+        return (
+            bits if dtype is INT64 else self.builder.bitcast(bits, F32 if dtype is FLOAT32 else F64)
+        )
 
     def round(self, value: Value, dtype: Dtype) -> Value:
         if dtype is FLOAT16:
@@ -348,7 +352,9 @@ def lane(e: Emitter, vector: Value, index: Value) -> Value:
     # Once the loop around the call is unrolled, the index is a constant and the selects vanish.
     chosen, *others = e.elements(vector)
     for j, element in enumerate(others, start=1):
-        chosen = e.builder.select(e.builder.icmp_signed("==", index, index.type(j)), element, chosen)
+        chosen = e.builder.select(
+            e.builder.icmp_signed("==", index, index.type(j)), element, chosen
+        )
     return e.widen(chosen, e.dtype)
 
 

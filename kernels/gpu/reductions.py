@@ -15,7 +15,7 @@ MOST_WARPS = 32
 
 
 def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:
-    """All 32 threads call; those from `threads` on pass the empty record. Thread 0 has the total."""
+    """All 32 threads call, those from `threads` on with an empty record. Thread 0 gets the sum."""
     distance = narrow(1)
     while distance < threads:
         record = combine(record, shuffle_down(record, distance))

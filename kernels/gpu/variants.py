@@ -23,15 +23,15 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "on_chip.forward": Budget(8, 80),
-    "on_chip.backward": Budget(4, 80),
+    "on_chip.forward": Budget(16, 128),
+    "on_chip.backward": Budget(8, 128),
     "planar.moments": Budget(4, 64),
     "planar.gradient_sums": Budget(4, 80),
     "planar.normalize": Budget(4, 64),
     "planar.input_gradient": Budget(4, 80),
     "interleaved.moments": Budget(8, 128),
     "interleaved.gradient_sums": Budget(4, 80),
-    "interleaved.normalize": Budget(4, 80),
+    "interleaved.normalize": Budget(8, 128),
     "interleaved.input_gradient": Budget(4, 128),
 }
 PER_CHANNEL_BUDGET = Budget(4, 128)
@@ -81,17 +81,25 @@ def vector_width(dtype: Dtype, access: Access) -> int:
     return 1 if access == "scalar" else VECTOR_BYTES // dtype.itemsize
 
 
+def budget_of(kernel: str, dtype: Dtype) -> Budget:
+    """float64's totals and coefficients take twice the registers."""
+    budget = BUDGETS[kernel]
+    return Budget(min(budget.depth, 8), 128) if dtype.itemsize == 8 else budget
+
+
 @cache
 def step_variant(step: Any, dtype: Dtype) -> Variant:
-    return Variant(channels.kernel_for(step), dtype.real.name, "scalar", PER_CHANNEL_BUDGET, step.__name__)
+    return Variant(
+        channels.kernel_for(step), dtype.real.name, "scalar", PER_CHANNEL_BUDGET, step.__name__
+    )
 
 
 def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Every kernel that tensors of these types can need."""
     variants = []
     for dtype in dtypes:
-        for kernel, budget in BUDGETS.items():
-            accesses = ACCESSES[kernel.split(".")[0]]
+        for kernel in BUDGETS:
+            accesses, budget = ACCESSES[kernel.split(".")[0]], budget_of(kernel, dtype)
             variants += [Variant(kernel, dtype.name, access, budget) for access in accesses]
         variants += [step_variant(step, dtype) for step in channels.STEPS]
     return list(dict.fromkeys(variants))

@@ -12,6 +12,8 @@ from .cuda import CudaBackend
 from .cudnn import CudnnBackend
 from .protocol import Backend
 
+__all__ = ["BY_NAME", "Backend", "Choice", "candidates", "run"]
+
 Choice = str | Backend | Sequence[str | Backend]
 
 BY_NAME: dict[str, Backend] = {
@@ -62,7 +64,9 @@ def _one(entry: object, x: Array) -> Backend:
         return BY_NAME[entry]
     kind = ValueError if isinstance(entry, str) else TypeError
     names = ", ".join(map(repr, ("auto", *BY_NAME)))
-    raise kind(f"backend must be {names}, an nbnorm.cudnn.Backend or a tuple of them, got {entry!r}")
+    raise kind(
+        f"backend must be {names}, an nbnorm.cudnn.Backend or a tuple of them, got {entry!r}"
+    )
 
 
 def _refused(refusals: list[tuple[Backend, BackendError]]) -> BackendError:

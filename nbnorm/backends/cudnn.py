@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ..kernels.arrays import Array, import_cupy
 from ..kernels.errors import BackendError
@@ -15,7 +15,8 @@ from .protocol import Backend
 if TYPE_CHECKING:
     from ..cudnn.normalization import Normalization
 
-MODES = ("auto", "spatial", "persistent")
+Mode = Literal["auto", "spatial", "persistent", "per-activation"]
+MODES = get_args(Mode)
 ALIGNMENT = 16
 
 
@@ -23,17 +24,15 @@ class CudnnBackend(Backend):
     """Stands for "cudnn" in `backend=`, with options.
 
     Args:
-        mode: "spatial" or "persistent" to force that mode of cuDNN's. "auto" takes per-activation
-            where only the first axis is reduced, persistent for channels-last, and else spatial.
+        mode: one of cuDNN's, or "auto": per-activation where only the outermost axis is reduced,
+            persistent for other channels-last data, and spatial for the rest.
         check_overflow: persistent mode can overflow on large finite input. If this is set, each
             call waits for the device, and raises BackendError if that happened.
     """
 
     name = "cudnn"
 
-    def __init__(
-        self, mode: Literal["auto", "spatial", "persistent"] = "auto", check_overflow: bool = False
-    ) -> None:
+    def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
         self.mode, self.check_overflow = mode, check_overflow
@@ -47,7 +46,9 @@ class CudnnBackend(Backend):
         try:
             super().require()
         except BackendError as error:
-            raise BackendError(f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}") from error
+            raise BackendError(
+                f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}"
+            ) from error
         load()
 
     def forward(self, job: Forward) -> None:
@@ -97,6 +98,8 @@ class _Call:
             "persistent": normalization.PERSISTENT,
         }
         mode = _automatic_mode(job) if backend.mode == "auto" else backend.mode
+        if mode == "per-activation" and job.layout.inner > 1:
+            raise BackendError("per-activation mode needs the channel axes innermost in memory")
         self.cudnn: Normalization = normalization.Normalization(job.place, job.layout, modes[mode])
         self.checked = backend.check_overflow and mode == "persistent" and job.training
         if self.checked:
@@ -169,7 +172,9 @@ def _train(call: _Call, job: Forward) -> None:
     means, variances = job.running_mean, job.running_var
     running, momentum, batch = (0, 0), 0.0, None
     if means is not None and variances is not None:
-        as_cudnn_does = job.running_ddof == 1 and job.momentum is not None and 0 <= job.momentum <= 1
+        as_cudnn_does = (
+            job.running_ddof == 1 and job.momentum is not None and 0 <= job.momentum <= 1
+        )
         if as_cudnn_does and call.takes(means) and call.takes(variances) and not call.checked:
             running, momentum = (means.address, variances.address), job.momentum or 0.0
         else:  # with momentum 1, cuDNN hands over the batch's own statistics
@@ -220,7 +225,9 @@ def _infer(call: _Call, job: Forward) -> None:
 def _save_weight(call: _Call, job: Forward) -> None:
     """Fill the rows of the saved statistics that cuDNN knows nothing of, in one launch."""
     weight = 1.0 if job.weight is None else call.view(call.per_channel(job.weight))
-    _kernel("T weight", "a = weight; b = 0")(weight, call.saved_view(WEIGHT), call.saved_view(MEAN_LOW))
+    _kernel("T weight", "a = weight; b = 0")(
+        weight, call.saved_view(WEIGHT), call.saved_view(MEAN_LOW)
+    )
 
 
 def _blend(running: Any, batch: Any, share: Any) -> None:

@@ -17,7 +17,7 @@ from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..testing.cases import Case, worst_shares
 from ..testing.tolerances import Bar
-from ..testing.transfer import channels_last
+from ..testing.transfer import LAYOUTS
 from . import networks
 from .display import progress_bar
 from .errors import UsageError
@@ -26,7 +26,6 @@ from .inputs import load_activations
 from .report import Row, print_json, print_tables, shape_text
 from .timing import microseconds
 
-LAYOUTS = {"nchw": np.ascontiguousarray, "nhwc": channels_last}
 LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (32, 4), (4, 1)

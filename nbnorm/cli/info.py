@@ -55,7 +55,12 @@ def gather() -> dict[str, Any]:
     if "cudnn" not in missing:
         version = load().version
         versions["cuDNN"] = f"{version // 10000}.{version % 10000 // 100}.{version % 100}"
-    return {"versions": versions, "devices": devices, "missing": missing, "cache": str(cache_root())}
+    return {
+        "versions": versions,
+        "devices": devices,
+        "missing": missing,
+        "cache": str(cache_root()),
+    }
 
 
 def missing_backends() -> dict[str, str]:

@@ -33,12 +33,16 @@ def _read(path: Path) -> Any:
             stored = np.load(file, allow_pickle=False)
             if isinstance(stored, np.ndarray):
                 return stored
-            if len(stored.files) != 1 or not isinstance(only := stored[stored.files[0]], np.ndarray):
+            if len(stored.files) != 1 or not isinstance(
+                only := stored[stored.files[0]], np.ndarray
+            ):
                 raise UsageError(f"{path} must hold one array, got {stored.files}")
             return only
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         pickled = "allow_pickle" in str(error)
-        cause = "holds pickled objects, not floats" if pickled else f"is truncated or damaged ({error})"
+        cause = (
+            "holds pickled objects, not floats" if pickled else f"is truncated or damaged ({error})"
+        )
         raise UsageError(f"{path} {cause}") from error

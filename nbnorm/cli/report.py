@@ -65,7 +65,9 @@ def print_tables(rows: list[Row], facts: dict[str, Any]) -> None:
     for row in rows:
         if row.status != "ok":
             off = ", ".join(name for name, share in row.share_of_bar.items() if share > 1)
-            console.print(f"{row.status}: {row.label}: {row.reason or off}", style=STYLES[row.status])
+            console.print(
+                f"{row.status}: {row.label}: {row.reason or off}", style=STYLES[row.status]
+            )
     ours = [row for row in rows if row.backend != "cudnn"]
     right = sum(row.status == "ok" for row in ours)
     verdict = f"{right} of {len(ours)} runs of nbnorm's kernels are within the bar."

@@ -21,7 +21,10 @@ from .errors import UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--arch", type=_arch, action="append", help="as sm_90; may be repeated (default: this GPU's)"
+        "--arch",
+        type=_arch,
+        action="append",
+        help="as sm_90; may be repeated (default: this GPU's)",
     )
     parser.add_argument(
         "--dtype", choices=FLOATS, action="append", help="may be repeated (default: all four)"
@@ -47,7 +50,9 @@ def _compile(entries: list[tuple[Variant, int]], jobs: int) -> None:
     try:
         with progress_bar() as progress:
             futures = [pool.submit(add_to_cache, *entry) for entry in entries]
-            for future in progress.track(as_completed(futures), len(futures), description="compiling"):
+            for future in progress.track(
+                as_completed(futures), len(futures), description="compiling"
+            ):
                 future.result()
     except OSError as error:
         raise UsageError(

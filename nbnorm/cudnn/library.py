@@ -52,9 +52,13 @@ class Library:
         binary.cudnnGetErrorString.restype = c_char_p
         self.version: int = binary.cudnnGetVersion()
         if self.version // 10000 != 9:
-            raise BackendError(f"cuDNN 9 is needed, and version {self.version} was found; {INSTALL}")
+            raise BackendError(
+                f"cuDNN 9 is needed, and version {self.version} was found; {INSTALL}"
+            )
         for name, letters in _ARGUMENTS.items():
-            getattr(binary, name).argtypes = [_CTYPES[letter] for letter in letters.replace(" ", "")]
+            getattr(binary, name).argtypes = [
+                _CTYPES[letter] for letter in letters.replace(" ", "")
+            ]
         self._threads = threading.local()
 
     def call(self, name: str, *arguments: Any) -> None:

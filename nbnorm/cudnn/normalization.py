@@ -7,6 +7,7 @@ and that every address is 16-byte aligned. A misaligned one can kill the CUDA co
 from __future__ import annotations
 
 from ctypes import addressof, byref, c_double, c_float, c_int, c_size_t
+from functools import lru_cache
 from math import isqrt
 
 from ..kernels.arrays import Array
@@ -21,7 +22,12 @@ PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
 NO_FUSION = 0
 WAIT_FOR_THE_DEVICE = 2
 MOST_ELEMENTS = 2**31 - 1
-TALLEST_BATCH = {"spatial inference": 65535, "per-activation training": 880801}
+TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
+    ("per-activation", "training"): 131070,
+    ("per-activation", "inference"): 262136,
+    ("spatial", "training"): 880801,
+    ("spatial", "inference"): 65535,
+}
 
 # y = alpha * result + beta * y, with factors that lie on the host.
 _FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0))}
@@ -49,9 +55,7 @@ class Normalization:
     def infer(
         self, x: int, y: int, weight: int, bias: int, running: tuple[int, int], eps: float
     ) -> None:
-        if self._mode != PER_ACTIVATION:
-            self._check_batch("spatial inference")
-        self._library.call(
+        self._launch(
             "cudnnBatchNormalizationForwardInference",
             *(self._handle, min(self._mode, SPATIAL), *self._overwrite),
             *(self._tensor, x, self._tensor, y),
@@ -70,12 +74,10 @@ class Normalization:
         saved: tuple[int, int],
     ) -> Array | None:
         """Persistent mode takes the Ex call, and returns the reserve that `backward` must get."""
-        if self._mode == PER_ACTIVATION:
-            self._check_batch("per-activation training")
-        library, tensor = self._library, self._tensor
+        tensor = self._tensor
         statistics = (self._per_channel, weight, bias, momentum, *running, eps, *saved)
         if self._mode != PERSISTENT:
-            library.call(
+            self._launch(
                 "cudnnBatchNormalizationForwardTraining",
                 *(self._handle, self._mode, *self._overwrite, tensor, x, tensor, y, *statistics),
             )
@@ -85,9 +87,20 @@ class Normalization:
             *(tensor, None, tensor, self._per_channel, None),
         )
         reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", None, tensor)
-        library.call(
+        self._launch(
             "cudnnBatchNormalizationForwardTrainingEx",
-            *(*self._fusable, *self._overwrite, tensor, x, None, None, tensor, y, *statistics, None),
+            *(
+                *self._fusable,
+                *self._overwrite,
+                tensor,
+                x,
+                None,
+                None,
+                tensor,
+                y,
+                *statistics,
+                None,
+            ),
             *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
         )
         return reserve
@@ -103,11 +116,9 @@ class Normalization:
         saved: tuple[int, int],
         reserve: Array | None,
     ) -> None:
-        if self._mode == PER_ACTIVATION:
-            self._check_batch("per-activation training")
-        library, tensor, overwrite = self._library, self._tensor, 2 * self._overwrite
+        tensor, overwrite = self._tensor, 2 * self._overwrite
         if self._mode != PERSISTENT or reserve is None:
-            library.call(
+            self._launch(
                 "cudnnBatchNormalizationBackward",
                 *(self._handle, self._mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
                 *(self._per_channel, weight, *gradients, eps, *saved),
@@ -117,15 +128,28 @@ class Normalization:
             "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
             *(tensor, None, tensor, None, tensor, self._per_channel, None),
         )
-        library.call(
+        self._launch(
             "cudnnBatchNormalizationBackwardEx",
-            *(*self._fusable, *overwrite, tensor, x, None, None, tensor, dy, None, None, tensor, dx),
+            *(
+                *self._fusable,
+                *overwrite,
+                tensor,
+                x,
+                None,
+                None,
+                tensor,
+                dy,
+                None,
+                None,
+                tensor,
+                dx,
+            ),
             *(self._per_channel, weight, None, *gradients, eps, *saved, None),
             *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
         )
 
     def runtime_error(self) -> str | None:
-        """Wait for the device; name and clear what persistent kernels have flagged on the handle."""
+        """Wait for the device; name and clear what persistent kernels have flagged."""
         status = c_int()
         arguments = self._handle, byref(status), WAIT_FOR_THE_DEVICE, None
         self._library.call("cudnnQueryRuntimeError", *arguments)
@@ -135,12 +159,19 @@ class Normalization:
         nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
         return self._place.temporary(contiguous_form((nbytes,), BYTE))
 
-    def _check_batch(self, kind: str) -> None:
-        if self._batch > TALLEST_BATCH[kind]:
-            limit = TALLEST_BATCH[kind]
-            raise BackendError(f"cuDNN's {kind} takes a batch of at most {limit}, got {self._batch}")
+    def _launch(self, name: str, *arguments: object) -> None:
+        try:
+            self._library.call(name, *arguments)
+        except BackendError as error:
+            mode = "per-activation" if self._mode == PER_ACTIVATION else "spatial"
+            direction = "inference" if name.endswith("Inference") else "training"
+            limit = TALLEST_BATCH[mode, direction]
+            why = f"its {mode} {direction} takes a batch of at most {limit}, got {self._batch}; "
+            why = why if self._batch > limit else ""
+            raise BackendError(f"{error}; {why}backend='cuda' takes this") from None
 
 
+@lru_cache(maxsize=512)
 def _four_axes(layout: Layout, mode: int) -> tuple[tuple[int, int, int, int], int]:
     """The problem as (N, C, H, W), and its memory order."""
     if layout.inner > 1:

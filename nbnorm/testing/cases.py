@@ -53,9 +53,11 @@ class Case:
                 return None
             return to_device(array) if not on_host else array.copy() if written else array
 
-        running = {name: move(getattr(self, name), True) for name in ("running_mean", "running_var")}
-        inputs = move(self.x), move(self.weight), move(self.bias)
-        y, saved = batch_norm(*inputs, **running, **self.options, backend=backend)
+        running = {
+            name: move(getattr(self, name), True) for name in ("running_mean", "running_var")
+        }
+        x, weight, bias = move(self.x), move(self.weight), move(self.bias)
+        y, saved = batch_norm(x, weight, bias, **running, **self.options, backend=backend)
         gradients = batch_norm_backward(move(self.dy), saved, backend=backward)
         results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
         results |= {"dx": gradients.dx, "dweight": gradients.dweight, "dbias": gradients.dbias}

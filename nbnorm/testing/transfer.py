@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,3 +38,6 @@ def to_host(array: Any) -> Any:
 def channels_last(x: Any) -> Any:
     """The same values and shape, with axis 1 innermost in memory."""
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
+
+
+LAYOUTS: dict[str, Callable[[Any], Any]] = {"nchw": np.ascontiguousarray, "nhwc": channels_last}

@@ -7,9 +7,10 @@ cooperative.
 
 import random
 
-from nbnorm.backends import Backend
 from nbnorm.kernels.gpu import passes
 from nbnorm.kernels.gpu.plan import AUTOMATIC, Card
+
+from nbnorm.backends import Backend
 
 from .machine import Machine
 from .memory import Fault, Memory

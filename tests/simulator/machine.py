@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 from greenlet import getcurrent, greenlet
-
 from nbnorm.kernels.template import Specializer
 
 from .memory import Fault
@@ -44,7 +43,9 @@ class Machine:
         self.launch, self.memory, self._random = launch, memory, random
         self.gridDim, self.blockDim = _dim(launch.grid), _dim(launch.block)
         fillings = {**launch.variant.constants(), **twins(self), "cuda": self}
-        self._kernel = Specializer(fillings, lambda function: function).copy(launch.variant.source())
+        self._kernel = Specializer(fillings, lambda function: function).copy(
+            launch.variant.source()
+        )
 
     def run(self):
         (grid_x, grid_y), (block_x, block_y) = self.launch.grid, self.launch.block

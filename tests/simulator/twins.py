@@ -3,7 +3,6 @@
 import sys
 
 import numpy as np
-
 from nbnorm.kernels.dtypes import FLOATS, INT64, KNOWN
 
 from .memory import Fault
@@ -68,7 +67,9 @@ def twins(machine):
 
     def load_lanes(address, live):
         zero = real.type(0)
-        return [load_scalar(address, j, dtype.code) if live >> j & 1 else zero for j in range(width)]
+        return [
+            load_scalar(address, j, dtype.code) if live >> j & 1 else zero for j in range(width)
+        ]
 
     def store_lanes(address, vector, live):
         for j in range(width):

@@ -1,0 +1,71 @@
+"""Each kind of GPU kernel compiles to good machine code. This needs no GPU."""
+
+import re
+from collections import Counter
+
+import pytest
+from nbnorm.kernels.gpu.variants import all_variants
+
+VARIANTS = all_variants()
+FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
+
+
+def is_tested(variant):
+    return variant.dtype in ("float16", "float32") or variant.access != "scalar"
+
+
+def compiled(variant, arch):
+    from nbnorm.kernels.gpu.compiler import compile_variant
+
+    return compile_variant(variant, arch)
+
+
+def loops_over_the_tensor(ptx):
+    """The text of each loop that loads or stores whole vectors of the tensor."""
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
+    jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
+    loops = [ptx[labels[jump[1]] : jump.end()] for jump in jumps if labels[jump[1]] < jump.start()]
+    return [loop for loop in loops if re.search(r"ld\.global\.c[gs]", loop)]
+
+
+def test_there_are_few_variants():
+    assert len(VARIANTS) < 300
+    assert Counter(variant.name for variant in VARIANTS).most_common(1)[0][1] == 1
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "variant", list(filter(is_tested, VARIANTS)), ids=lambda variant: variant.name
+)
+def test_machine_code(variant):
+    ptx, cubin, report = compiled(variant, 90)
+    assert cubin.startswith(b"\x7fELF")
+    assert variant.name.encode() in cubin
+    assert "0 bytes spill stores, 0 bytes spill loads" in report
+    assert not re.search(r"[1-9]\d* bytes spill", report)
+    assert ".local" not in ptx
+    assert not re.search(r"\b(atom|red)\.", ptx)
+    assert int(re.search(r"(\d+) registers", report)[1]) <= variant.budget.registers
+    if variant.step:
+        return
+    loops = loops_over_the_tensor(ptx)
+    assert loops
+    if variant.dtype != "float64":
+        assert not [found for loop in loops for found in FLOAT64_ARITHMETIC.findall(loop)]
+    if variant.access != "scalar":
+        accesses = re.findall(r"\b(ld|st)\.global\.c[gs](\.v4)?\.b\d+", ptx)
+        assert all(wide for _, wide in accesses)
+        assert accesses.count(("ld", ".v4")) >= variant.budget.depth
+        reduces = variant.kernel.endswith(("moments", "sums"))
+        assert accesses.count(("st", ".v4")) >= (0 if reduces else variant.budget.depth)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "variant",
+    [variant for variant in VARIANTS if (variant.dtype, variant.access) == ("bfloat16", "vector")],
+    ids=lambda variant: variant.name,
+)
+def test_the_oldest_card(variant):
+    """It has no instructions for bfloat16."""
+    assert ".target sm_75" in compiled(variant, 75).ptx

@@ -1,0 +1,37 @@
+"""The simulator can fail."""
+
+import pytest
+from nbnorm.kernels.gpu.plan import Policy
+
+from nbnorm.testing.cases import Case
+
+from .simulator import Fault, Simulator
+from .support import Runner, varied
+
+
+def run_with(change):
+    class Tampered(Simulator):
+        def run(self, launches, place):
+            super().run([change(launch) for launch in launches], place)
+
+    Runner(Tampered(Policy("on_chip", threads=32))).check(Case.around(varied((24, 2, 256))))
+
+
+def with_y(launch, choose):
+    x, y, *rest = launch.arguments
+    return launch._replace(arguments=(x, choose(x, y), *rest))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda launch: with_y(launch, lambda x, y: y + 16), "outside what it may touch"),
+        (lambda launch: with_y(launch, lambda x, y: x), "store of 16 bytes.*outside"),
+        (lambda launch: with_y(launch, lambda x, y: y + 4), "misaligned"),
+        (lambda launch: launch._replace(block=(48, 1)), "hangs"),
+        (lambda launch: launch._replace(mailbox=None), "was not cleared"),
+    ],
+)
+def test_a_bad_launch_is_a_fault(change, message):
+    with pytest.raises(Fault, match=message):
+        run_with(change)
