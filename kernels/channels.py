@@ -70,15 +70,6 @@ def count_batch(channel: int, job: int) -> Coefficients:
     return no_coefficients()
 
 
-STEPS = (train, infer, differentiate, differentiate_frozen, count_batch)
-
-
-def kernel_for(step: Any) -> str:
-    """The kernel, of the GPU or the CPU, that runs `step`."""
-    names = {Moments: "after_moments", Sums: "after_sums", None: "each_channel"}
-    return f"per_channel.{names[step.__annotations__.get('total')]}"
-
-
 # The steps' parts, which the one-launch kernels call in an order of their own.
 
 Saved = tuple[Real, Real, Real, Real]  # mean, mean_low, invstd, weight

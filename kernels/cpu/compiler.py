@@ -14,9 +14,10 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
-from .. import cache, channels
+from .. import cache
 from ..dtypes import Dtype
 from ..signatures import argument_types
+from ..steps import STEPS
 from ..target import real_constants
 from ..template import Specializer
 from .primitives import PRIMITIVES
@@ -29,7 +30,7 @@ def compiled(kernel: str, dtype: Dtype, step_name: str = "") -> Any:
     """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
     module, function = kernel.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
-    step = getattr(channels, step_name, None)
+    step = STEPS.get(step_name)
     name = "_".join(filter(None, (module, function, step_name, dtype.name)))
 
     def jit(copy: Any, **options: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from ..channels import kernel_for
 from ..forms import Layout
 from ..passes import Step
 from ..places import Place
 from ..records import Coefficients, Moments, Partials, Sums
+from ..steps import kernel_for
 from .compiler import compiled
 from .geometry import Parts
 from .pool import run_shared, thread_count

@@ -7,8 +7,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
-from .. import channels
 from ..dtypes import FLOATS, Dtype
+from ..steps import STEPS, kernel_for
 from ..target import real_constants
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
 
@@ -66,7 +66,7 @@ class Variant(NamedTuple):
         dtype = FLOATS[self.dtype]
         return {
             **real_constants(dtype.real),
-            "step": getattr(channels, self.step, None),
+            "step": STEPS.get(self.step),
             "CODE": dtype.code,
             "ITEMSIZE": dtype.itemsize,
             "WIDTH": self.width,
@@ -89,9 +89,7 @@ def budget_of(kernel: str, dtype: Dtype) -> Budget:
 
 @cache
 def step_variant(step: Any, dtype: Dtype) -> Variant:
-    return Variant(
-        channels.kernel_for(step), dtype.real.name, "scalar", PER_CHANNEL_BUDGET, step.__name__
-    )
+    return Variant(kernel_for(step), dtype.real.name, "scalar", PER_CHANNEL_BUDGET, step.__name__)
 
 
 def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
@@ -101,5 +99,5 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
         for kernel in BUDGETS:
             accesses, budget = ACCESSES[kernel.split(".")[0]], budget_of(kernel, dtype)
             variants += [Variant(kernel, dtype.name, access, budget) for access in accesses]
-        variants += [step_variant(step, dtype) for step in channels.STEPS]
+        variants += [step_variant(step, dtype) for step in STEPS.values()]
     return list(dict.fromkeys(variants))

@@ -1,0 +1,23 @@
+"""The per-channel steps that a kernel can be built around; `channels` says what a step is."""
+
+from typing import Any
+
+from . import channels
+from .records import Moments, Sums
+
+STEPS: dict[str, Any] = {
+    step.__name__: step
+    for step in (
+        channels.train,
+        channels.infer,
+        channels.differentiate,
+        channels.differentiate_frozen,
+        channels.count_batch,
+    )
+}
+
+
+def kernel_for(step: Any) -> str:
+    """The kernel, of the GPU or the CPU, that runs `step`."""
+    names = {Moments: "after_moments", Sums: "after_sums", None: "each_channel"}
+    return f"per_channel.{names[step.__annotations__.get('total')]}"
