@@ -41,7 +41,7 @@ def main() -> None:
     facts = gather()
     for reason in facts["missing"].values():
         parser.error(reason)
-    from .layers import measure  # it imports PyTorch, which --help should not need
+    from .layers import Workload  # it imports PyTorch, which --help should not need
 
     print(*facts["devices"][1:], facts["versions"], sep="\n")
     everything = []
@@ -53,7 +53,11 @@ def main() -> None:
                 for shape, count in SUITES[suite].items():
                     if layout == "NCHW" or len(shape) > 2:
                         row = {"suite": suite, "dtype": dtype, "layout": layout, "shape": shape}
-                        rows.append(row | {"count": count} | measure(shape, dtype, layout))
+                        rows.append(
+                            row
+                            | {"count": count}
+                            | Workload(shape, dtype, layout, "plain").measure({})
+                        )
                         print_line(shape_text(shape), [rows[-1] | {"count": 1}])
                 if suite == "resnet50":
                     print_line("all 53 layers", rows)

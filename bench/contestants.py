@@ -1,9 +1,9 @@
-"""Each batch norm that is timed, behind the same two calls."""
+"""Each batch norm that is timed, behind the same calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NamedTuple
 
 import torch
 from nbnorm.kernels import checks
@@ -11,10 +11,12 @@ from nbnorm.kernels.places import place_of
 
 import nbnorm
 from nbnorm.backends import Choice
-from nbnorm.cudnn.normalization import PERSISTENT, SPATIAL, Normalization
+from nbnorm.cudnn import normalization
 
 MOMENTUM, EPS = 0.1, 1e-5
 aten = torch.ops.aten
+
+Work = Literal["plain", "relu", "add+relu", "inference"]
 
 
 class Layer(NamedTuple):
@@ -24,92 +26,152 @@ class Layer(NamedTuple):
     running_var: Any
 
 
-class Contestant(NamedTuple):
-    forward: Callable[[Any, Layer], tuple[Any, Any]]  # (x, layer) -> y, state
-    backward: Callable[
-        [Any, Any, Layer, Any], tuple[Any, ...]
-    ]  # (x, dy, layer, state) -> 3 gradients
+class Contestant(ABC):
+    """Raises RuntimeError for work that it cannot do."""
+
+    def __init__(self, layer: Layer, work: Work) -> None:
+        self.layer, self.work = layer, work
+        self.training, self.adds = work != "inference", work == "add+relu"
+        self.rectifies = work.endswith("relu")
+
+    @abstractmethod
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        """y, and the state for the backward."""
+
+    @abstractmethod
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        """dx, dweight and dbias, and after a residual its gradient."""
 
 
-def ours(backend: Choice) -> Contestant:
-    def forward(x: Any, layer: Layer) -> tuple[Any, Any]:
-        return nbnorm.batch_norm(x, **layer._asdict(), backend=backend)
+class Ours(Contestant):
+    backend: Choice = "auto"
 
-    def backward(x: Any, dy: Any, layer: Layer, saved: nbnorm.Saved) -> tuple[Any, ...]:
-        gradients = nbnorm.batch_norm_backward(dy, saved)
-        return gradients.dx, gradients.dweight, gradients.dbias
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        return nbnorm.batch_norm(
+            x,
+            **self.layer._asdict(),
+            training=self.training,
+            activation="relu" if self.rectifies else None,
+            residual=residual if self.adds else None,
+            backend=self.backend,
+        )
 
-    return Contestant(forward, backward)
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        grads = nbnorm.batch_norm_backward(dy, state)
+        return (grads.dx, grads.dweight, grads.dbias, grads.dresidual)[: 3 + self.adds]
 
 
-def bare_cudnn(mode: int) -> Contestant:
-    """cuDNN's own launches, without the one in which our back end copies the weight."""
+class CudnnPersistent(Contestant):
+    """cuDNN's own launches, without the one in which our back end saves the parameters."""
 
-    def forward(x: Any, layer: Layer) -> tuple[Any, Any]:
-        y, mean, invstd = map(torch.empty_like, (x, layer.weight, layer.weight))
-        array, layout = checks.tensor(x, 1)
-        with place_of(array) as place:
-            reserve = Normalization(place, layout, mode).train(
-                array.address,
-                y.data_ptr(),
-                layer.weight.data_ptr(),
-                layer.bias.data_ptr(),
-                MOMENTUM,
-                (layer.running_mean.data_ptr(), layer.running_var.data_ptr()),
-                EPS,
-                (mean.data_ptr(), invstd.data_ptr()),
-            )
-        return y, (mean, invstd, reserve)
+    mode = normalization.PERSISTENT
 
-    def backward(x: Any, dy: Any, layer: Layer, state: Any) -> tuple[Any, ...]:
-        mean, invstd, reserve = state
-        dx, dweight, dbias = map(torch.empty_like, (x, layer.weight, layer.weight))
-        array, layout = checks.tensor(x, 1)
-        with place_of(array) as place:
-            Normalization(place, layout, mode).backward(
-                array.address,
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        y, mean, invstd = map(torch.empty_like, (x, self.layer.weight, self.layer.weight))
+        affine, running = _addresses(*self.layer[:2]), _addresses(*self.layer[2:])
+        with place_of(checks.floats(x, "x")) as place:
+            call, tensors = self._prepare(place, x), _addresses(x, y)
+            if not self.training:
+                call.infer(*tensors, affine, running, EPS)
+                return y, None
+            saved, added = _addresses(mean, invstd), residual.data_ptr() if self.adds else 0
+            reserve = call.train(*tensors, affine, MOMENTUM, running, EPS, saved, added)
+        return y, (mean, invstd, reserve, y if self.rectifies else None)
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        mean, invstd, reserve, y = state
+        likes = (x, self.layer.weight, self.layer.weight, x)[: 3 + self.adds]
+        gradients = tuple(map(torch.empty_like, likes))
+        with place_of(checks.floats(x, "x")) as place:
+            self._prepare(place, x).backward(
+                x.data_ptr(),
                 dy.data_ptr(),
-                dx.data_ptr(),
-                layer.weight.data_ptr(),
-                (dweight.data_ptr(), dbias.data_ptr()),
+                gradients[0].data_ptr(),
+                _addresses(*self.layer[:2]),
+                _addresses(*gradients[1:3]),
                 EPS,
-                (mean.data_ptr(), invstd.data_ptr()),
+                _addresses(mean, invstd),
                 reserve,
+                0 if y is None else y.data_ptr(),
+                gradients[3].data_ptr() if self.adds else 0,
             )
-        return dx, dweight, dbias
+        return gradients
 
-    return Contestant(forward, backward)
-
-
-def _torch_cudnn_forward(x: Any, layer: Layer) -> tuple[Any, Any]:
-    y, *state = aten.cudnn_batch_norm(x, *layer, True, MOMENTUM, EPS)
-    return y, state
-
-
-def _torch_cudnn_backward(x: Any, dy: Any, layer: Layer, state: Any) -> tuple[Any, ...]:
-    mean, invstd, reserve = state
-    return aten.cudnn_batch_norm_backward(
-        x, dy, layer.weight, *layer[2:], mean, invstd, EPS, reserve
-    )
+    def _prepare(self, place: Any, x: Any) -> normalization.Normalization:
+        layout = checks.tensor(x, 1)[1]
+        if self.rectifies and (self.mode != normalization.PERSISTENT or layout.inner > 1):
+            raise RuntimeError("it does not fuse this")
+        fusions = {"relu": normalization.RELU, "add+relu": normalization.ADD_RELU}
+        fusion = fusions.get(self.work, normalization.PLAIN)
+        return normalization.Normalization(place, layout, self.mode, fusion)
 
 
-def _native_forward(x: Any, layer: Layer) -> tuple[Any, Any]:
-    y, *state = aten.native_batch_norm(x, *layer, True, MOMENTUM, EPS)
-    return y, state
+class CudnnSpatial(CudnnPersistent):
+    mode = normalization.SPATIAL
 
 
-def _native_backward(x: Any, dy: Any, layer: Layer, state: Any) -> tuple[Any, ...]:
-    wanted = [True] * 3
-    return aten.native_batch_norm_backward(
-        dy, x, layer.weight, *layer[2:], *state, True, EPS, wanted
-    )
+class TorchNative(Contestant):
+    """PyTorch's own kernels, with the add and the ReLU as launches of their own."""
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        y, *state = self._normalize(x)
+        y = y.add_(residual) if self.adds else y
+        return (y.relu_(), (state, y)) if self.rectifies else (y, (state, None))
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        statistics, y = state
+        dz = aten.threshold_backward(dy, y, 0) if self.rectifies else dy
+        return (*self._differentiate(x, dz, *statistics), dz)[: 3 + self.adds]
+
+    def _normalize(self, x: Any) -> Any:
+        return aten.native_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+
+    def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
+        weight, _, *running = self.layer
+        wanted = [True] * 3
+        return aten.native_batch_norm_backward(
+            dz, x, weight, *running, *statistics, True, EPS, wanted
+        )
 
 
-NATIVE = Contestant(_native_forward, _native_backward)
-CONTESTANTS = {
-    "nbnorm": ours("cuda"),
-    "cudnn spatial": bare_cudnn(SPATIAL),
-    "cudnn persistent": bare_cudnn(PERSISTENT),
-    "cudnn by torch": Contestant(_torch_cudnn_forward, _torch_cudnn_backward),
-    "torch native": NATIVE,
+class CudnnByTorch(TorchNative):
+    def _normalize(self, x: Any) -> Any:
+        return aten.cudnn_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+
+    def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
+        (weight, _, *running), (mean, invstd, reserve) = self.layer, statistics
+        return aten.cudnn_batch_norm_backward(x, dz, weight, *running, mean, invstd, EPS, reserve)
+
+
+class Inductor(TorchNative):
+    """The same operations under torch.compile, compiled for each shape."""
+
+    def __init__(self, layer: Layer, work: Work) -> None:
+        super().__init__(layer, work)
+        torch.compiler.reset()
+        self._forward = torch.compile(super().forward, dynamic=False)
+        self._backward = torch.compile(super().backward, dynamic=False)
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        return self._forward(x, residual)
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        return self._backward(x, dy, state)
+
+    def _normalize(self, x: Any) -> Any:  # this form tells the compiler what it updates
+        if not self.training:
+            return aten._native_batch_norm_legit_no_training(x, *self.layer, MOMENTUM, EPS)
+        return aten._native_batch_norm_legit(x, *self.layer, True, MOMENTUM, EPS)
+
+
+def _addresses(first: Any, second: Any) -> tuple[int, int]:
+    return first.data_ptr(), second.data_ptr()
+
+
+CONTESTANTS: dict[str, type[Contestant]] = {
+    "nbnorm": Ours,
+    "cudnn persistent": CudnnPersistent,
+    "cudnn spatial": CudnnSpatial,
+    "cudnn by torch": CudnnByTorch,
+    "torch native": TorchNative,
 }

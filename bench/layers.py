@@ -8,8 +8,11 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
-from .contestants import CONTESTANTS, NATIVE, Contestant, Layer
+from .contestants import Contestant, Layer, TorchNative, Work
 from .timing import device_microseconds, rotating_inputs
+
+RESULTS = "y", "dx", "dweight", "dbias", "dresidual"
+NEAR_THE_KINK = 0.05  # dy is 0 there in the check, since rounding may take either side
 
 
 class WrongResultError(Exception):
@@ -17,50 +20,60 @@ class WrongResultError(Exception):
 
 
 class Workload:
-    def __init__(self, shape: tuple[int, ...], dtype: str, layout: str) -> None:
-        self.inputs = rotating_inputs(shape, dtype, layout)
-        self.layer = Layer(*(torch.rand(shape[1], device="cuda") + 0.5 for _ in range(4)))
-        x, dy = (tensor.double() for tensor in self.inputs[0])
-        self._exact = _results(NATIVE, x, dy, Layer(*(values.double() for values in self.layer)))
-        self._tolerances = [TOLERANCE[dtype]] * 2 + [5 * TOLERANCE["float32"]] * 2
+    """A forward's residual is the same tensor as the backward's dy."""
 
-    def floor(self) -> tuple[float, float]:
-        """A copy moves the bytes that a forward must, and an add those of a backward."""
+    def __init__(self, shape: tuple[int, ...], dtype: str, layout: str, work: Work) -> None:
+        self.inputs, self.work = rotating_inputs(shape, dtype, layout), work
+        self.layer = Layer(*(torch.rand(shape[1], device="cuda") + 0.5 for _ in range(4)))
+        (x, residual), (_, dy) = self.inputs[:2]
+        layer = Layer(*(values.double() for values in self.layer))
+        if work.endswith("relu"):
+            z, _ = TorchNative(layer, "plain").forward(x.double(), None)
+            z = z + residual if work == "add+relu" else z
+            dy = dy.clone().masked_fill_(z.abs() < NEAR_THE_KINK, 0)
+        self._checked = x, residual, dy
+        self._exact = _results(TorchNative(layer, work), *(t.double() for t in self._checked))
+        t, u = TOLERANCE[dtype], 5 * TOLERANCE["float32"]
+        self._tolerances = t, t, u, u, t
+
+    def floor(self) -> tuple[float, ...]:
+        """A copy moves the bytes that a plain forward must, and an add those of a backward."""
         copy = device_microseconds(lambda x, dy: x * 2, self.inputs)
+        if self.work == "inference":
+            return (copy,)
         return copy, device_microseconds(torch.add, self.inputs)
 
     def check(self, contestant: Contestant) -> None:
-        results = _results(contestant, *self.inputs[0], self.layer)
-        names = "y", "dx", "dweight", "dbias"
-        for name, got, exact, t in zip(names, results, self._exact, self._tolerances, strict=True):
+        results = _results(contestant, *self._checked)
+        for name, got, exact, t in zip(
+            RESULTS, results, self._exact, self._tolerances, strict=False
+        ):
             error = (got - exact).abs().max().item()
             if not error <= t * exact.abs().max().item():
                 raise WrongResultError(f"{name} is off by {error:.2g}")
 
-    def time(self, contestant: Contestant) -> tuple[float, float]:
-        forward, backward, layer = contestant.forward, contestant.backward, self.layer
-        with_state = [(x, dy, layer, forward(x, layer)[1]) for x, dy in self.inputs]
-        return (
-            device_microseconds(lambda x, dy: forward(x, layer), self.inputs),
-            device_microseconds(backward, with_state),
-        )
+    def time(self, contestant: Contestant) -> tuple[float, ...]:
+        forward = device_microseconds(contestant.forward, self.inputs)
+        if self.work == "inference":
+            return (forward,)
+        with_state = [(x, dy, contestant.forward(x, dy)[1]) for x, dy in self.inputs]
+        return forward, device_microseconds(contestant.backward, with_state)
+
+    def measure(self, contestants: dict[str, type[Contestant]]) -> dict[str, Any]:
+        """Microseconds forward and backward by contestant, and why any peer has none."""
+        times, untimed = {"floor": self.floor()}, {}
+        for name, kind in contestants.items():
+            contestant = kind(self.layer, self.work)
+            try:
+                self.check(contestant)
+                times[name] = self.time(contestant)
+            except (RuntimeError, WrongResultError) as error:
+                if name == "nbnorm":
+                    raise
+                untimed[name] = str(error).splitlines()[0]
+        return {"times": times, "untimed": untimed}
 
 
-def measure(shape: tuple[int, ...], dtype: str, layout: str) -> dict[str, Any]:
-    """Microseconds forward and backward by contestant, and why any peer has none."""
-    workload = Workload(shape, dtype, layout)
-    times, untimed = {"floor": workload.floor()}, {}
-    for name, contestant in CONTESTANTS.items():
-        try:
-            workload.check(contestant)
-            times[name] = workload.time(contestant)
-        except (RuntimeError, WrongResultError) as error:
-            if name == "nbnorm":
-                raise
-            untimed[name] = str(error).splitlines()[0]
-    return {"times": times, "untimed": untimed}
-
-
-def _results(contestant: Contestant, x: Any, dy: Any, layer: Layer) -> tuple[Any, ...]:
-    y, state = contestant.forward(x, layer)
-    return y, *contestant.backward(x, dy, layer, state)
+def _results(contestant: Contestant, x: Any, residual: Any, dy: Any) -> tuple[Any, ...]:
+    y, state = contestant.forward(x, residual)
+    return (y, *contestant.backward(x, dy, state)) if contestant.training else (y,)

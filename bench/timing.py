@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,13 +29,25 @@ def rotating_inputs(shape: tuple[int, ...], dtype: str, layout: str) -> list[tup
     return [(one(), one()) for _ in range(min(max(count, 3), 64))]
 
 
+@cache
+def _capture_ground() -> tuple[Any, Any]:
+    """One stream and one memory pool, kept alive by a graph, for all captures.
+
+    Times are erratic for a while after memory has been given back to the driver.
+    """
+    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(keeper, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, keeper
+
+
 def device_microseconds(call: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> float:
     """The median over replays. The outputs stay alive, so that they rotate too."""
     call(*inputs[0])
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, (stream, pool_keeper) = torch.cuda.CUDAGraph(), _capture_ground()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
-        graph.capture_begin()
+    with torch.cuda.stream(stream):  # torch.cuda.graph would also empty the allocator's cache
+        graph.capture_begin(pool_keeper.pool())
         outputs = [call(*arguments) for arguments in inputs]
         graph.capture_end()
     times = []
@@ -45,6 +58,4 @@ def device_microseconds(call: Callable[..., Any], inputs: Sequence[tuple[Any, ..
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(outputs))
-    del graph, outputs
-    torch.cuda.empty_cache()
     return statistics.median(times[WARM_UPS:])

@@ -87,6 +87,8 @@ class _Unusable(Exception):
 def _describer(kind: type) -> Callable[[Any], Array]:
     # Whoever holds a CuPy or torch array has imported that library already.
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if kind is Array:
+        return lambda array: array
     if issubclass(kind, np.ndarray):
         return _describe_numpy
     if cupy is not None and issubclass(kind, cupy.ndarray):
@@ -125,10 +127,12 @@ def _describe_cupy(value: Any) -> Array:
 def _describe_torch(value: Any) -> Array:
     if not (value.is_cuda or value.is_cpu):
         raise _Unusable(f"on the CPU or a CUDA device, got a tensor on {value.device}")
-    if value.layout is not sys.modules["torch"].strided or value.is_neg():
-        raise _Unusable("a plain strided tensor, got a sparse or lazily negated one")
+    if value.layout is not sys.modules["torch"].strided or value.is_neg() or value.is_nested:
+        raise _Unusable("a plain strided tensor, got a sparse, nested or lazily negated one")
     form = _form(value.shape, value.stride(), value.dtype)
-    return Array(value, "torch", value.data_ptr(), form, value.get_device())
+    # Autograd would not notice the write, and would go on to wrong gradients.
+    writable = not (value.requires_grad and sys.modules["torch"].is_grad_enabled())
+    return Array(value, "torch", value.data_ptr(), form, value.get_device(), writable)
 
 
 def _describe_foreign(value: Any) -> Array:
@@ -136,7 +140,8 @@ def _describe_foreign(value: Any) -> Array:
         return _describe_cupy(import_cupy().from_dlpack(value))
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
-        raise _Unusable(f"a NumPy, CuPy, torch or other CUDA array, got {type(value).__name__}")
+        got = "a NumPy scalar" if isinstance(value, np.generic) else type(value).__name__
+        raise _Unusable(f"a NumPy, CuPy, torch or other CUDA array, got {got}")
     cupy = import_cupy()
     # Told of the exporter's stream, CuPy would block the host on it. Wait on the device instead.
     unordered = {**interface, "stream": None}

@@ -10,46 +10,58 @@ from typing import Any
 
 import numpy as np
 
+from .activations import IDENTITY
 from .dtypes import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 from .formulas import inverse_deviation, no_coefficients
 from .records import (
+    BIAS,
     INVSTD,
     M2,
     MEAN,
     MEAN_LOW,
     WEIGHT,
     Coefficients,
+    Fusion,
     Gradients,
     Inference,
     Moments,
     Parameter,
     Real,
     Running,
+    Saved,
     Sums,
     Table,
     Training,
 )
-from .target import inverse_root, load_record, load_scalar, real, store_record, store_scalar
+from .target import (
+    RECOMPUTES,
+    inverse_root,
+    load_record,
+    load_scalar,
+    real,
+    store_record,
+    store_scalar,
+)
 
 F16, BF16, F32, F64, I64 = (dtype.code for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT64))
 
 
 def train(channel: int, total: Moments, job: Training) -> Coefficients:
     weight, bias = affine_parameters(channel, job)
-    invstd = batch_invstd(total, job)
-    save_batch(channel, job.saved, total, invstd, weight)
+    statistics = batch_statistics(total, weight, bias, job)
     track(channel, total, job.running)
-    return forward_coefficients(total.mean, total.mean_low, invstd, weight, bias)
+    save_batch(channel, job.saved, statistics, total)
+    return forward_coefficients(statistics)
 
 
 def infer(channel: int, job: Inference) -> Coefficients:
     weight, bias = affine_parameters(channel, job)
-    exact_mean = read_exactly(job.mean, channel)
+    exact_mean, variance = read_exactly(job.mean, channel), read_exactly(job.variance, channel)
     mean = real(exact_mean)
     mean_low = real(exact_mean - mean) if math.isfinite(mean) else real(0)
-    invstd = real(inverse_root(read_exactly(job.variance, channel) + job.eps))
-    save(channel, job.saved, mean, mean_low, invstd, weight)
-    return forward_coefficients(mean, mean_low, invstd, weight, bias)
+    statistics = Saved(mean, mean_low, real(inverse_root(variance + job.eps)), weight, bias)
+    save(channel, job.saved, statistics)
+    return forward_coefficients(statistics)
 
 
 def differentiate(channel: int, total: Sums, job: Gradients) -> Coefficients:
@@ -64,6 +76,12 @@ def differentiate_frozen(channel: int, job: Table) -> Coefficients:
     return Coefficients(real(0), scale, real(0), real(0))
 
 
+def differentiate_frozen_fused(channel: int, job: Table) -> Coefficients:
+    """The same for the input gradient pass, which can undo an activation."""
+    forward = forward_coefficients(saved_statistics(channel, job))
+    return Coefficients(forward.centre, forward.scale, real(0), real(0))
+
+
 def count_batch(channel: int, job: int) -> Coefficients:
     """`job` is the address of the counter."""
     store_scalar(job, 0, I64, load_scalar(job, 0, I64) + 1)
@@ -72,36 +90,49 @@ def count_batch(channel: int, job: int) -> Coefficients:
 
 # The steps' parts, which the one-launch kernels call in an order of their own.
 
-Saved = tuple[Real, Real, Real, Real]  # mean, mean_low, invstd, weight
-
 
 def affine_parameters(channel: int, job: Training | Inference) -> tuple[Real, Real]:
     return read(job.weight, channel, real(1)), read(job.bias, channel, real(0))
 
 
-def batch_invstd(moments: Moments, job: Training) -> Real:
-    return inverse_deviation(moments.m2 * real(job.per_m2) + real(job.eps))
+def batch_statistics(moments: Moments, weight: Real, bias: Real, job: Training) -> Saved:
+    invstd = inverse_deviation(moments.m2 * real(job.per_m2) + real(job.eps))
+    return Saved(moments.mean, moments.mean_low, invstd, weight, bias)
 
 
-def forward_coefficients(
-    mean: Real, mean_low: Real, invstd: Real, weight: Real, bias: Real
-) -> Coefficients:
+def forward_coefficients(statistics: Saved) -> Coefficients:
     # No value of x is nearer to the true mean than `mean` is, so the low part is never more than
     # a deviation, and folding it into the shift costs no accuracy.
+    mean, mean_low, invstd, weight, bias = statistics
     scale = weight * invstd
     return Coefficients(mean, scale, bias - mean_low * scale if mean_low else bias, real(0))
 
 
 def backward_coefficients(sums: Sums, statistics: Saved, job: Gradients) -> Coefficients:
-    mean, mean_low, invstd, weight = statistics
+    mean, mean_low, invstd, weight, _ = statistics
     slope = weight_gradient(sums, statistics) * real(job.per_m2) * invstd
     shift = sums.dy * real(job.per_value) - mean_low * slope
     return Coefficients(mean, weight * invstd, shift, slope)
 
 
+def recompute(channel: int, means: int, fusion: Fusion) -> Coefficients:
+    """The forward's coefficients, as far as the gradient sums need them."""
+    centre, scale, shift = load_record(means, channel, real(0)), real(0), real(0)
+    if RECOMPUTES and fusion.kind != IDENTITY:
+        _, scale, shift, _ = forward_coefficients(saved_statistics(channel, fusion.saved))
+    return Coefficients(centre, scale, shift, real(0))
+
+
+def forward_beside(backward: Coefficients, channel: int, fusion: Fusion) -> Coefficients:
+    """The forward's coefficients, in the registers of the backward's where they are the same."""
+    shift = real(0)
+    if RECOMPUTES and fusion.kind != IDENTITY:
+        shift = forward_coefficients(saved_statistics(channel, fusion.saved)).shift
+    return Coefficients(backward.centre, backward.scale, shift, real(0))
+
+
 def weight_gradient(sums: Sums, statistics: Saved) -> Real:
-    _, mean_low, invstd, _ = statistics
-    return (sums.dy_deviation - mean_low * sums.dy) * invstd
+    return (sums.dy_deviation - statistics.mean_low * sums.dy) * statistics.invstd
 
 
 def write_parameter_gradients(channel: int, sums: Sums, statistics: Saved, job: Gradients) -> None:
@@ -124,15 +155,16 @@ def track(channel: int, moments: Moments, running: Running) -> None:
     write(running.variance, channel, (1 - momentum) * old_variance + momentum * variance)
 
 
-def save(channel: int, saved: Table, mean: Real, low: Real, invstd: Real, weight: Real) -> None:
-    store_record(saved.address + MEAN * saved.pitch, channel, mean)
-    store_record(saved.address + MEAN_LOW * saved.pitch, channel, low)
-    store_record(saved.address + INVSTD * saved.pitch, channel, invstd)
-    store_record(saved.address + WEIGHT * saved.pitch, channel, weight)
+def save(channel: int, saved: Table, statistics: Saved) -> None:
+    store_record(saved.address + MEAN * saved.pitch, channel, statistics.mean)
+    store_record(saved.address + MEAN_LOW * saved.pitch, channel, statistics.mean_low)
+    store_record(saved.address + INVSTD * saved.pitch, channel, statistics.invstd)
+    store_record(saved.address + WEIGHT * saved.pitch, channel, statistics.weight)
+    store_record(saved.address + BIAS * saved.pitch, channel, statistics.bias)
 
 
-def save_batch(channel: int, saved: Table, moments: Moments, invstd: Real, weight: Real) -> None:
-    save(channel, saved, moments.mean, moments.mean_low, invstd, weight)
+def save_batch(channel: int, saved: Table, statistics: Saved, moments: Moments) -> None:
+    save(channel, saved, statistics)
     store_record(saved.address + M2 * saved.pitch, channel, moments.m2)
 
 
@@ -141,17 +173,18 @@ def saved_value(saved: Table, row: int, channel: int) -> Real:
 
 
 def saved_statistics(channel: int, saved: Table) -> Saved:
-    return (
+    return Saved(
         saved_value(saved, MEAN, channel),
         saved_value(saved, MEAN_LOW, channel),
         saved_value(saved, INVSTD, channel),
         saved_value(saved, WEIGHT, channel),
+        saved_value(saved, BIAS, channel),
     )
 
 
 def saved_moments(channel: int, saved: Table) -> Moments:
     """What `save_batch` was given, less the size."""
-    mean, mean_low, _, _ = saved_statistics(channel, saved)
+    mean, mean_low, _, _, _ = saved_statistics(channel, saved)
     return Moments(real(0), mean, mean_low, saved_value(saved, M2, channel))
 
 

@@ -7,6 +7,7 @@ import operator
 from numbers import Real
 from typing import Any
 
+from .activations import IDENTITY, KINKED, NO_ACTIVATION, Activation, activations
 from .arrays import HOST, Array, as_array, share_memory
 from .dtypes import FLOATS, INT64
 from .forms import Layout, laid_out_alike, layout_of
@@ -69,11 +70,26 @@ def counter(value: Any, name: str, x: Array) -> Array:
 def finite(value: Any, name: str, least: float = -math.inf) -> float:
     if type(value) is not float and (not isinstance(value, Real) or isinstance(value, bool)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not (math.isfinite(number) and number >= least):
         bound = "" if least == -math.inf else f" and at least {least:g}"
         raise ValueError(f"{name} must be finite{bound}, got {value}")
     return number
+
+
+def activation(name: Any, negative_slope: Any, after_residual: bool) -> Activation:
+    if name is None and type(negative_slope) is float:
+        return NO_ACTIVATION
+    known = activations(finite(negative_slope, "negative_slope"))
+    if after_residual:  # the backward has one bit to go by
+        known = {key: value for key, value in known.items() if value.kind in (IDENTITY, KINKED)}
+    if not isinstance(name, str | None) or name not in known:
+        when = " with a residual" if after_residual else ""
+        raise ValueError(f"activation must be one of {tuple(known)}{when}, got {name!r}")
+    return known[name]
 
 
 def flag(value: Any, name: str) -> bool:
@@ -114,7 +130,8 @@ def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> 
         if array is None:
             continue
         if not array.writable:
-            raise ValueError(f"{name} must be writable, got a read-only array")
+            got = "a tensor that requires grad" if array.library == "torch" else "a read-only array"
+            raise ValueError(f"{name} must be writable, got {got}")
         if array.form.overlaps_itself:
             strides = array.form.strides
             raise ValueError(f"{name} must not overlap itself, got byte strides {strides}")

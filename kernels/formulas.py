@@ -3,7 +3,7 @@
 import math
 
 from .records import Coefficients, Moments, Real, Sums
-from .target import SMALLEST_NORMAL, inverse_root, quotient, real
+from .target import FUSED, SMALLEST_NORMAL, inverse_root, quotient, real
 
 
 def no_moments() -> Moments:
@@ -57,7 +57,7 @@ def sums_of(x: Real, dy: Real, mean: Real) -> Sums:
 
 def inverse_deviation(variance: Real) -> Real:
     """1 / sqrt(variance), or NaN where overflow or underflow would make it finite and wrong."""
-    if variance < real(math.inf) and (variance >= SMALLEST_NORMAL or not variance):
+    if SMALLEST_NORMAL <= variance < real(math.inf):
         return inverse_root(variance)
     return real(math.nan)
 
@@ -68,4 +68,7 @@ def normalized(x: Real, channel: Coefficients) -> Real:
 
 
 def input_gradient(x: Real, dy: Real, channel: Coefficients) -> Real:
-    return (dy - channel.shift - (x - channel.centre) * channel.slope) * channel.scale
+    through_variance = (x - channel.centre) * channel.slope
+    if FUSED and not channel.slope:  # frozen statistics: a NaN in x must stay out of dx
+        through_variance = real(0)
+    return (dy - channel.shift - through_variance) * channel.scale

@@ -6,21 +6,28 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import channels
+from .activations import IDENTITY, NO_ACTIVATION
 from .arrays import Array
-from .dtypes import ABSENT
-from .problem import Backward, Forward
+from .dtypes import ABSENT, BYTE
+from .errors import BackendError
+from .forms import contiguous_form
+from .problem import Backward, Forward, Mask
 from .records import (
-    MEAN,
     Coefficients,
+    Fusion,
     Gradients,
     Inference,
     Parameter,
     Partials,
     Running,
+    Table,
     Training,
 )
+from .target import Fused
 
 Step = Callable[..., Coefficients]
+
+NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, Table(0, 0))
 
 
 class Passes(Protocol):
@@ -31,11 +38,13 @@ class Passes(Protocol):
 
     def moments(self, x: int) -> Partials: ...
 
-    def gradient_sums(self, x: int, dy: int, means: int) -> Partials: ...
+    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = ...) -> Partials: ...
 
-    def normalize(self, x: int, y: int, coefficients: int) -> None: ...
+    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = ...) -> None: ...
 
-    def input_gradient(self, x: int, dy: int, dx: int, coefficients: int) -> None: ...
+    def input_gradient(
+        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = ...
+    ) -> None: ...
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         """Merge each channel's partials and run `step` on the total. Returns its coefficients."""
@@ -47,13 +56,13 @@ class Passes(Protocol):
         """Do, or on a GPU start, all that was queued."""
 
 
-def queue_forward(passes: Passes, job: Forward) -> None:
+def queue_forward(passes: Passes, job: Forward, fusion: Fusion) -> None:
     if job.training:
         partials = passes.moments(job.x.address)
         coefficients = passes.finish(channels.train, partials, training_of(job))
     else:
         coefficients = passes.each_channel(channels.infer, job.layout.channels, inference_of(job))
-    passes.normalize(job.x.address, job.y.address, coefficients)
+    passes.normalize(job.x.address, job.y.address, coefficients, fusion)
 
 
 def queue_count(passes: Passes, job: Forward) -> None:
@@ -62,16 +71,48 @@ def queue_count(passes: Passes, job: Forward) -> None:
         passes.each_channel(channels.count_batch, 1, job.counter.address)
 
 
-def queue_backward(passes: Passes, job: Backward) -> None:
+def queue_backward(passes: Passes, job: Backward, fusion: Fusion) -> None:
     x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
     if job.training or job.dweight is not None or job.dbias is not None:
-        partials = passes.gradient_sums(x, dy, saved.address + MEAN * saved.pitch)
+        partials = passes.gradient_sums(x, dy, saved.address, fusion)
         coefficients = passes.finish(channels.differentiate, partials, gradients_of(job))
     if job.training:
-        passes.input_gradient(x, dy, dx, coefficients)
-    else:  # this leaves x out, so that a NaN there stays out of dx
+        passes.input_gradient(x, dy, dx, coefficients, fusion)
+    elif fusion is not NO_FUSION:
+        scales = passes.each_channel(
+            channels.differentiate_frozen_fused, job.layout.channels, saved
+        )
+        passes.input_gradient(x, dy, dx, scales, fusion)
+    else:  # x is not even read
         scales = passes.each_channel(channels.differentiate_frozen, job.layout.channels, saved)
         passes.normalize(dy, dx, scales)
+
+
+def fused_by(fusion: Fusion) -> Fused:
+    return "residual" if fusion.residual else "plain" if fusion.kind == IDENTITY else "activation"
+
+
+def forward_fusion(job: Forward) -> Fusion:
+    """It leaves the mask, if the backward will need one, as the job's reserve."""
+    if job.residual is not None and job.activation.kind != IDENTITY:
+        # The GPU's mask has a byte for every 16 of the tensor, in whole words; the CPU's is denser.
+        nbytes = 4 * -(-job.layout.working.span[1] // 64)
+        job.reserve = Mask(job.place.temporary(contiguous_form((nbytes,), BYTE)))
+    return _fusion(job, job.residual)
+
+
+def backward_fusion(job: Backward) -> Fusion:
+    masked = job.dresidual is not None and job.activation.kind != IDENTITY
+    if masked and not isinstance(job.reserve, Mask):
+        raise BackendError("after a residual and an activation it must have run the forward too")
+    return _fusion(job, job.dresidual)
+
+
+def _fusion(job: Forward | Backward, residual: Array | None) -> Fusion:
+    if residual is None and job.activation.kind == IDENTITY:
+        return NO_FUSION
+    mask = job.reserve.bits.address if isinstance(job.reserve, Mask) else 0
+    return Fusion(*job.activation, residual.address if residual else 0, mask, job.statistics.table)
 
 
 def training_of(job: Forward) -> Training:

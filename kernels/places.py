@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,17 @@ class Place(ABC):
     """A context manager: inside it the device is current, and temporaries are alive."""
 
     stream: Any = None  # a CuPy stream, on a device
+    computed = False  # something other than our own kernels has worked here
 
     def __init__(self, device: int) -> None:
         self.device = device
         self.temporaries: list[Array] = []
+        self.launched: list[Any] = []  # our own kernels
         self._outer_device = device
 
     def __enter__(self) -> Place:
         if self.device != HOST:
-            runtime = import_cupy().cuda.runtime
+            runtime = _cuda().runtime
             self._outer_device = runtime.getDevice()
             if self._outer_device != self.device:
                 runtime.setDevice(self.device)
@@ -41,7 +43,7 @@ class Place(ABC):
     def __exit__(self, *_: object) -> None:
         self.temporaries.clear()  # the allocators reuse memory in stream order, so this is safe
         if self._outer_device != self.device:
-            import_cupy().cuda.runtime.setDevice(self._outer_device)
+            _cuda().runtime.setDevice(self._outer_device)
 
     @abstractmethod
     def empty(self, form: Form) -> Array:
@@ -52,7 +54,7 @@ class Place(ABC):
         """Part of an array made by `empty`, as an array of this library."""
 
     def _current_stream(self) -> Any:
-        return import_cupy().cuda.get_current_stream()
+        return _cuda().get_current_stream()
 
     def temporary(self, form: Form) -> Array:
         array = self.empty(form)
@@ -79,6 +81,7 @@ class Place(ABC):
     @contextmanager
     def computing(self) -> Iterator[Any]:
         """Yields NumPy or CuPy, set to work on this place's stream."""
+        self.computed = True
         if self.device == HOST:
             yield np
         else:
@@ -138,6 +141,11 @@ class TorchPlace(Place):
     def _current_stream(self) -> Any:
         handle = sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
         return _torch_stream(handle, self.device)
+
+
+@cache
+def _cuda() -> Any:
+    return import_cupy().cuda
 
 
 @lru_cache(maxsize=256)

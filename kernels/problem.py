@@ -5,23 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from .activations import Activation
 from .arrays import Array
 from .forms import Layout, contiguous_form, dense_form
 from .places import Place
 from .records import STATISTICS_ROWS, Table
 
 
+@dataclass(slots=True, eq=False)
 class Statistics:
     """The per-channel values that a forward leaves for its backward: `records.MEAN` and so on."""
 
-    __slots__ = ("array", "layout")
+    array: Array
+    layout: Layout
 
-    def __init__(self, place: Place, layout: Layout) -> None:
+    @classmethod
+    def empty(cls, place: Place, layout: Layout) -> Statistics:
         pitch = -(-layout.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
         form = contiguous_form((STATISTICS_ROWS, pitch), layout.working.dtype.real)
         # A temporary, because a captured graph writes it even if the caller drops `saved`.
-        self.array = place.temporary(form)
-        self.layout = layout
+        return cls(place.temporary(form), layout)
 
     @property
     def table(self) -> Table:
@@ -32,6 +35,13 @@ class Statistics:
         form, layout = self.array.form, self.layout
         shaped = dense_form(layout.channel_shape, layout.channel_order, form.dtype)
         return self.array.seen_as(shaped, index * form.strides[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """The reserve that our own kernels leave after a residual: see `Fusion.mask`."""
+
+    bits: Array
 
 
 @dataclass(slots=True)
@@ -51,6 +61,8 @@ class Forward:
     eps: float
     ddof: int
     running_ddof: int
+    activation: Activation
+    residual: Array | None
     reserve: Any = None  # a back end may leave here what only its own backward can use
 
 
@@ -67,4 +79,6 @@ class Backward:
     training: bool
     eps: float
     ddof: int
+    activation: Activation
+    dresidual: Array | None
     reserve: Any

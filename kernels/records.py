@@ -33,6 +33,16 @@ class Coefficients(NamedTuple):
     slope: Real
 
 
+class Saved(NamedTuple):
+    """A channel's column of the Table below."""
+
+    mean: Real
+    mean_low: Real
+    invstd: Real
+    weight: Real
+    bias: Real
+
+
 class Parameter(NamedTuple):
     """One value per channel, of a type that is only known at run time."""
 
@@ -47,8 +57,18 @@ class Table(NamedTuple):
     pitch: int  # bytes from one row to the next
 
 
-MEAN, MEAN_LOW, INVSTD, WEIGHT, M2 = range(5)
-STATISTICS_ROWS = 5
+MEAN, MEAN_LOW, INVSTD, WEIGHT, BIAS, M2 = range(6)  # the table starts as an array of means
+STATISTICS_ROWS = 6
+
+
+class Fusion(NamedTuple):
+    """What follows the normalization in the same pass."""
+
+    kind: int  # an `Activation`, field by field
+    slope: float
+    residual: int  # in the backward, its gradient; 0 if there is none
+    mask: int  # after a residual, a bit for each element: whether it passed the kink; or 0
+    saved: Table  # from which the backward otherwise recomputes the activation's input
 
 
 class Partials(NamedTuple):

@@ -12,6 +12,7 @@ STEPS: dict[str, Any] = {
         channels.infer,
         channels.differentiate,
         channels.differentiate_frozen,
+        channels.differentiate_frozen_fused,
         channels.count_batch,
     )
 }

@@ -1,6 +1,6 @@
 """The holes that the GPU and the CPU both fill. Shared kernel source uses no others."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -8,9 +8,23 @@ from .dtypes import Dtype
 from .records import Real
 from .template import constant, primitive
 
+# What a variant can fuse. One for "activation" also runs with none.
+Fused = Literal["plain", "activation", "residual"]
+
 real = constant("real")  # the scalar type of the arithmetic: np.float32 or np.float64
 SMALLEST_NORMAL = constant("SMALLEST_NORMAL")
+FUSED = constant("FUSED")  # there may be an activation or a residual
+RESIDUAL = constant("RESIDUAL")  # there is a residual
+RECOMPUTES = constant("RECOMPUTES")  # fused, with no residual: x gives the activation's input
 step = constant("step")  # the function from `channels` that a per-channel kernel runs
+
+
+def fusion_constants(fused: Fused) -> dict[str, bool]:
+    return {
+        "FUSED": fused != "plain",
+        "RESIDUAL": fused == "residual",
+        "RECOMPUTES": fused == "activation",
+    }
 
 
 def real_constants(dtype: Dtype) -> dict[str, Any]:
@@ -25,6 +39,11 @@ def quotient(a: Real, b: Real) -> Real:
 @primitive
 def inverse_root(a: Real) -> Real:
     """1 / sqrt(a) to within two units in the last place, for a that is 0 or normal."""
+
+
+@primitive
+def exponential(a: Real) -> Real:
+    """exp(a) for a up to 40, to within about 1e-7 (1 + |a|) in float32; tiny results may be 0."""
 
 
 @primitive

@@ -1,19 +1,27 @@
-"""`batch_norm` and its backward: check the arguments, make them dense, and call a back end."""
+"""`batch_norm` and its backward."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from . import backends
+from . import backends, replay
 from .backends import Choice
-from .kernels import checks
-from .kernels.arrays import Array, numpy_view
-from .kernels.forms import Layout, contiguous_form
-from .kernels.places import Place, place_of
-from .kernels.problem import Backward, Forward, Statistics
-from .kernels.staging import Stage
-from .results import Gradients, Record, Saved
+from .calls import BackwardCall, ForwardCall
+from .kernels.arrays import as_array
+from .kernels.places import place_of
+from .kernels.problem import Mask, Statistics
+from .results import Gradients, Saved
+
+_NAMES = (
+    "x",
+    "out",
+    "weight",
+    "bias",
+    "running_mean",
+    "running_var",
+    "num_batches_tracked",
+    "residual",
+)
 
 
 def batch_norm(
@@ -30,10 +38,13 @@ def batch_norm(
     channel_axis: int | tuple[int, ...] = 1,
     ddof: int = 0,
     running_ddof: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    residual: Any = None,
     out: Any = None,
     backend: Choice = "auto",
 ) -> tuple[Any, Saved]:
-    """y = weight * (x - mean) * invstd + bias, for each channel. Returns y and a `Saved`.
+    """y = activation(weight * (x - mean) * invstd + bias + residual). Returns y and a `Saved`.
 
     Args:
         x: a NumPy, CuPy, torch or other CUDA array of floats, with two or more axes.
@@ -46,6 +57,9 @@ def batch_norm(
         eps: added to the variance, inside the root.
         channel_axis: the axis or axes that keep their own statistics.
         ddof, running_ddof: the normalizing and the running variance divide by the count less this.
+        activation: None, "relu", "leaky_relu", "silu" or "mish".
+        negative_slope: leaky ReLU's slope below 0.
+        residual: an array like x. It goes with no activation, ReLU or leaky ReLU.
         out: where y goes. It may be x itself.
         backend: "auto", "cuda", "cudnn", "cpu", an `nbnorm.cudnn.Backend`, or a tuple of those
             to try in order.
@@ -54,72 +68,32 @@ def batch_norm(
         ValueError, TypeError: a bad argument. Nothing has been written.
         BackendError: no back end asked for is present and takes the problem.
     """
-    source, layout = checks.tensor(x, channel_axis)
-    scales = checks.optional_per_channel(weight, "weight", source, layout)
-    biases = checks.optional_per_channel(bias, "bias", source, layout)
-    means = checks.optional_per_channel(running_mean, "running_mean", source, layout)
-    variances = checks.optional_per_channel(running_var, "running_var", source, layout)
-    counter = None
-    if num_batches_tracked is not None:
-        counter = checks.counter(num_batches_tracked, "num_batches_tracked", source)
-    y = None if out is None else checks.like(out, "out", source)
-    training, eps = checks.flag(training, "training"), checks.finite(eps, "eps", 0)
-    momentum = None if momentum is None else checks.finite(momentum, "momentum")
-    ddof = checks.degrees_of_freedom(ddof, "ddof")
-    running_ddof = checks.degrees_of_freedom(running_ddof, "running_ddof")
-    _check_running(means, variances, counter, training, momentum)
-    if training:
-        checks.enough_values(source, layout, ddof, "ddof")
-        checks.enough_values(source, layout, running_ddof if means else 0, "running_ddof")
+    given = x, out, weight, bias, running_mean, running_var, num_batches_tracked, residual
+    arrays = [
+        None if a is None else as_array(a, name) for a, name in zip(given, _NAMES, strict=True)
+    ]
+    source = arrays[0] or as_array(x, "x")
+    options = training, momentum, eps, channel_axis, ddof, running_ddof, activation, negative_slope
+    key, addresses = replay.identify(arrays, (options, tuple(map(type, options)), backend))
+    if recipe := replay.find(key):
+        with place_of(source) as place:
+            results, temporaries = recipe.follow(place, addresses)
+        layout, settings, masked = recipe.notes
+        mask = Mask(temporaries[1]) if masked else None
+        saved = Saved(source, Statistics(temporaries[0], layout), settings, mask, "cuda")
+        return results[0].native if results else out, saved
 
-    in_place = y is not None and checks.same_elements(y, source)
-    read = {"x": source, "weight": scales, "bias": biases}
-    state = {"running_mean": means, "running_var": variances, "num_batches_tracked": counter}
-    if in_place:
-        del read["x"]
-    if training:
-        checks.outputs({"out": y, **state}, read)
-    elif y is not None:
-        checks.outputs({"out": y}, {**read, **state})
+    call = ForwardCall(arrays, *options)
     candidates = backends.candidates(backend, source)
-
+    settings = call.settings(backend)
     with place_of(source) as place:
-        y = y or place.empty(layout.result)
-        statistics = Statistics(place, layout)
-        record = Record(source, statistics, scales, biases, training, eps, ddof, backend, in_place)
-        if source.form.size == 0:
-            _fill(place, statistics.array, math.nan)
-            return y.native if out is None else out, Saved(record, candidates[0].name)
-
-        counter = counter if training else None
-        host_count = None
-        if counter is not None and counter.device != source.device:
-            host_count, counter = _host_count(counter, place), None
-            momentum = 1 / (host_count.item() + 1) if momentum is None else momentum
-        stage = Stage(place, layout)
-        job = Forward(
-            place=place,
-            layout=layout,
-            x=stage.tensor(source),
-            y=stage.tensor(y, read=False, write=True),
-            weight=stage.per_channel(scales),
-            bias=stage.per_channel(biases),
-            running_mean=stage.per_channel(means, write=training),
-            running_var=stage.per_channel(variances, write=training),
-            counter=counter,
-            statistics=statistics,
-            training=training,
-            momentum=momentum,
-            eps=eps,
-            ddof=ddof,
-            running_ddof=running_ddof,
-        )
-        name = backends.run(candidates, job)
-        stage.commit()
-    if host_count is not None:
-        host_count += 1
-    record.reserve = job.reserve
-    return y.native if out is None else out, Saved(record, name)
+        results = [] if call.out else [place.empty(call.layout.result)]
+        statistics = Statistics.empty(place, call.layout)
+        name, reserve = call.run(place, candidates, call.out or results[0], statistics)
+        if name == candidates[0].name == "cuda" and not call.counts_on_host:
+            notes = call.layout, settings, reserve is not None
+            replay.keep(key, place, addresses, results, notes)
+    return results[0].native if results else out, Saved(source, statistics, settings, reserve, name)
 
 
 def batch_norm_backward(
@@ -135,88 +109,24 @@ def batch_norm_backward(
     """
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be batch_norm's second result, got {type(saved).__name__}")
-    record = saved._record
-    x, layout = record.x, record.statistics.layout
-    incoming = checks.like(dy, "dy", x)
-    dx = None if out is None else checks.like(out, "out", x)
-    if record.x_overwritten and (record.training or record.weight is not None):
-        raise ValueError(
-            "saved must come from a forward that kept x, but out=x overwrote it, "
-            "and this backward needs it"
-        )
-    if dx is not None:
-        read = {
-            "dy": None if checks.same_elements(dx, incoming) else incoming,
-            "x": None if record.x_overwritten else x,
-            "saved": record.statistics.array,
-        }
-        checks.outputs({"out": dx}, read)
-    candidates = backends.candidates(record.choice if backend is None else backend, x)
-
-    with place_of(x) as place:
-        dx = dx or place.empty(layout.result)
-        dweight = _parameter_gradient(place, record.weight, layout)
-        dbias = _parameter_gradient(place, record.bias, layout)
-        if x.form.size:
-            stage = Stage(place, layout)
-            job = Backward(
-                place=place,
-                layout=layout,
-                x=stage.tensor(x),
-                dy=stage.tensor(incoming),
-                dx=stage.tensor(dx, read=False, write=True),
-                dweight=stage.per_channel(dweight, read=False, write=True),
-                dbias=stage.per_channel(dbias, read=False, write=True),
-                statistics=record.statistics,
-                training=record.training,
-                eps=record.eps,
-                ddof=record.ddof,
-                reserve=record.reserve,
-            )
-            backends.run(candidates, job)
-            stage.commit()
-    return Gradients(
-        dx=dx.native if out is None else out,
-        dweight=dweight and dweight.native,
-        dbias=dbias and dbias.native,
-    )
-
-
-def _check_running(
-    means: Array | None,
-    variances: Array | None,
-    counter: Array | None,
-    training: bool,
-    momentum: float | None,
-) -> None:
-    if (means is None) != (variances is None):
-        given = "running_var" if means is None else "running_mean"
-        raise ValueError(f"running_mean and running_var must come together, got only {given}")
-    if means is None and not training:
-        raise ValueError("running_mean and running_var must be given when training=False, got None")
-    if training and momentum is None and means is not None and counter is None:
-        raise ValueError("num_batches_tracked must be given when momentum=None, got None")
-
-
-def _host_count(counter: Array, place: Place) -> Any:
-    if place.capturing():
-        raise ValueError(
-            "num_batches_tracked must be on x's device in a captured graph, whose replays "
-            "cannot count on the host, got a host array"
-        )
-    return numpy_view(counter)
-
-
-def _parameter_gradient(place: Place, parameter: Array | None, layout: Layout) -> Array | None:
-    if parameter is None:
-        return None
-    gradient = place.empty(contiguous_form(parameter.form.shape, parameter.form.dtype))
-    if layout.working.size == 0:
-        _fill(place, gradient, 0)
-    return gradient
-
-
-def _fill(place: Place, array: Array, value: float) -> None:
-    if array.form.size:
-        with place.computing():
-            place.view(array)[...] = value
+    x, statistics, settings, reserve = saved._x, saved._statistics, saved._settings, saved._reserve
+    incoming, dx = as_array(dy, "dy"), None if out is None else as_array(out, "out")
+    choice = settings.choice if backend is None else backend
+    arrays = incoming, dx, x, statistics.array, reserve.bits if type(reserve) is Mask else None
+    key, addresses = replay.identify(arrays, (settings, statistics.layout, choice))
+    if recipe := replay.find(key):
+        with place_of(x) as place:
+            results, _ = recipe.follow(place, addresses)
+        names = recipe.notes
+    else:
+        call = BackwardCall(incoming, dx, x, statistics, settings, reserve)
+        candidates = backends.candidates(choice, x)
+        with place_of(x) as place:
+            made = {name: place.empty(form) for name, form in call.result_forms().items()}
+            names, results = list(made), list(made.values())
+            if call.run(place, candidates, made) == candidates[0].name == "cuda":
+                replay.keep(key, place, addresses, results, names)
+    gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None}
+    for name, array in zip(names, results, strict=True):
+        gradients[name] = array.native
+    return Gradients(**gradients)

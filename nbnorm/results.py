@@ -3,41 +3,56 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .backends import Choice
 from .kernels import checks
+from .kernels.activations import IDENTITY, NO_ACTIVATION, Activation
 from .kernels.arrays import Array
-from .kernels.forms import contiguous_form
+from .kernels.forms import Form, contiguous_form
 from .kernels.places import place_of
 from .kernels.problem import Statistics
-from .kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
+from .kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from .kernels.staging import Stage
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Record:
-    """A forward, as its backward needs to know it."""
+class Settings(NamedTuple):
+    """What a backward needs to know of its forward, apart from arrays."""
 
-    x: Array
-    statistics: Statistics
-    weight: Array | None  # only for its form: the values are in `statistics`
-    bias: Array | None
+    weight: Form | None
+    bias: Form | None
     training: bool
-    eps: float
     ddof: int
-    choice: Choice
+    eps: float = 0.0
+    choice: Choice = "auto"
+    activation: Activation = NO_ACTIVATION
+    had_residual: bool = False
     x_overwritten: bool = False
-    reserve: Any = None
+
+    @property
+    def needs_x(self) -> bool:
+        recomputes = self.activation.kind != IDENTITY and not self.had_residual
+        return self.training or self.weight is not None or recomputes
+
+
+def form_or_none(array: Array | None) -> Form | None:
+    return None if array is None else array.form
 
 
 class Saved:
     """Pass it to `batch_norm_backward`. It refers to x, and owns all else that it needs."""
 
-    __slots__ = ("_record", "backend")
+    __slots__ = ("_reserve", "_settings", "_statistics", "_x", "backend")
 
-    def __init__(self, record: Record, backend: str | None) -> None:
-        self._record = record
+    def __init__(
+        self,
+        x: Array,
+        statistics: Statistics,
+        settings: Settings,
+        reserve: Any,
+        backend: str | None,
+    ) -> None:
+        self._x, self._statistics, self._settings, self._reserve = x, statistics, settings, reserve
         self.backend = backend
         """The name of the back end that ran the forward; None from `from_statistics`."""
 
@@ -78,7 +93,7 @@ class Saved:
             checks.enough_values(tensor, layout, ddof, "ddof")
 
         with place_of(tensor) as place, place.computing():
-            stage, statistics = Stage(place, layout), Statistics(place, layout)
+            stage, statistics = Stage(place, layout), Statistics.empty(place, layout)
 
             def flat(array: Array) -> Any:
                 form = contiguous_form((layout.channels,), array.form.dtype)
@@ -87,11 +102,13 @@ class Saved:
             table, given = place.view(statistics.array)[:, : layout.channels], flat(means)
             table[MEAN], table[INVSTD] = given, flat(invstds)
             table[MEAN_LOW] = given - table[MEAN] if given.itemsize > table.itemsize else 0
+            table[BIAS] = 0
             table[WEIGHT] = 1 if scales is None else flat(scales)
-        return cls(Record(tensor, statistics, scales, biases, training, 0.0, ddof, "auto"), None)
+        settings = Settings(form_or_none(scales), form_or_none(biases), training, ddof)
+        return cls(tensor, statistics, settings, None, None)
 
     def __repr__(self) -> str:
-        shape, training = self._record.x.form.shape, self._record.training
+        shape, training = self._x.form.shape, self._settings.training
         return f"Saved(shape={shape}, training={training}, backend={self.backend!r})"
 
     def __reduce__(self) -> Any:
@@ -101,14 +118,15 @@ class Saved:
         )
 
     def _statistic(self, row: int) -> Any:
-        statistics = self._record.statistics
+        statistics = self._statistics
         return place_of(statistics.array).native_view(statistics.row(row))
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Gradients:
-    """A parameter's gradient has its shape and dtype, and is None if it was absent."""
+    """A parameter's gradient has its shape and dtype. That of an absent input is None."""
 
     dx: Any
     dweight: Any
     dbias: Any
+    dresidual: Any

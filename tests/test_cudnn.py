@@ -176,3 +176,38 @@ def test_another_major_version_is_refused():
 def test_only_a_refusal_may_fall_back(status, kind):
     with pytest.raises(kind, match=f"cudnnSetStream returned STATUS_{status}"):
         library.Library(FakeBinary(91900, status)).call("cudnnSetStream", 0, 0)
+
+
+@needs_cudnn
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_fused_relu(dtype, residual):
+    x = channels_last(normal((16, 64, 14, 14), dtype))
+    case = Case.around(x, residual=residual, activation="relu")
+    # cuDNN may round before it looks at the sign, so its kink is as wide as y's last place.
+    case.dy[np.abs(case.forward().z) < 0.05] = 0
+    CUDNN.check(case)
+    if residual:
+        with pytest.raises(nbnorm.BackendError, match="must have run the forward too"):
+            CUDNN.run(case, backward="cuda")
+    else:
+        CUDNN.check(case, backward="cuda")
+    with pytest.raises(nbnorm.BackendError, match="needs cuDNN's own forward"):
+        case.run("cuda", False, "cudnn")
+
+
+@needs_cudnn
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("nchw", {"activation": "relu"}),
+        ("nhwc", {"activation": "silu"}),
+        ("nhwc", {"residual": True}),
+        ("nhwc", {"activation": "relu", "training": False}),
+    ],
+)
+def test_what_cudnn_does_not_fuse_falls_back(layout, options):
+    case = Case.around(LAYOUTS[layout](normal((4, 8, 3, 3))), **options)
+    with pytest.raises(nbnorm.BackendError, match="cuDNN fuses only ReLU"):
+        CUDNN.run(case)
+    assert_within_bar(case, case.run(("cudnn", "cuda"), False))

@@ -14,6 +14,7 @@ from .simulator import SMALL_CARD, Simulator
 from .support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
 
 TEAMS = Policy("on_chip", threads=32, blocks=16)
+SLABS = Policy("slabs", threads=16, lanes=2, teams=2, held=3)
 PLANS = {  # by the family and access that it must reach: policy, shape and layout
     "on_chip vector, one block": (Policy("on_chip", blocks=2), (5, 3, 8, 8), "nchw"),
     "on_chip vector, teams": (TEAMS, (33, 5, 16, 16), "nchw"),
@@ -22,10 +23,18 @@ PLANS = {  # by the family and access that it must reach: policy, shape and layo
     "planar vector": (Policy("planar", threads=64, blocks=4), (21, 2, 16, 16), "nchw"),
     "planar ragged": (Policy("planar", threads=32, blocks=2), (9, 5, 13, 13), "nchw"),
     "planar scalar": (Policy("planar", scalar=True, threads=32, blocks=6), (7, 3, 9, 9), "nchw"),
-    "interleaved vector": (Policy(threads=32, blocks=6, lanes=2), (7, 24, 7, 7), "nhwc"),
-    "interleaved vector, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
-    "interleaved vector, only a tail": (Policy(), (3, 5), "nchw"),
-    "interleaved vector, planes": (Policy(blocks=4, threads=32), (67, 5, 3), "nchw"),
+    "interleaved vector": (
+        Policy("interleaved", threads=32, blocks=6, lanes=2),
+        (7, 24, 7, 7),
+        "nhwc",
+    ),
+    "interleaved ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
+    "interleaved ragged, one short row": (Policy(), (3, 5), "nchw"),
+    "interleaved ragged, planes": (Policy(blocks=4, threads=32), (67, 5, 3), "nchw"),
+    "slabs vector, one block": (Policy(), (5, 16), "nchw"),
+    "slabs vector, teams": (SLABS, (12, 40, 7, 7), "nhwc"),
+    "slabs vector, odd teams": (SLABS, (16, 3, 13, 13), "nhwc"),
+    "slabs vector, teams on planes": (SLABS, (100, 16, 3), "nchw"),
     "interleaved scalar": (Policy(scalar=True, threads=32, lanes=4), (11, 7, 3, 3), "nhwc"),
 }
 
@@ -44,20 +53,47 @@ def case_for(plan, dtype="float32", change=lambda x: x, **options):
 @pytest.mark.parametrize("plan", PLANS)
 def test_training(forced, plan, dtype):
     policy = PLANS[plan][0]
-    if "teams" in plan:  # room for a team or two, so that each takes several channels
-        policy = replace(policy, blocks=4 * np.dtype(dtype).itemsize)
+    if policy is TEAMS:  # room for a team or two, so that each takes several channels
+        policy = replace(policy, blocks={"float32": 16, "float64": 48}.get(dtype, 8))
     runner = forced(policy)
     runner.check(case_for(plan, dtype))
     if isinstance(runner.backend, Simulator):
         first = runner.backend.launches[0].variant
         assert plan.startswith(f"{first.kernel.split('.')[0]} {first.access}")
         if "teams" in plan:
-            assert [launch.grid[0] >= 3 for launch in runner.backend.launches] == [True, True]
+            assert [launch.grid[policy is SLABS] >= 3 for launch in runner.backend.launches] == [
+                True,
+                True,
+            ]
 
 
 @pytest.mark.parametrize("plan", PLANS)
 def test_inference(forced, plan):
     forced(PLANS[plan][0]).check(case_for(plan, training=False))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float16", {"activation": "relu"}),
+        ("float32", {"activation": "mish"}),
+        ("bfloat16", {"activation": "leaky_relu", "residual": True}),
+        ("float32", {"activation": "relu", "residual": True}),
+    ],
+    ids=["relu", "mish", "add leaky", "add relu"],
+)
+def test_fusion(forced, plan, dtype, options, training):
+    forced(PLANS[plan][0]).check(case_for(plan, dtype, training=training, **options))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_mask_from_one_plan_serves_another(forced, dtype):
+    case = Case.around(varied((8, 8, 3, 3), dtype), residual=True, activation="relu")
+    policies = [Policy("on_chip"), Policy("slabs"), Policy("planar", scalar=True)]
+    for forward, backward in zip(policies, policies[1:] + policies[:1], strict=True):
+        forced(forward).check(case, backward=forced(backward).backend)
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -79,7 +115,13 @@ def test_a_constant_channel_gives_exactly_the_bias(forced, plan):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    "plan", ["on_chip ragged, teams", "planar ragged", "interleaved vector, odd"]
+    "plan",
+    [
+        "on_chip ragged, teams",
+        "planar ragged",
+        "interleaved ragged, odd",
+        "slabs vector, odd teams",
+    ],
 )
 def test_a_nan_of_all_ones_stays_in_its_channel(forced, plan, dtype):
     """Such a NaN looks like a mailbox entry that has not been posted."""

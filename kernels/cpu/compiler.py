@@ -15,10 +15,11 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from .. import cache
+from ..activations import IDENTITY
 from ..dtypes import Dtype
 from ..signatures import argument_types
 from ..steps import STEPS
-from ..target import real_constants
+from ..target import Fused, fusion_constants, real_constants
 from ..template import Specializer
 from .primitives import PRIMITIVES
 
@@ -26,12 +27,14 @@ OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contr
 
 
 @remember
-def compiled(kernel: str, dtype: Dtype, step_name: str = "") -> Any:
+def compiled(
+    kernel: str, dtype: Dtype, step_name: str = "", fused: Fused = "plain", kind: int = IDENTITY
+) -> Any:
     """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
     module, function = kernel.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
     step = STEPS.get(step_name)
-    name = "_".join(filter(None, (module, function, step_name, dtype.name)))
+    name = "_".join(filter(None, (module, function, step_name, dtype.name, fused, str(kind))))
 
     def jit(copy: Any, **options: Any) -> Any:
         copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide
@@ -40,7 +43,13 @@ def compiled(kernel: str, dtype: Dtype, step_name: str = "") -> Any:
     def helper(copy: Any) -> Any:
         return jit(copy, forceinline=True, no_cpython_wrapper=True)
 
-    fillings = {**real_constants(dtype.real), **PRIMITIVES, "CODE": dtype.code, "step": step}
+    fillings = real_constants(dtype.real) | fusion_constants(fused) | PRIMITIVES
+    fillings |= {
+        "CODE": dtype.code,
+        "KIND": kind,
+        "BY_COLUMN": module == "interleaved",
+        "step": step,
+    }
     dispatcher = jit(Specializer(fillings, helper).copy(source), nogil=True)
     dispatcher._cache = _DiskCache(name)
     return dispatcher.compile(argument_types(source, step))

@@ -5,6 +5,13 @@ from typing import Any
 from ..template import constant, primitive
 
 CODE = constant("CODE")  # the tensor's Dtype.code
+KIND = constant("KIND")  # of the activation
+BY_COLUMN = constant("BY_COLUMN")  # the kernel is an interleaved one
+
+
+@primitive
+def store_bits(address: int, value: int, which: int) -> None:
+    """Store some bits of a byte, while other threads may store the rest."""
 
 
 @primitive

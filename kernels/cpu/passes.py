@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from ..forms import Layout
-from ..passes import Step
+from ..passes import NO_FUSION, Step, fused_by
 from ..places import Place
-from ..records import Coefficients, Moments, Partials, Sums
+from ..records import Coefficients, Fusion, Moments, Partials, Sums
 from ..steps import kernel_for
 from .compiler import compiled
 from .geometry import Parts
@@ -45,16 +45,18 @@ class CpuPasses:
         self._calls: list[tuple[Any, ...]] = []
 
     def moments(self, x: int) -> Partials:
-        return self._reduce("moments", Moments, x)
+        return self._reduce("moments", Moments, NO_FUSION, x)
 
-    def gradient_sums(self, x: int, dy: int, means: int) -> Partials:
-        return self._reduce("gradient_sums", Sums, x, dy, means)
+    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
+        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
 
-    def normalize(self, x: int, y: int, coefficients: int) -> None:
-        self._sweep("normalize", x, y, coefficients)
+    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
+        self._sweep("normalize", fusion, x, y, coefficients, fusion)
 
-    def input_gradient(self, x: int, dy: int, dx: int, coefficients: int) -> None:
-        self._sweep("input_gradient", x, dy, dx, coefficients)
+    def input_gradient(
+        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
+    ) -> None:
+        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         return self._step(step, partials.channels, (partials,), job)
@@ -66,15 +68,17 @@ class CpuPasses:
         for call in self._calls:
             run_shared(*call)
 
-    def _reduce(self, kernel: str, record: Any, *inputs: int) -> Partials:
+    def _reduce(self, kernel: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
         channels = self._geometry.channels
         address = self._place.scratch(self._parts * channels * len(record._fields) * 8)
         partials = Partials(address, self._parts, channels)
-        self._sweep(kernel, *inputs, partials)
+        self._sweep(kernel, fusion, *inputs, partials)
         return partials
 
-    def _sweep(self, kernel: str, *arguments: Any) -> None:
-        function = compiled(f"{self._family}.{kernel}", self._dtype)
+    def _sweep(self, kernel: str, fusion: Fusion, *arguments: Any) -> None:
+        function = compiled(
+            f"{self._family}.{kernel}", self._dtype, "", fused_by(fusion), fusion.kind
+        )
         self._calls.append((function, self._parts, self._threads, *arguments, self._geometry))
 
     def _step(self, step: Step, count: int, inputs: tuple[Any, ...], job: Any) -> int:

@@ -5,12 +5,22 @@ A run is some neighbouring elements of one plane.
 
 import numpy as np
 
-from ..formulas import input_gradient as gradient_of
-from ..formulas import no_coefficients, normalized
-from ..records import Partials, Sums
+from ..channels import forward_beside, recompute
+from ..formulas import no_coefficients
+from ..records import Fusion, Partials, Sums
 from ..target import load_record, real
 from .geometry import STRIP, Parts
-from .holes import add_in_any_order
+from .holes import add_in_any_order, stack_array
+from .masks import FLAGS
+from .runs import (
+    TABLE,
+    entry,
+    read_flags,
+    set_entry,
+    undo_activation,
+    write_gradients,
+    write_outputs,
+)
 from .sums import (
     NO_MOMENTS,
     NO_SUMS,
@@ -18,11 +28,8 @@ from .sums import (
     add_moments,
     clear_part,
     element,
-    set_element,
     wide_element,
 )
-
-LONGEST_RUN = 4 * STRIP  # bounds the cancellation when a run's first value is an outlier
 
 
 def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
@@ -36,47 +43,64 @@ def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> 
                 deviation = wide_element(x, i) - pivot
                 total = add_in_any_order(total, deviation)
                 squares = add_in_any_order(squares, deviation * deviation)
-            entry = part * parts.channels + channel
-            add_moments(partials, entry, pivot, stop - start, total, squares)
+            index = part * parts.channels + channel
+            add_moments(partials, index, pivot, stop - start, total, squares)
             start = stop
 
 
 def gradient_sums(
-    first: int, last: int, x: int, dy: int, means: int, partials: Partials, parts: Parts
+    first: int,
+    last: int,
+    x: int,
+    dy: int,
+    means: int,
+    fusion: Fusion,
+    partials: Partials,
+    parts: Parts,
 ) -> None:
+    forward, flags = stack_array(TABLE, real(0)), stack_array(FLAGS, np.uint8(0))
     for part in range(first, last):
         clear_part(partials, part, NO_SUMS)
         start, end = bounds(parts, part, part + 1)
         while start < end:
             channel, stop = run_from(parts, start, end)
-            mean, total, weighted = np.float64(load_record(means, channel, real(0))), 0.0, 0.0
-            for i in range(start, stop):
-                gradient = wide_element(dy, i)
-                total = add_in_any_order(total, gradient)
-                weighted = add_in_any_order(weighted, gradient * (wide_element(x, i) - mean))
+            set_entry(forward, 0, recompute(channel, means, fusion))
+            read_flags(flags, start, stop - start, fusion)
+            mean, total, weighted = np.float64(entry(forward, 0).centre), 0.0, 0.0
+            for j in range(stop - start):
+                value, gradient = element(x, start + j), element(dy, start + j)
+                dz = np.float64(
+                    undo_activation(value, gradient, flags, j, forward, real(fusion.slope))
+                )
+                total = add_in_any_order(total, dz)
+                weighted = add_in_any_order(weighted, dz * (value - mean))
             add_gradient_sums(partials, part * parts.channels + channel, Sums(total, weighted))
             start = stop
 
 
-def normalize(first: int, last: int, x: int, y: int, coefficients: int, parts: Parts) -> None:
+def normalize(
+    first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
+) -> None:
+    table = stack_array(TABLE, real(0))
     start, end = bounds(parts, first, last)
     while start < end:
         channel, stop = run_from(parts, start, end)
-        own = load_record(coefficients, channel, no_coefficients())
-        for i in range(start, stop):
-            set_element(y, i, normalized(element(x, i), own))
+        set_entry(table, 0, load_record(coefficients, channel, no_coefficients()))
+        write_outputs(x, y, start, stop - start, table, fusion)
         start = stop
 
 
 def input_gradient(
-    first: int, last: int, x: int, dy: int, dx: int, coefficients: int, parts: Parts
+    first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
 ) -> None:
+    table, forward = stack_array(TABLE, real(0)), stack_array(TABLE, real(0))
     start, end = bounds(parts, first, last)
     while start < end:
         channel, stop = run_from(parts, start, end)
         own = load_record(coefficients, channel, no_coefficients())
-        for i in range(start, stop):
-            set_element(dx, i, gradient_of(element(x, i), element(dy, i), own))
+        set_entry(table, 0, own)
+        set_entry(forward, 0, forward_beside(own, channel, fusion))
+        write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
         start = stop
 
 
@@ -87,4 +111,4 @@ def bounds(parts: Parts, first: int, last: int) -> tuple[int, int]:
 def run_from(parts: Parts, start: int, end: int) -> tuple[int, int]:
     """The channel of element `start`, and where its run stops."""
     plane = start // parts.inner
-    return plane % parts.channels, min((plane + 1) * parts.inner, start + LONGEST_RUN, end)
+    return plane % parts.channels, min((plane + 1) * parts.inner, start + STRIP, end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 Value = Any  # an llvmlite value
 Builder = Any
 
-I16, I32, F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 COMPUTED_AS = {
     FLOAT16.code: types.float32,
     BFLOAT16.code: types.float32,
@@ -147,12 +148,49 @@ def quotient(_: Any, a: Any, b: Any) -> Any:
 
 def inverse_root(_: Any, a: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        kind = values[0].type
-        name = f"llvm.sqrt.{kind.intrinsic_name}"
-        root = cgutils.get_or_insert_function(b.module, ir.FunctionType(kind, [kind]), name)
-        return b.fdiv(kind(1), b.call(root, values))
+        return b.fdiv(values[0].type(1), _call(b, "sqrt", values[0]))
 
     return a(a), lower
+
+
+def store_bits(_: Any, address: Any, value: Any, which: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        byte, ones, chosen = b.inttoptr(values[0], I8.as_pointer()), values[1], values[2]
+        b.atomic_rmw("and", byte, b.not_(chosen), "monotonic")
+        b.atomic_rmw("or", byte, ones, "monotonic")
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.uint8, types.uint8), lower
+
+
+def exponential(_: Any, a: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        return _exp_float32(b, values[0]) if a is types.float32 else _call(b, "exp", values[0])
+
+    return a(a), lower
+
+
+def _exp_float32(b: Builder, a: Value) -> Value:
+    """2**n times a series in what is left. Unlike the C library's, it vectorises."""
+    tiny = b.fcmp_ordered("<", a, F32(-87))
+    power = b.fmul(b.select(tiny, F32(0), a), F32(math.log2(math.e)))
+    # Beside 1.5 * 2**23, float32 has room for integers only, and keeps n in its last bits.
+    shifted = b.fadd(power, F32(1.5 * 2**23))
+    rest = b.fsub(power, b.fsub(shifted, F32(1.5 * 2**23)))
+    series = F32(0)
+    for order in range(6, -1, -1):
+        term = F32(math.log(2) ** order / math.factorial(order))
+        series = b.fadd(b.fmul(series, rest, flags=["contract"]), term, flags=["contract"])
+    two_to_the_n = b.bitcast(b.shl(b.add(b.bitcast(shifted, I32), I32(127)), I32(23)), F32)
+    return b.select(tiny, F32(0), b.fmul(series, two_to_the_n))
+
+
+def _call(b: Builder, operation: str, value: Value) -> Value:
+    kind, name = (
+        ir.FunctionType(value.type, [value.type]),
+        f"llvm.{operation}.{value.type.intrinsic_name}",
+    )
+    return b.call(cgutils.get_or_insert_function(b.module, kind, name), [value])
 
 
 PRIMITIVES = {
@@ -166,5 +204,7 @@ PRIMITIVES = {
         add_in_any_order,
         quotient,
         inverse_root,
+        exponential,
+        store_bits,
     )
 }

@@ -1,9 +1,11 @@
-"""How the two families of kernels see a tensor: the arguments that they index it with."""
+"""How the kernels see a tensor: the arguments that they index it with."""
 
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
 COLUMN_THREADS = 256  # the most threads in a block that reduces columns through shared memory
+SLAB_THREADS = 2 * COLUMN_THREADS
+SLAB_CHANNELS = 256  # the most channels in a slab
 
 
 class Planes(NamedTuple):
@@ -26,13 +28,23 @@ class Planes(NamedTuple):
 class Rows(NamedTuple):
     """The tensor as a matrix, each of whose columns belongs to one channel.
 
-    A row is one sample, or as many as make it a whole number of vectors. Then the samples left
-    over form a short last row of `tail` elements.
+    A row is one sample, or as many as make it a whole number of vectors; the last may be short.
     """
 
     channels: int
     inner: int
-    width: int
-    rows: int  # not counting the short one
-    tail: int
-    bands: int  # a band is DEPTH rows for each thread of a block
+    vectors: int  # in a row
+    whole_vectors: int  # in the tensor
+    last_lanes: int  # the elements after those
+    steps: int  # the most rows that a thread has
+    bands: int
+
+
+class Slabs(NamedTuple):
+    """`Rows`, cut into slabs of whole channels."""
+
+    rows: Rows
+    total: int
+    channels: int  # in a slab
+    repeats: int  # columns for each channel
+    held: int  # how many of a thread's steps, the last, shared memory has room for

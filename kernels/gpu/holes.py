@@ -23,12 +23,12 @@ WIDTH = constant("WIDTH")  # lanes in a vector
 VECTOR_SIZE = constant("VECTOR_SIZE")  # WIDTH * ITEMSIZE
 BLOCK_LANES = constant("BLOCK_LANES")  # COLUMN_THREADS * WIDTH
 DEPTH = constant("DEPTH")  # vectors that a thread loads from a tensor before it uses the first
-RAGGED = constant("RAGGED")  # planes start and end inside vectors
+RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 
 
 @primitive
 def registers(length: int, value: Any) -> Registers:
-    """A thread's own array, filled with `value`. Index it only from loops of constant length."""
+    """A thread's own array, filled with `value`. Index it only in `unrolled` loops."""
 
 
 @primitive
@@ -54,6 +54,11 @@ def vector_index(index: int) -> int:
 @primitive
 def strided(start: int, stop: int, step: int) -> Iterator[int]:
     """`range` for 32-bit values and a step above 0. Numba's own opens with a 64-bit division."""
+
+
+@primitive
+def unrolled(count: int) -> Iterator[int]:
+    """`range` of a constant, for a loop that is unrolled however long its body is."""
 
 
 @primitive
@@ -112,6 +117,31 @@ def store_lanes(address: int, vector: Vector, live: int) -> None:
 
 
 @primitive
+def load_byte(address: int) -> int:
+    """Unsigned."""
+
+
+@primitive
+def store_byte(address: int, value: int) -> None:
+    """The low eight bits of `value`."""
+
+
+@primitive
+def store_bits(address: int, value: int, which: int) -> None:
+    """Store some bits of a byte, while other threads may store the rest of its 32-bit word."""
+
+
+@primitive
+def stash(place: int, vector: Vector) -> None:
+    """Keep a vector in the launch's dynamic shared memory, which is an array of them."""
+
+
+@primitive
+def unstash(place: int) -> Vector:
+    """The vector that this thread kept there."""
+
+
+@primitive
 def prefetch(address: int) -> None:
     """Start bringing `address` into the L2 cache, and do not wait."""
 
@@ -126,5 +156,5 @@ def post(mailbox: int, index: int, record: Any) -> None:
 
 
 @primitive
-def peek(mailbox: int, index: int, like: Any) -> tuple[Any, bool]:
-    """The record at `index`, and whether all of it has arrived."""
+def peek(mailbox: int, index: int, like: Any) -> tuple[Any, int]:
+    """The record at `index`, and 1 if all of it has arrived, else 0."""

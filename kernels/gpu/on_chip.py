@@ -8,7 +8,7 @@ so each first asks the L2 cache for its piece of the team's next channel.
 from ..channels import (
     affine_parameters,
     backward_coefficients,
-    batch_invstd,
+    batch_statistics,
     forward_coefficients,
     save_batch,
     saved_moments,
@@ -17,69 +17,66 @@ from ..channels import (
     write_parameter_gradients,
 )
 from ..formulas import add_sums, merge_moments, no_moments, no_sums
-from ..records import Gradients, Training
+from ..records import Fusion, Gradients, Training
+from ..target import RESIDUAL
 from .geometry import Planes
 from .holes import (
     DEPTH,
     ITEMSIZE,
+    WIDTH,
     Registers,
     cuda,
     load_vector_once,
     no_vector,
-    prefetch,
     registers,
     strided,
 )
+from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import team_reduce
-from .tiles import (
-    address_of,
-    first_value,
-    load_tile,
-    locate_tile,
-    nowhere,
-    store_gradient,
-    store_normalized,
-    tile_moments,
-    tile_sums,
-)
+from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
 
 
-def forward(x: int, y: int, mailbox: int, job: Training, planes: Planes) -> None:
+def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
-        load_tile(xs, x, planes, spots, load_vector_once)
+        load_tile(xs, x, spots, load_vector_once)
         anchor = first_value(x, planes, channel)
         weight, bias = affine_parameters(channel, job)
         own = tile_moments(xs, spots, anchor)
+        if RESIDUAL:
+            prefetch_tile(fusion.residual, spots)
         prefetch_next(x, planes, spots, channel)
 
         total = team_reduce(own, merge_moments, no_moments(), mailbox, channel)
-        invstd = batch_invstd(total, job)
-        coefficients = forward_coefficients(total.mean, total.mean_low, invstd, weight, bias)
-        store_normalized(y, xs, spots, coefficients)
+        statistics = batch_statistics(total, weight, bias, job)
         if leads_team():
-            save_batch(channel, job.saved, total, invstd, weight)
+            save_batch(channel, job.saved, statistics, total)
+        store_outputs(y, xs, spots, registers(WIDTH, forward_coefficients(statistics)), fusion)
     if cuda.blockIdx.x == 0:
         track_team(planes, job)
 
 
-def backward(x: int, dy: int, dx: int, mailbox: int, job: Gradients, planes: Planes) -> None:
+def backward(
+    x: int, dy: int, dx: int, fusion: Fusion, job: Gradients, mailbox: int, planes: Planes
+) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
-        load_tile(xs, x, planes, spots, load_vector_once)
-        load_tile(dys, dy, planes, spots, load_vector_once)
+        load_tile(xs, x, spots, load_vector_once)
+        load_tile(dys, dy, spots, load_vector_once)
         statistics = saved_statistics(channel, job.saved)
-        own = tile_sums(xs, dys, spots, statistics[0])
+        forward = registers(WIDTH, forward_coefficients(statistics))
+        own = tile_sums(xs, dys, spots, forward[0], fusion)
         prefetch_next(x, planes, spots, channel)
         prefetch_next(dy, planes, spots, channel)
 
         total = team_reduce(own, add_sums, no_sums(), mailbox, channel)
-        store_gradient(dx, xs, dys, spots, backward_coefficients(total, statistics, job))
         if leads_team():
             write_parameter_gradients(channel, total, statistics, job)
+        coefficients = registers(WIDTH, backward_coefficients(total, statistics, job))
+        store_gradients(dx, xs, dys, spots, coefficients, forward, fusion)
 
 
 def leads_team() -> bool:
@@ -88,10 +85,7 @@ def leads_team() -> bool:
 
 def prefetch_next(tensor: int, planes: Planes, spots: Registers, channel: int) -> None:
     if channel + cuda.gridDim.y < planes.channels:
-        moved = tensor + cuda.gridDim.y * planes.inner * ITEMSIZE
-        for k in range(DEPTH):
-            if spots[k].live:
-                prefetch(address_of(moved, spots[k]))
+        prefetch_tile(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, spots)
 
 
 def track_team(planes: Planes, job: Training) -> None:

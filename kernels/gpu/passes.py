@@ -6,30 +6,47 @@ from typing import Any
 
 from ..arrays import Array
 from ..forms import Layout
-from ..passes import Step, gradients_of, queue_backward, queue_count, queue_forward, training_of
+from ..passes import (
+    NO_FUSION,
+    Step,
+    backward_fusion,
+    forward_fusion,
+    fused_by,
+    gradients_of,
+    queue_backward,
+    queue_count,
+    queue_forward,
+    training_of,
+)
 from ..places import Place
 from ..problem import Backward, Forward
-from ..records import Coefficients, Moments, Partials, Sums
+from ..records import Coefficients, Fusion, Moments, Partials, Sums
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
 from .launch import Launch, Launcher
-from .plan import Policy, Shape, plan_finish, plan_on_chip, plan_pass
+from .plan import Policy, Shape, plan_finish, plan_one_launch, plan_pass
 from .variants import step_variant
 
 
 def forward(job: Forward, launcher: Launcher, policy: Policy) -> None:
-    passes = GpuPasses(job.place, job.layout, (job.x, job.y), launcher, policy)
-    tensors = job.x.address, job.y.address
-    if not (job.training and passes.on_chip("forward", Moments, tensors, training_of(job))):
-        queue_forward(passes, job)
+    passes = GpuPasses(job.place, job.layout, (job.x, job.y, job.residual), launcher, policy)
+    tensors, fusion = (job.x.address, job.y.address), forward_fusion(job)
+    if not (
+        job.training and passes.one_launch("forward", Moments, tensors, fusion, training_of(job))
+    ):
+        queue_forward(passes, job, fusion)
     queue_count(passes, job)
     passes.run()
 
 
 def backward(job: Backward, launcher: Launcher, policy: Policy) -> None:
-    passes = GpuPasses(job.place, job.layout, (job.x, job.dy, job.dx), launcher, policy)
-    tensors = job.x.address, job.dy.address, job.dx.address
-    if not (job.training and passes.on_chip("backward", Sums, tensors, gradients_of(job))):
-        queue_backward(passes, job)
+    passes = GpuPasses(
+        job.place, job.layout, (job.x, job.dy, job.dx, job.dresidual), launcher, policy
+    )
+    tensors, fusion = (job.x.address, job.dy.address, job.dx.address), backward_fusion(job)
+    if not (
+        job.training and passes.one_launch("backward", Sums, tensors, fusion, gradients_of(job))
+    ):
+        queue_backward(passes, job, fusion)
     passes.run()
 
 
@@ -40,47 +57,48 @@ class GpuPasses:
         self,
         place: Place,
         layout: Layout,
-        tensors: tuple[Array, ...],
+        tensors: tuple[Array | None, ...],
         launcher: Launcher,
         policy: Policy,
     ) -> None:
-        aligned = not any(tensor.address % VECTOR_BYTES for tensor in tensors)
-        self._shape = Shape(
-            layout.outer, layout.channels, layout.inner, layout.working.dtype, aligned
-        )
-        self._place, self._launcher, self._card, self._policy = (
-            place,
-            launcher,
-            launcher.card,
-            policy,
-        )
+        self._aligned = True
+        for tensor in tensors:
+            if tensor is not None and tensor.address % VECTOR_BYTES:
+                self._aligned = False
+        self._place, self._layout, self._dtype = place, layout, layout.working.dtype
+        self._launcher, self._card, self._policy = launcher, launcher.card, policy
         self._launches: list[Launch] = []
 
-    def on_chip(self, kernel: str, record: Any, tensors: tuple[int, ...], job: Any) -> bool:
-        """Queue the one-launch kernel, if the shape has one."""
-        sweep = plan_on_chip(kernel, self._shape, self._card, self._policy)
+    def one_launch(
+        self, kernel: str, record: Any, tensors: tuple[int, ...], fusion: Fusion, job: Any
+    ) -> bool:
+        """Queue the kernel that does the whole job, if the shape has one."""
+        sweep = plan_one_launch(kernel, self._shape(fusion), self._card, self._policy)
         if sweep is None:
             return False
+        variant, grid, block, geometry, records, shared_bytes = sweep
         address, mailbox = 0, None
-        if sweep.parts > 1:
-            nbytes = self._bytes(record, sweep.parts * self._shape.channels)
+        if records:
+            nbytes = self._bytes(record, records)
             address = self._place.scratch(nbytes)
             mailbox = address, nbytes
-        arguments = (*tensors, address, job, sweep.geometry)
-        self._launches.append(Launch(sweep.variant, sweep.grid, sweep.block, arguments, mailbox))
+        arguments = (*tensors, fusion, job, address, geometry)
+        self._launches.append(Launch(variant, grid, block, arguments, shared_bytes, mailbox))
         return True
 
     def moments(self, x: int) -> Partials:
-        return self._reduce("moments", Moments, x)
+        return self._reduce("moments", Moments, NO_FUSION, x)
 
-    def gradient_sums(self, x: int, dy: int, means: int) -> Partials:
-        return self._reduce("gradient_sums", Sums, x, dy, means)
+    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
+        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
 
-    def normalize(self, x: int, y: int, coefficients: int) -> None:
-        self._sweep("normalize", x, y, coefficients)
+    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
+        self._sweep("normalize", fusion, x, y, coefficients, fusion)
 
-    def input_gradient(self, x: int, dy: int, dx: int, coefficients: int) -> None:
-        self._sweep("input_gradient", x, dy, dx, coefficients)
+    def input_gradient(
+        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
+    ) -> None:
+        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         grid, block = plan_finish(partials.parts, partials.channels)
@@ -93,17 +111,22 @@ class GpuPasses:
     def run(self) -> None:
         self._launcher.run(self._launches, self._place)
 
-    def _reduce(self, kernel: str, record: Any, *inputs: int) -> Partials:
-        parts = plan_pass(kernel, self._shape, self._card, self._policy).parts
-        channels = self._shape.channels
-        address = self._place.scratch(self._bytes(record, parts * channels))
-        partials = Partials(address, parts, channels)
-        self._sweep(kernel, *inputs, partials)
+    def _shape(self, fusion: Fusion) -> Shape:
+        layout = self._layout
+        sizes = layout.outer, layout.channels, layout.inner
+        return Shape(*sizes, self._dtype, self._aligned, fused_by(fusion))
+
+    def _reduce(self, kernel: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+        records = plan_pass(kernel, self._shape(fusion), self._card, self._policy).records
+        address, channels = self._place.scratch(self._bytes(record, records)), self._layout.channels
+        partials = Partials(address, records // channels, channels)
+        self._sweep(kernel, fusion, *inputs, partials)
         return partials
 
-    def _sweep(self, kernel: str, *arguments: Any) -> None:
-        variant, grid, block, geometry, _ = plan_pass(kernel, self._shape, self._card, self._policy)
-        self._launches.append(Launch(variant, grid, block, (*arguments, geometry)))
+    def _sweep(self, kernel: str, fusion: Fusion, *arguments: Any) -> None:
+        sweep = plan_pass(kernel, self._shape(fusion), self._card, self._policy)
+        launch = Launch(sweep.variant, sweep.grid, sweep.block, (*arguments, sweep.geometry))
+        self._launches.append(launch)
 
     def _step(
         self,
@@ -115,9 +138,9 @@ class GpuPasses:
         job: Any,
     ) -> int:
         coefficients = self._place.scratch(self._bytes(Coefficients, count))
-        variant = step_variant(step, self._shape.dtype)
+        variant = step_variant(step, self._dtype)
         self._launches.append(Launch(variant, grid, block, (over, coefficients, job)))
         return coefficients
 
     def _bytes(self, record: Any, count: int) -> int:
-        return count * len(record._fields) * self._shape.dtype.real.itemsize
+        return count * len(record._fields) * self._dtype.real.itemsize

@@ -6,8 +6,8 @@ from ..formulas import add_sums, merge_moments, no_moments, no_sums
 from ..records import Partials
 from ..target import load_record, step, store_record
 from .geometry import COLUMN_THREADS
-from .holes import DEPTH, cuda, registers, shared, strided
-from .reductions import Combine, reduce_columns, thread_in_block
+from .holes import DEPTH, cuda, registers, shared, strided, unrolled
+from .reductions import Combine, reduce_columns, spread, thread_in_block
 
 
 def after_moments(partials: Partials, coefficients: int, job: Any) -> None:
@@ -29,20 +29,21 @@ def finish(partials: Partials, combine: Combine, empty: Any, coefficients: int, 
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     inside = channel < partials.channels
     board = shared(COLUMN_THREADS, empty)
-    board[thread_in_block()] = own_parts(partials, channel, combine, empty) if inside else empty
-    reduce_columns(board, cuda.blockDim.x, combine)
+    own = own_parts(partials, channel, combine, empty) if inside else empty
+    board[spread(thread_in_block())] = own
+    reduce_columns(board, cuda.blockDim.y, cuda.blockDim.x, combine)
     if inside and cuda.threadIdx.y == 0:
-        store_record(coefficients, channel, step(channel, board[cuda.threadIdx.x], job))
+        store_record(coefficients, channel, step(channel, board[spread(cuda.threadIdx.x)], job))
 
 
 def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) -> Any:
     total, batch = empty, registers(DEPTH, empty)
     for first in strided(cuda.threadIdx.y * DEPTH, partials.parts, cuda.blockDim.y * DEPTH):
-        for k in range(DEPTH):  # all the loads first, so that they are in flight together
+        for k in unrolled(DEPTH):  # all the loads first, so that they are in flight together
             batch[k] = empty
             if first + k < partials.parts:
                 index = (first + k) * partials.channels + channel
                 batch[k] = load_record(partials.address, index, empty)
-        for k in range(DEPTH):
+        for k in unrolled(DEPTH):
             total = combine(total, batch[k])
     return total

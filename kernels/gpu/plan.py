@@ -9,17 +9,27 @@ from typing import Literal, NamedTuple
 
 from ..dtypes import Dtype
 from ..errors import BackendError
-from .geometry import COLUMN_THREADS, VECTOR_BYTES, Planes, Rows
+from ..target import Fused
+from .geometry import (
+    COLUMN_THREADS,
+    SLAB_CHANNELS,
+    SLAB_THREADS,
+    VECTOR_BYTES,
+    Planes,
+    Rows,
+    Slabs,
+)
 from .holes import WARP
-from .variants import PER_CHANNEL_BUDGET, Access, Budget, Variant, budget_of, vector_width
+from .variants import PER_CHANNEL_BUDGET, Access, Budget, Variant, sweep_variant
 
-Family = Literal["on_chip", "planar", "interleaved"]
+Family = Literal["on_chip", "slabs", "planar", "interleaved"]
 
 GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
 LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
+LINE = 8  # vectors in a 128-byte cache line
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
-SMALL_RAGGED_PLANE = 128  # bytes: the narrow stores at the ends of planes would set the pace
+SMALL_RAGGED_PLANE = 512  # bytes: the narrow stores at the ends of planes would set the pace
 PLANAR_THREADS = 256
 
 
@@ -29,6 +39,8 @@ class Card(NamedTuple):
     threads_per_sm: int
     blocks_per_sm: int
     registers_per_sm: int
+    shared_per_block: int
+    l2_bytes: int
     cooperative: bool  # blocks may wait for one another
 
 
@@ -38,21 +50,32 @@ class Shape(NamedTuple):
     inner: int
     dtype: Dtype
     aligned: bool  # every tensor starts on a 16-byte boundary
+    fused: Fused = "plain"
 
     @property
     def size(self) -> int:
         return self.outer * self.channels * self.inner
 
+    @property
+    def width(self) -> int:
+        """Elements in a 16-byte vector."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """Overrides, with which tests and tuning reach any path with any input. None leaves it open."""
+    """Overrides, with which tests and tuning reach any path with any input. None leaves it open.
+
+    What a one-launch family cannot take goes to the passes that see the tensor as it does.
+    """
 
     family: Family | None = None
     scalar: bool = False  # as if the tensors were unaligned
     threads: int | None = None  # in a block
     blocks: int | None = None  # that the card holds at once
-    lanes: int | None = None  # threads side by side in an interleaved block
+    lanes: int | None = None  # vectors across a slab
+    teams: int | None = None  # slabs in progress at once
+    held: int | None = None  # the most steps of a slab that wait in shared memory
     budget: Budget | None = None
 
 
@@ -65,30 +88,24 @@ class Sweep(NamedTuple):
     variant: Variant
     grid: tuple[int, int]
     block: tuple[int, int]
-    geometry: Planes | Rows
-    parts: int  # records that it leaves for each channel, if it reduces
+    geometry: Planes | Rows | Slabs
+    records: int  # that a reducing pass leaves, or that the mailbox of a one-launch kernel holds
+    shared_bytes: int = 0
 
 
 @lru_cache(maxsize=4096)
-def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
-    """The one launch that is all of "forward" or "backward", if a channel fits on the chip."""
-    access = _planar_access(shape, policy)
-    if _family(shape, policy) != "on_chip" or access == "scalar":
-        return None
-    variant = _variant(f"on_chip.{kernel}", shape, access, policy)
-    threads, planes = _cut_planes(shape, variant, policy)
-    resident = _resident_blocks(variant, threads, card, policy)
-    if planes.pieces > resident or (planes.pieces > 1 and not card.cooperative):
-        return None
-    teams = _even_share(shape.channels, min(resident // planes.pieces, GRID_Y_LIMIT))
-    return Sweep(variant, (planes.pieces, teams), (threads, 1), planes, planes.pieces)
+def plan_one_launch(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+    """The launch that is all of "forward" or "backward" in training, if there is one."""
+    planner = {"on_chip": _plan_on_chip, "slabs": _plan_slabs}.get(_family(shape, policy))
+    sweep = planner(kernel, shape, card, policy) if planner else None
+    return sweep if sweep and (card.cooperative or not sweep.records) else None
 
 
 @lru_cache(maxsize=4096)
 def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
     """One of the four passes, which take every shape."""
     reduces = kernel in ("moments", "gradient_sums")
-    if _family(shape, policy) == "interleaved":
+    if _family(shape, policy) in ("slabs", "interleaved"):
         return _plan_interleaved(kernel, reduces, shape, card, policy)
     return _plan_planar(kernel, reduces, shape, card, policy)
 
@@ -104,18 +121,38 @@ def _family(shape: Shape, policy: Policy) -> Family:
     if policy.family is not None:
         return policy.family
     plane = shape.inner * shape.dtype.itemsize
-    small = plane <= (SMALL_RAGGED_PLANE if plane % 8 else SMALL_PLANE) and shape.outer >= 64
-    return "interleaved" if shape.inner == 1 or small else "on_chip"
+    small = plane <= (SMALL_RAGGED_PLANE if plane % VECTOR_BYTES else SMALL_PLANE)
+    return "slabs" if shape.inner == 1 or (small and shape.outer >= 16) else "on_chip"
+
+
+def _takes_vectors(shape: Shape, policy: Policy) -> bool:
+    # Vector kernels index with 32 bits, and scalar ones with 64.
+    return shape.aligned and not policy.scalar and shape.size // shape.width < 2 * INDEX_LIMIT
+
+
+# Channels-first
 
 
 def _planar_access(shape: Shape, policy: Policy) -> Access:
-    width = VECTOR_BYTES // shape.dtype.itemsize
-    # Vector kernels index with 32 bits, and scalar ones with 64.
-    if policy.scalar or not shape.aligned or shape.size // width >= 2 * INDEX_LIMIT:
+    if not _takes_vectors(shape, policy):
         return "scalar"
-    if shape.inner % width == 0:
+    if shape.inner % shape.width == 0:
         return "vector"
     return "ragged" if max(shape.inner, shape.outer * shape.channels) < INDEX_LIMIT else "scalar"
+
+
+def _plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+    access = _planar_access(shape, policy)
+    if access == "scalar":
+        return None
+    variant = _variant(f"on_chip.{kernel}", shape, access, policy)
+    threads, planes = _cut_planes(shape, variant, policy)
+    resident, members = _resident_blocks(variant, threads, card, policy), planes.pieces
+    if members > resident:
+        return None
+    teams = _even_share(shape.channels, min(resident // members, GRID_Y_LIMIT))
+    records = members * shape.channels if members > 1 else 0
+    return Sweep(variant, (members, teams), (threads, 1), planes, records)
 
 
 def _plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
@@ -127,7 +164,7 @@ def _plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: P
         # Several waves of blocks, so that a last wave that is half empty costs little.
         wanted = _ceil(blocks if policy.blocks else 4 * blocks, shape.channels)
         parts = _even_share(planes.pieces, max(wanted, _ceil(planes.pieces, LONGEST_RUN)))
-    return Sweep(variant, (parts, rows), (threads, 1), planes, parts)
+    return Sweep(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
 
 
 def _cut_planes(shape: Shape, variant: Variant, policy: Policy) -> tuple[int, Planes]:
@@ -153,46 +190,97 @@ def _cut_planes(shape: Shape, variant: Variant, policy: Policy) -> tuple[int, Pl
     )
 
 
+# Channels-last, and small planes
+
+
+def _matrix(shape: Shape, width: int) -> tuple[int, int]:
+    """The rows, and the vectors of `width` lanes in each."""
+    sample = shape.channels * shape.inner
+    vectors = sample // gcd(sample, width)
+    _within_limit(vectors * width, "elements in a row")
+    return _ceil(shape.size, vectors * width), vectors
+
+
+def _rows(shape: Shape, variant: Variant, steps: int) -> Rows:
+    bands = _ceil(steps, variant.budget.depth)
+    _within_limit(bands, "bands of rows")
+    _, vectors = _matrix(shape, variant.width)
+    return Rows(
+        shape.channels, shape.inner, vectors, *divmod(shape.size, variant.width), steps, bands
+    )
+
+
 def _plan_interleaved(
     kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy
 ) -> Sweep:
-    access: Access = "vector" if shape.aligned and not policy.scalar else "scalar"
+    access: Access = "ragged" if shape.size % shape.width else "vector"
+    access = access if _takes_vectors(shape, policy) else "scalar"
     variant = _variant(f"interleaved.{kernel}", shape, access, policy)
-    lanes_in_vector, depth = vector_width(shape.dtype, access), variant.budget.depth
-    sample = shape.channels * shape.inner
-    width = sample * lanes_in_vector // gcd(sample, lanes_in_vector)
-    _within_limit(width, "elements in a row")
-    rows, tail = divmod(shape.size, width)
-    vectors = width // lanes_in_vector
+    (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
 
+    # A narrow block leaves few partials, but it should read whole cache lines.
+    narrow = reduces and access != "scalar" and vectors % LINE == 0
+    lanes = policy.lanes or (
+        LINE if narrow else _even_share(vectors, WARP) if vectors < 4 * WARP else WARP
+    )
     threads = policy.threads or COLUMN_THREADS
-    lanes = policy.lanes or _lanes(vectors, variant, reduces)
     stack = max(min(threads // lanes, _ceil(rows, depth)), 1)
     lanes = min(max(lanes, threads // stack // lanes * lanes), vectors)
-    tiles, bands = _ceil(vectors, lanes), _ceil(rows, stack * depth)
-    _within_limit(bands, "bands of rows")
+    slabs, bands = _ceil(vectors, lanes), _ceil(rows, stack * depth)
 
-    splits = max(_resident_blocks(variant, lanes * stack, card, policy) // tiles, 1)
+    splits = max(_resident_blocks(variant, lanes * stack, card, policy) // slabs, 1)
     if reduces:
         splits = max(splits, _ceil(bands, LONGEST_RUN))
-    splits = _even_share(max(bands, 1), min(splits, GRID_Y_LIMIT))
-    geometry = Rows(shape.channels, shape.inner, width, rows, tail, bands)
+    splits = min(splits, bands, GRID_Y_LIMIT)
+    geometry = _rows(shape, variant, _ceil(rows, stack * splits))
     return Sweep(
-        variant, (tiles, splits), (lanes, stack), geometry, splits * width // shape.channels
+        variant, (slabs, splits), (lanes, stack), geometry, splits * vectors * variant.width
     )
 
 
-def _lanes(vectors: int, variant: Variant, reduces: bool) -> int:
-    """A narrow block leaves few partials, but it should read whole 128-byte lines."""
-    if reduces and variant.access == "vector" and vectors % 8 == 0:
-        return 8
-    return _even_share(vectors, WARP) if vectors < 4 * WARP else WARP
+def _plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+    if not _takes_vectors(shape, policy) or shape.size % shape.width:
+        return None
+    variant = _variant(f"slabs.{kernel}", shape, "vector", policy)
+    rows, vectors = _matrix(shape, shape.width)
+    repeats = vectors * shape.width // shape.channels
+    # The narrowest slab of whole channels: all of a row, if that is several samples.
+    least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
+    widest = min(COLUMN_THREADS, SLAB_CHANNELS * repeats // shape.width, vectors) // least * least
+    if not widest:
+        return None
+    blocks = min(card.multiprocessors, policy.blocks or card.multiprocessors)
+    lanes = policy.lanes or (
+        vectors if vectors % LINE and vectors <= 4 * LINE else max(LINE, _ceil(vectors, blocks))
+    )
+    lanes = min(_ceil(lanes, least) * least, widest)
+    slabs, channels = _ceil(vectors, lanes), lanes * shape.width // repeats
+
+    tensors, depth = (1 if kernel == "forward" else 2), variant.budget.depth
+    record = (4 if kernel == "forward" else 2) * shape.dtype.real.itemsize
+    table = SLAB_CHANNELS * 4 * shape.dtype.real.itemsize
+    room = card.shared_per_block - COLUMN_THREADS * shape.width * record - table
+    on_chip = blocks * (room + depth * tensors * SLAB_THREADS * VECTOR_BYTES)
+    fitting = (on_chip + card.l2_bytes * 2 // 5) // (rows * lanes * VECTOR_BYTES * tensors)
+    teams = _even_share(slabs, min(max(policy.teams or fitting, 1), blocks))
+
+    tallest = 2 * max((policy.threads or SLAB_THREADS) // 2 // lanes, 1)
+    members = min(blocks // teams, _ceil(rows, tallest * 2))
+    stack = max(min(tallest, _ceil(rows, members)), _ceil(channels, lanes))
+    steps, step_bytes = _ceil(rows, members * stack), lanes * stack * VECTOR_BYTES * tensors
+    if steps > LONGEST_RUN * depth:
+        return None
+    held = max(
+        min(steps - depth, room // step_bytes, steps if policy.held is None else policy.held), 0
+    )
+    geometry = Slabs(_rows(shape, variant, steps), slabs, channels, repeats, held)
+    records = slabs * members * channels if members > 1 else 0
+    return Sweep(variant, (teams, members), (lanes, stack), geometry, records, held * step_bytes)
 
 
 def _variant(kernel: str, shape: Shape, access: Access, policy: Policy) -> Variant:
-    return Variant(
-        kernel, shape.dtype.name, access, policy.budget or budget_of(kernel, shape.dtype)
-    )
+    variant = sweep_variant(kernel, shape.dtype, access, shape.fused)
+    return variant._replace(budget=policy.budget or variant.budget)
 
 
 def _resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:

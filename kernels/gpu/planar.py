@@ -4,22 +4,15 @@ Blocks along x of the grid share a channel's pieces, and those along y share the
 elementwise passes go through the tensor backwards: its end is what the L2 cache still holds.
 """
 
+from ..channels import forward_beside, recompute
 from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ..records import Partials
-from ..target import load_record, real, store_record
+from ..records import Fusion, Partials
+from ..target import load_record, store_record
 from .geometry import Planes
-from .holes import DEPTH, cuda, load_vector, load_vector_once, no_vector, registers, strided
+from .holes import DEPTH, WIDTH, cuda, load_vector, load_vector_once, no_vector, registers, strided
+from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import block_reduce
-from .tiles import (
-    first_value,
-    load_tile,
-    locate_tile,
-    nowhere,
-    store_gradient,
-    store_normalized,
-    tile_moments,
-    tile_sums,
-)
+from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
 
 def moments(x: int, partials: Partials, planes: Planes) -> None:
@@ -28,49 +21,52 @@ def moments(x: int, partials: Partials, planes: Planes) -> None:
         anchor, total = first_value(x, planes, channel), no_moments()
         for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(spots, planes, channel, piece)
-            load_tile(xs, x, planes, spots, load_vector)
+            load_tile(xs, x, spots, load_vector)
             total = merge_moments(total, tile_moments(xs, spots, anchor))
         total = block_reduce(total, merge_moments, no_moments(), cuda.blockDim.x)
         if cuda.threadIdx.x == 0:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 
 
-def gradient_sums(x: int, dy: int, means: int, partials: Partials, planes: Planes) -> None:
+def gradient_sums(
+    x: int, dy: int, means: int, fusion: Fusion, partials: Partials, planes: Planes
+) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        mean, total = load_record(means, channel, real(0)), no_sums()
+        forward, total = recompute(channel, means, fusion), no_sums()
         for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(spots, planes, channel, piece)
-            load_tile(xs, x, planes, spots, load_vector)
-            load_tile(dys, dy, planes, spots, load_vector)
-            total = add_sums(total, tile_sums(xs, dys, spots, mean))
+            load_tile(xs, x, spots, load_vector)
+            load_tile(dys, dy, spots, load_vector)
+            total = add_sums(total, tile_sums(xs, dys, spots, forward, fusion))
         total = block_reduce(total, add_sums, no_sums(), cuda.blockDim.x)
         if cuda.threadIdx.x == 0:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 
 
-def normalize(x: int, y: int, coefficients: int, planes: Planes) -> None:
+def normalize(x: int, y: int, coefficients: int, fusion: Fusion, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         channel = planes.channels - 1 - channels_after
-        own = load_record(coefficients, channel, no_coefficients())
+        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
         for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
-            piece = planes.pieces - 1 - pieces_after
-            locate_tile(spots, planes, channel, piece)
-            load_tile(xs, x, planes, spots, load_vector_once)
-            store_normalized(y, xs, spots, own)
+            locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
+            load_tile(xs, x, spots, load_vector_once)
+            store_outputs(y, xs, spots, own, fusion)
 
 
-def input_gradient(x: int, dy: int, dx: int, coefficients: int, planes: Planes) -> None:
+def input_gradient(
+    x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, planes: Planes
+) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         channel = planes.channels - 1 - channels_after
-        own = load_record(coefficients, channel, no_coefficients())
+        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
+        forward = registers(WIDTH, forward_beside(own[0], channel, fusion))
         for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
-            piece = planes.pieces - 1 - pieces_after
-            locate_tile(spots, planes, channel, piece)
-            load_tile(xs, x, planes, spots, load_vector_once)
-            load_tile(dys, dy, planes, spots, load_vector_once)
-            store_gradient(dx, xs, dys, spots, own)
+            locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
+            load_tile(xs, x, spots, load_vector_once)
+            load_tile(dys, dy, spots, load_vector_once)
+            store_gradients(dx, xs, dys, spots, own, forward, fusion)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from numba.cuda import cgutils
 from numba.cuda.extending import intrinsic
 
 from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, KNOWN, Dtype
-from .strided import STRIDED, new_strided
+from .loops import STRIDED, UNROLLED, new_loop
 
 Value = Any  # an llvmlite value
 Type = Any  # a Numba type
@@ -262,7 +263,12 @@ def vector_index(e: Emitter, index: Value) -> Value:
 
 @_primitive(STRIDED)
 def strided(e: Emitter, start: Value, stop: Value, step: Value) -> Value:
-    return new_strided(e.context, e.builder, *e.narrowed(start, stop, step))
+    return new_loop(e.context, e.builder, STRIDED, *e.narrowed(start, stop, step))
+
+
+@_primitive(UNROLLED, literal=0)
+def unrolled(e: Emitter, count: Value) -> Value:
+    return new_loop(e.context, e.builder, UNROLLED, I32(0), I32(e.types[0].literal_value), I32(1))
 
 
 @_primitive(types.UniTuple(types.int32, 2))
@@ -332,14 +338,14 @@ def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
     e.store("st.relaxed.gpu.global", e.entry(mailbox, index, 4 * len(words)), words)
 
 
-@_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.boolean)))
+@_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.int32)))
 def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
     kind, count = e.types[2], _words_in(e.types[2])
     words = e.load("ld.relaxed.gpu.global", e.entry(mailbox, index, 4 * count), count)
     arrived = cgutils.true_bit
     for word in words:
         arrived = e.builder.and_(arrived, e.builder.icmp_unsigned("!=", word, I32(NOT_POSTED)))
-    return e.tuple(e.result, [e.record(words, kind), arrived])
+    return e.tuple(e.result, [e.record(words, kind), e.builder.zext(arrived, I32)])
 
 
 @_primitive(VECTOR)
@@ -418,3 +424,53 @@ def store_lanes(e: Emitter, address: Value, vector: Value, live: Value) -> None:
 @_primitive(types.void)
 def prefetch(e: Emitter, address: Value) -> None:
     e.ptx("prefetch.global.L2 [$0];", [], address)
+
+
+@_primitive(types.int32)
+def load_byte(e: Emitter, address: Value) -> Value:
+    return e.ptx("ld.global.u8 $0, [$1];", [I32], address)[0]
+
+
+@_primitive(types.void)
+def store_byte(e: Emitter, address: Value, value: Value) -> None:
+    e.ptx("st.global.u8 [$0], $1;", [], address, e.cast(1, value, types.int32))
+
+
+@_primitive(types.void)
+def store_bits(e: Emitter, address: Value, value: Value, which: Value) -> None:
+    b = e.builder
+    word, shift = b.and_(address, I64(~3)), b.shl(b.and_(b.trunc(address, I32), I32(3)), I32(3))
+    chosen = b.shl(e.cast(2, which, types.int32), shift)
+    ones = b.and_(b.shl(e.cast(1, value, types.int32), shift), chosen)
+    e.ptx("red.global.and.b32 [$0], $1;", [], word, b.not_(chosen))
+    e.ptx("red.global.or.b32 [$0], $1;", [], word, ones)
+
+
+def _shelf_address(e: Emitter, place: Value) -> Value:
+    module, name = e.builder.module, "nbnorm_shelves"
+    if name not in module.globals:
+        array = cgutils.add_global_variable(module, ir.ArrayType(I32, 0), name, SHARED_SPACE)
+        array.linkage, array.align = "external", 16
+    start = e.builder.ptrtoint(module.globals[name], I32)
+    return e.builder.add(start, e.builder.mul(e.cast(0, place, types.int32), I32(16)))
+
+
+@_primitive(types.void)
+def stash(e: Emitter, place: Value, vector: Value) -> None:
+    e.store("st.shared", _shelf_address(e, place), e.vector_words(vector))
+
+
+@_primitive(VECTOR)
+def unstash(e: Emitter, place: Value) -> Value:
+    return e.vector(e.load("ld.shared", _shelf_address(e, place), 4))
+
+
+@_primitive(lambda _, a: a)
+def exponential(e: Emitter, a: Value) -> Value:
+    if a.type == F64:
+        exp = cgutils.get_or_insert_function(
+            e.builder.module, ir.FunctionType(F64, [F64]), "__nv_exp"
+        )
+        return e.builder.call(exp, [a])
+    power = e.builder.fmul(a, F32(math.log2(math.e)))
+    return e.ptx("ex2.approx.ftz.f32 $0, $1;", [F32], power, pure=True)[0]

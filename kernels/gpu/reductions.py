@@ -7,11 +7,26 @@ to add passes the empty record; it must not skip the call.
 from collections.abc import Callable
 from typing import Any
 
-from .holes import WARP, Shared, cuda, narrow, peek, post, shared, shuffle_down
+from .holes import (
+    BLOCK_LANES,
+    WARP,
+    Shared,
+    cuda,
+    divide,
+    narrow,
+    peek,
+    post,
+    registers,
+    shared,
+    shuffle_down,
+    strided,
+    unrolled,
+)
 
 Combine = Callable[[Any, Any], Any]
 
 MOST_WARPS = 32
+POLLS = 4
 
 
 def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:
@@ -71,23 +86,60 @@ def wait_for(mailbox: int, index: int, like: Any) -> Any:
             return record
 
 
-def reduce_columns(board: Shared, columns: int, combine: Combine) -> None:
-    """Leave the column totals of `board`, which has a row for each threadIdx.y, in its first row.
+def reduce_columns(board: Shared, height: int, columns: int, combine: Combine) -> None:
+    """Leave the column totals of `board`, a matrix indexed through `spread`, in its first row.
 
     All threads of a 2-D block call. It has its own barriers before and after.
     """
-    threads = narrow(cuda.blockDim.x * cuda.blockDim.y)
-    height = cuda.blockDim.y
     cuda.syncthreads()
     while height > 1:
         kept = narrow((height + 1) // 2)
-        entry = thread_in_block()
-        while entry < narrow((height - kept) * columns):
-            board[entry] = combine(board[entry], board[narrow(entry + kept * columns)])
-            entry = narrow(entry + threads)
+        for entry in strided(thread_in_block(), (height - kept) * columns, threads_in_block()):
+            below = board[spread(entry + kept * columns)]
+            board[spread(entry)] = combine(board[spread(entry)], below)
         cuda.syncthreads()
         height = kept
 
 
+def team_reduce_columns(
+    board: Shared, columns: int, combine: Combine, empty: Any, mailbox: int, slab: int
+) -> None:
+    """Turn the first row of `board` into its total over the blocks in one column of the grid.
+
+    All threads call, and there are at least `columns` of them. It needs a cooperative launch, and a
+    `mailbox` with a row for each slab and block of the team. It ends with a barrier.
+    """
+    members, thread = cuda.gridDim.y, thread_in_block()
+    first = slab * members * columns
+    if thread < columns:
+        post(mailbox, first + cuda.blockIdx.y * columns + thread, board[spread(thread)])
+    height = min(divide(min(threads_in_block(), BLOCK_LANES), columns)[0], members)
+    if thread < height * columns:
+        step, end = narrow(height * columns), narrow(members * columns)
+        nothing = empty, narrow(1)
+        total, batch = empty, registers(POLLS, nothing)
+        for entry in strided(thread, end, POLLS * step):
+            for k in unrolled(POLLS):  # all the loads first, so that they are in flight together
+                inside = entry + k * step < end
+                batch[k] = peek(mailbox, first + entry + k * step, empty) if inside else nothing
+            for k in unrolled(POLLS):
+                record, arrived = batch[k]
+                if not arrived:
+                    record = wait_for(mailbox, first + entry + k * step, empty)
+                total = combine(total, record)
+        board[spread(thread)] = total
+    reduce_columns(board, narrow(height), columns, combine)
+
+
+def spread(index: int) -> int:
+    """Shuffles each eight entries, so that threads eight entries apart hit different banks."""
+    index = narrow(index)
+    return narrow(index ^ ((index >> 3) & 7))
+
+
 def thread_in_block() -> int:
     return narrow(cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
+
+
+def threads_in_block() -> int:
+    return narrow(cuda.blockDim.x * cuda.blockDim.y)

@@ -1,71 +1,54 @@
-"""A tile is the DEPTH vectors of one channel that a thread of a planar kernel holds in registers.
+"""A tile is the DEPTH vectors that a thread holds at a time. This loads and stores tiles.
 
-Every access is an aligned vector, even where planes are not. A 7x7 plane is covered by the vectors
+Every access is an aligned vector, even where the data is not. A 7x7 plane is covered by the vectors
 that it touches, and a mask says which of their lanes are its own.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..formulas import add_sums, moments_about, no_moments, no_sums, sums_of
-from ..records import Coefficients, Moments, Real, Sums
-from ..target import load_scalar, quotient, real
-from .geometry import Planes
+from ..records import Fusion
+from ..target import RESIDUAL, real
+from .geometry import VECTOR_BYTES
 from .holes import (
-    CODE,
     DEPTH,
+    ITEMSIZE,
     RAGGED,
     VECTOR_SIZE,
     WIDTH,
     Registers,
     Vector,
-    count_lanes,
-    cuda,
-    lane,
+    load_byte,
     load_lanes,
-    multiply_shift,
+    load_vector_once,
     narrow,
     no_vector,
+    pack,
+    prefetch,
     registers,
+    store_bits,
+    store_byte,
     store_lanes,
     store_vector,
+    unrolled,
     vector_index,
 )
-from .vectors import first_lanes, gradient_vector, normalized_vector
+from .vectors import first_lanes, gradient_vector, output_vector, undo_activation
 
 Load = Callable[[int], Vector]
+
+CUT_SHORT = 1 << 8  # in `Spot.live`: the tensor ends inside this vector
 
 
 class Spot(NamedTuple):
     """Where one vector of a tile lies."""
 
     vector: int  # counted from the start of the tensor
-    live: int  # the lanes that belong to the channel: none, past its end
+    live: int  # the lanes that are this thread's; 0 if the tile has no such vector
 
 
 def nowhere() -> Spot:
     return Spot(vector_index(0), narrow(0))
-
-
-def locate_tile(spots: Registers, planes: Planes, channel: int, piece: int) -> None:
-    """Neighbouring threads take neighbouring slots, so that a warp's accesses coalesce."""
-    for k in range(DEPTH):
-        slot = narrow((piece * DEPTH + k) * cuda.blockDim.x + cuda.threadIdx.x)
-        spots[k] = locate(planes, channel, slot)
-
-
-def locate(planes: Planes, channel: int, slot: int) -> Spot:
-    sample = multiply_shift(slot, planes.multiplier, planes.shift)
-    plane = vector_index(sample * planes.channels + channel)
-    in_plane = narrow(slot - sample * planes.slots)
-    first_vector, live = plane * planes.slots, first_lanes(WIDTH)
-    if RAGGED:
-        start = plane * narrow(planes.inner)
-        first_vector = start // WIDTH
-        position = narrow(in_plane * WIDTH - start % WIDTH)  # of lane 0 in the plane
-        live = narrow(first_lanes(planes.inner - position) & ~first_lanes(-position))
-    inside = slot < narrow(planes.channel_slots)
-    return Spot(vector_index(first_vector + in_plane), live if inside else narrow(0))
 
 
 def address_of(tensor: int, spot: Spot) -> int:
@@ -77,78 +60,88 @@ def is_live(spot: Spot, j: int) -> bool:
     return not RAGGED or spot.live & (1 << j) != 0
 
 
-def load_tile(tile: Registers, tensor: int, planes: Planes, spots: Registers, load: Load) -> None:
-    for k in range(DEPTH):
-        spot = spots[k]
-        tile[k] = no_vector()
-        if RAGGED and spot.vector == vector_index(planes.whole_vectors):  # the tensor ends in it
-            tile[k] = load_lanes(address_of(tensor, spot), spot.live)
-        elif spot.live:
-            tile[k] = load(address_of(tensor, spot))
+def is_whole(spot: Spot) -> bool:
+    """For a spot that has some live lanes."""
+    return not RAGGED or spot.live == first_lanes(WIDTH)
+
+
+def load_spot(tensor: int, spot: Spot, load: Load) -> Vector:
+    """Zeros, for a spot that is nowhere."""
+    if RAGGED and spot.live & CUT_SHORT:
+        return load_lanes(address_of(tensor, spot), spot.live)
+    return load(address_of(tensor, spot)) if spot.live else no_vector()
 
 
 def store_spot(tensor: int, spot: Spot, vector: Vector) -> None:
-    if RAGGED and spot.live != first_lanes(WIDTH):
-        store_lanes(address_of(tensor, spot), vector, spot.live)
-    else:
+    if is_whole(spot):
         store_vector(address_of(tensor, spot), vector)
+    else:
+        store_lanes(address_of(tensor, spot), vector, spot.live)
 
 
-def first_value(x: int, planes: Planes, channel: int) -> Real:
-    return real(load_scalar(x, channel * planes.inner, CODE))
+def load_tile(tile: Registers, tensor: int, spots: Registers, load: Load) -> None:
+    for k in unrolled(DEPTH):
+        tile[k] = load_spot(tensor, spots[k], load)
 
 
-def tile_moments(xs: Registers, spots: Registers, anchor: Real) -> Moments:
-    """Two passes over the registers: a rough mean, then the deviations from it.
-
-    `anchor` is any value of the channel. It makes the rough mean of a constant channel exact.
-    """
-    lanes = narrow(0)
-    for k in range(DEPTH):
-        lanes = narrow(lanes + count_lanes(spots[k].live))
-    if not lanes:
-        return no_moments()
-    size = real(lanes)
-    total, _ = deviations(xs, spots, anchor)
-    pivot = anchor + quotient(total, size)
-    total, squares = deviations(xs, spots, pivot)
-    return moments_about(pivot, size, total, squares)
-
-
-def deviations(xs: Registers, spots: Registers, pivot: Real) -> tuple[Real, Real]:
-    """The sums of (x - pivot) and of its square."""
-    total = squares = real(0)
-    for k in range(DEPTH):
+def prefetch_tile(tensor: int, spots: Registers) -> None:
+    for k in unrolled(DEPTH):
         if spots[k].live:
-            for j in range(WIDTH):
-                if is_live(spots[k], j):
-                    deviation = lane(xs[k], j) - pivot
-                    total += deviation
-                    squares += deviation * deviation
-    return total, squares
+            prefetch(address_of(tensor, spots[k]))
 
 
-def tile_sums(xs: Registers, dys: Registers, spots: Registers, mean: Real) -> Sums:
-    sums = no_sums()
-    for k in range(DEPTH):
-        if spots[k].live:
-            for j in range(WIDTH):
-                if is_live(spots[k], j):
-                    sums = add_sums(sums, sums_of(lane(xs[k], j), lane(dys[k], j), mean))
-    return sums
-
-
-def store_normalized(y: int, xs: Registers, spots: Registers, channel: Coefficients) -> None:
-    coefficients = registers(WIDTH, channel)
-    for k in range(DEPTH):
-        if spots[k].live:
-            store_spot(y, spots[k], normalized_vector(xs[k], coefficients))
-
-
-def store_gradient(
-    dx: int, xs: Registers, dys: Registers, spots: Registers, channel: Coefficients
+def store_outputs(
+    y: int, xs: Registers, spots: Registers, coefficients: Registers, fusion: Fusion
 ) -> None:
-    coefficients = registers(WIDTH, channel)
-    for k in range(DEPTH):
+    residuals = registers(DEPTH, no_vector())
+    if RESIDUAL:
+        load_tile(residuals, fusion.residual, spots, load_vector_once)
+    for k in unrolled(DEPTH):
         if spots[k].live:
-            store_spot(dx, spots[k], gradient_vector(xs[k], dys[k], coefficients))
+            output, passed = output_vector(xs[k], residuals[k], coefficients, fusion)
+            store_spot(y, spots[k], output)
+            if RESIDUAL and fusion.mask:
+                store_mask(fusion.mask, spots[k], passed)
+
+
+def store_gradients(
+    dx: int,
+    xs: Registers,
+    dys: Registers,
+    spots: Registers,
+    coefficients: Registers,
+    forward: Registers,
+    fusion: Fusion,
+) -> None:
+    masks, dz = registers(DEPTH, narrow(0)), registers(WIDTH, real(0))
+    load_masks(masks, spots, fusion)
+    for k in unrolled(DEPTH):
+        if spots[k].live:
+            undo_activation(dz, xs[k], dys[k], masks[k], forward, fusion)
+            store_spot(dx, spots[k], gradient_vector(xs[k], dz, coefficients))
+            if RESIDUAL:
+                store_spot(fusion.residual, spots[k], pack(dz))
+
+
+# The mask that a forward with a residual leaves has a byte for every 16 bytes of the tensor, and
+# in it a bit for each element. That holds for every plan, so the backward may take another.
+
+
+def store_mask(mask: int, spot: Spot, passed: int) -> None:
+    byte, bit = mask_position(spot)
+    if WIDTH > 1 and is_whole(spot):
+        store_byte(mask + byte, passed)
+    else:  # other threads have the rest of the byte
+        store_bits(mask + byte, passed << bit, (spot.live & first_lanes(WIDTH)) << bit)
+
+
+def load_masks(masks: Registers, spots: Registers, fusion: Fusion) -> None:
+    for k in unrolled(DEPTH):
+        if RESIDUAL and fusion.mask and spots[k].live:
+            byte, bit = mask_position(spots[k])
+            masks[k] = narrow(load_byte(fusion.mask + byte) >> bit)
+
+
+def mask_position(spot: Spot) -> tuple[int, int]:
+    offset = address_of(0, spot)
+    return offset // VECTOR_BYTES, offset % VECTOR_BYTES // ITEMSIZE

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from itertools import product
+from typing import Any, Literal, NamedTuple, get_args
 
 from ..dtypes import FLOATS, Dtype
 from ..steps import STEPS, kernel_for
-from ..target import real_constants
+from ..target import Fused, fusion_constants, real_constants
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
 
-# vector: whole 16-byte vectors; ragged: the same, masked at the ends of planes;
+# vector: whole 16-byte vectors; ragged: the same, masked where planes or the tensor end in one;
 # scalar: element by element, for tensors that do not start on a 16-byte boundary.
 Access = Literal["vector", "ragged", "scalar"]
 
@@ -22,23 +23,26 @@ class Budget(NamedTuple):
     registers: int  # for each thread, at most: it sets how many blocks an SM holds
 
 
-BUDGETS = {
-    "on_chip.forward": Budget(16, 128),
-    "on_chip.backward": Budget(8, 128),
-    "planar.moments": Budget(4, 64),
-    "planar.gradient_sums": Budget(4, 80),
-    "planar.normalize": Budget(4, 64),
-    "planar.input_gradient": Budget(4, 80),
-    "interleaved.moments": Budget(8, 128),
-    "interleaved.gradient_sums": Budget(4, 80),
-    "interleaved.normalize": Budget(8, 128),
-    "interleaved.input_gradient": Budget(4, 128),
+BUDGETS = {  # plain, and fused. On an H100, deep tiles beat many threads in every kernel.
+    "on_chip.forward": (Budget(16, 128), Budget(16, 128)),
+    "on_chip.backward": (Budget(8, 128), Budget(8, 128)),
+    "slabs.forward": (Budget(8, 128), Budget(8, 128)),
+    "slabs.backward": (Budget(4, 128), Budget(4, 128)),
+    "planar.moments": (Budget(8, 80), Budget(8, 80)),
+    "planar.gradient_sums": (Budget(4, 80), Budget(4, 80)),
+    "planar.normalize": (Budget(4, 64), Budget(4, 80)),
+    "planar.input_gradient": (Budget(4, 80), Budget(4, 128)),
+    "interleaved.moments": (Budget(8, 128), Budget(8, 128)),
+    "interleaved.gradient_sums": (Budget(4, 128), Budget(4, 128)),
+    "interleaved.normalize": (Budget(8, 128), Budget(8, 128)),
+    "interleaved.input_gradient": (Budget(4, 128), Budget(4, 128)),
 }
 PER_CHANNEL_BUDGET = Budget(4, 128)
 ACCESSES: dict[str, tuple[Access, ...]] = {
     "on_chip": ("vector", "ragged"),
-    "planar": ("vector", "ragged", "scalar"),
-    "interleaved": ("vector", "scalar"),
+    "slabs": ("vector",),
+    "planar": get_args(Access),
+    "interleaved": get_args(Access),
 }
 
 
@@ -47,16 +51,24 @@ class Variant(NamedTuple):
     dtype: str
     access: Access
     budget: Budget
+    fused: Fused = "plain"
     step: str = ""  # what a per-channel kernel runs
 
     @property
     def name(self) -> str:
-        parts = (self.kernel, self.step, self.dtype, self.access, *map(str, self.budget))
+        parts = (
+            self.kernel,
+            self.step,
+            self.dtype,
+            self.access,
+            self.fused,
+            *map(str, self.budget),
+        )
         return "_".join(filter(None, parts)).replace(".", "_")
 
     @property
     def width(self) -> int:
-        return vector_width(FLOATS[self.dtype], self.access)
+        return 1 if self.access == "scalar" else VECTOR_BYTES // FLOATS[self.dtype].itemsize
 
     def source(self) -> Any:
         module, function = self.kernel.split(".")
@@ -66,6 +78,7 @@ class Variant(NamedTuple):
         dtype = FLOATS[self.dtype]
         return {
             **real_constants(dtype.real),
+            **fusion_constants(self.fused),
             "step": STEPS.get(self.step),
             "CODE": dtype.code,
             "ITEMSIZE": dtype.itemsize,
@@ -77,27 +90,33 @@ class Variant(NamedTuple):
         }
 
 
-def vector_width(dtype: Dtype, access: Access) -> int:
-    return 1 if access == "scalar" else VECTOR_BYTES // dtype.itemsize
-
-
-def budget_of(kernel: str, dtype: Dtype) -> Budget:
-    """float64's totals and coefficients take twice the registers."""
-    budget = BUDGETS[kernel]
-    return Budget(min(budget.depth, 8), 128) if dtype.itemsize == 8 else budget
+def sweep_variant(kernel: str, dtype: Dtype, access: Access, fused: Fused) -> Variant:
+    """The variant that serves a pass over the tensor."""
+    common = dtype.itemsize < 8 and (access == "vector" or kernel.startswith("on_chip"))
+    if kernel.endswith("moments"):
+        fused = "plain"
+    elif fused == "plain" and not common:  # a kernel of its own would be barely faster
+        fused = "activation"
+    depth, registers = BUDGETS[kernel][fused != "plain"]
+    if fused == "residual" and kernel.endswith(("forward", "normalize")):  # it is a second tile
+        depth = max(depth // 2, 4)
+    if dtype.itemsize == 8:  # totals and coefficients take twice the registers
+        depth, registers = max(depth // 2, 4), 128
+    return Variant(kernel, dtype.name, access, Budget(depth, registers), fused)
 
 
 @cache
 def step_variant(step: Any, dtype: Dtype) -> Variant:
-    return Variant(kernel_for(step), dtype.real.name, "scalar", PER_CHANNEL_BUDGET, step.__name__)
+    real = dtype.real.name
+    return Variant(kernel_for(step), real, "scalar", PER_CHANNEL_BUDGET, step=step.__name__)
 
 
 def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Every kernel that tensors of these types can need."""
     variants = []
     for dtype in dtypes:
-        for kernel in BUDGETS:
-            accesses, budget = ACCESSES[kernel.split(".")[0]], budget_of(kernel, dtype)
-            variants += [Variant(kernel, dtype.name, access, budget) for access in accesses]
+        for kernel, fused in product(BUDGETS, get_args(Fused)):
+            accesses = ACCESSES[kernel.split(".")[0]]
+            variants += [sweep_variant(kernel, dtype, access, fused) for access in accesses]
         variants += [step_variant(step, dtype) for step in STEPS.values()]
     return list(dict.fromkeys(variants))

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from ..kernels.passes import Passes, queue_backward, queue_count, queue_forward
+from ..kernels.passes import (
+    Passes,
+    backward_fusion,
+    forward_fusion,
+    queue_backward,
+    queue_count,
+    queue_forward,
+)
 from ..kernels.problem import Backward, Forward
 from .protocol import Backend
 
@@ -13,13 +20,13 @@ class CpuBackend(Backend):
 
     def forward(self, job: Forward) -> None:
         passes = _passes(job)
-        queue_forward(passes, job)
+        queue_forward(passes, job, forward_fusion(job))
         queue_count(passes, job)
         passes.run()
 
     def backward(self, job: Backward) -> None:
         passes = _passes(job)
-        queue_backward(passes, job)
+        queue_backward(passes, job, backward_fusion(job))
         passes.run()
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
+from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.arrays import Array, import_cupy
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
 from ..kernels.problem import Backward, Forward
-from ..kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
+from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from .protocol import Backend
 
 if TYPE_CHECKING:
@@ -62,20 +63,30 @@ class CudnnBackend(Backend):
             raise BackendError(
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
             )
+        reserve = job.reserve if isinstance(job.reserve, _Reserve) else _Reserve(None, None)
         with job.place.computing():
             call = _Call(self, job)
+            if call.fused and reserve.y is None:
+                raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
             call.cudnn.backward(
                 call.tensor(job.x),
                 call.tensor(job.dy),
-                call.output(job.dx, in_place=job.dx.address == job.dy.address),
-                call.saved(WEIGHT),
+                call.output(job.dx, in_place=job.dx.address == job.dy.address).address,
+                (call.saved(WEIGHT), call.saved(BIAS)),
                 (call.gradient(job.dweight), call.gradient(job.dbias)),
                 job.eps,
                 (call.saved(MEAN), call.saved(INVSTD)),
-                job.reserve,
+                reserve.buffer,
+                reserve.y.address if reserve.y else 0,
+                call.output(job.dresidual, in_place=False).address if job.dresidual else 0,
             )
             call.check()
             call.commit()
+
+
+class _Reserve(NamedTuple):
+    buffer: Array | None
+    y: Array | None  # after a fused forward
 
 
 class _Call:
@@ -100,7 +111,16 @@ class _Call:
         mode = _automatic_mode(job) if backend.mode == "auto" else backend.mode
         if mode == "per-activation" and job.layout.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
-        self.cudnn: Normalization = normalization.Normalization(job.place, job.layout, modes[mode])
+        residual = job.residual if isinstance(job, Forward) else job.dresidual
+        self.fused = residual is not None or job.activation.kind != IDENTITY
+        fusion = normalization.PLAIN
+        if self.fused:
+            mode = "persistent" if backend.mode == "auto" else mode
+            _check_fusable(job, mode)
+            fusion = normalization.RELU if residual is None else normalization.ADD_RELU
+        self.cudnn: Normalization = normalization.Normalization(
+            job.place, job.layout, modes[mode], fusion
+        )
         self.checked = backend.check_overflow and mode == "persistent" and job.training
         if self.checked:
             if job.place.capturing():
@@ -114,11 +134,11 @@ class _Call:
         self._place.copy(stand_in, array)
         return stand_in.address
 
-    def output(self, array: Array, in_place: bool) -> int:
+    def output(self, array: Array, in_place: bool) -> Array:
         if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
-            return array.address
+            return array
         self._write_backs.append((array, self._place.temporary(array.form)))
-        return self._write_backs[-1][1].address
+        return self._write_backs[-1][1]
 
     def takes(self, array: Array) -> bool:
         return array.address % ALIGNMENT == 0 and array.form.dtype is self._channels.dtype
@@ -168,6 +188,15 @@ def _automatic_mode(job: Forward | Backward) -> str:
     return "per-activation" if only_the_batch else "persistent"
 
 
+def _check_fusable(job: Forward | Backward, mode: str) -> None:
+    relu = job.activation == (KINKED, 0)
+    if not (relu and job.training and mode == "persistent" and job.layout.inner == 1):
+        raise BackendError(
+            "cuDNN fuses only ReLU, with or without a residual, in training on channels-last data "
+            "in persistent mode; use 'cuda'"
+        )
+
+
 def _train(call: _Call, job: Forward) -> None:
     means, variances = job.running_mean, job.running_var
     running, momentum, batch = (0, 0), 0.0, None
@@ -181,18 +210,20 @@ def _train(call: _Call, job: Forward) -> None:
             batch = call.per_channel(None), call.per_channel(None)
             running, momentum = (batch[0].address, batch[1].address), 1.0
 
-    _save_weight(call, job)
-    job.reserve = call.cudnn.train(
+    _save_parameters(call, job)
+    y = call.output(job.y, in_place=job.y.address == job.x.address)
+    buffer = call.cudnn.train(
         call.tensor(job.x),
-        call.output(job.y, in_place=job.y.address == job.x.address),
-        call.saved(WEIGHT),
-        call.per_channel(job.bias).address,
+        y.address,
+        (call.saved(WEIGHT), call.saved(BIAS)),
         momentum,
         running,
         job.eps,
         (call.saved(MEAN), call.saved(INVSTD)),
+        call.tensor(job.residual) if job.residual else 0,
     )
     call.check()
+    job.reserve = _Reserve(buffer, y if call.fused else None)
 
     counter = None if job.counter is None else job.place.view(job.counter).reshape(())
     if batch is not None and means is not None and variances is not None:
@@ -207,26 +238,27 @@ def _train(call: _Call, job: Forward) -> None:
 
 def _infer(call: _Call, job: Forward) -> None:
     means, variances = call.per_channel(job.running_mean), call.per_channel(job.running_var)
-    _save_weight(call, job)
+    _save_parameters(call, job)
     saved = call.saved_view(MEAN), call.saved_view(INVSTD)
-    _kernel("T mean, T variance, T eps", "a = mean; b = rsqrt(variance + eps)")(
-        call.view(means), call.view(variances), job.eps, *saved
-    )
+    _kernel(
+        "T m, T variance, T eps", "T mean, T invstd", "mean = m; invstd = rsqrt(variance + eps)"
+    )(call.view(means), call.view(variances), job.eps, *saved)
     call.cudnn.infer(
         call.tensor(job.x),
-        call.output(job.y, in_place=job.y.address == job.x.address),
-        call.saved(WEIGHT),
-        call.per_channel(job.bias).address,
+        call.output(job.y, in_place=job.y.address == job.x.address).address,
+        (call.saved(WEIGHT), call.saved(BIAS)),
         (means.address, variances.address),
         job.eps,
     )
 
 
-def _save_weight(call: _Call, job: Forward) -> None:
+def _save_parameters(call: _Call, job: Forward) -> None:
     """Fill the rows of the saved statistics that cuDNN knows nothing of, in one launch."""
     weight = 1.0 if job.weight is None else call.view(call.per_channel(job.weight))
-    _kernel("T weight", "a = weight; b = 0")(
-        weight, call.saved_view(WEIGHT), call.saved_view(MEAN_LOW)
+    bias = 0.0 if job.bias is None else call.view(call.per_channel(job.bias))
+    rows = [call.saved_view(row) for row in (WEIGHT, BIAS, MEAN_LOW)]
+    _kernel("T w, T b", "T weight, T bias, T low", "weight = w; bias = b; low = 0")(
+        weight, bias, *rows
     )
 
 
@@ -235,5 +267,5 @@ def _blend(running: Any, batch: Any, share: Any) -> None:
 
 
 @cache
-def _kernel(inputs: str, operation: str) -> Any:
-    return import_cupy().ElementwiseKernel(inputs, "T a, T b", operation, "nbnorm_save")
+def _kernel(inputs: str, outputs: str, operation: str) -> Any:
+    return import_cupy().ElementwiseKernel(inputs, outputs, operation, "nbnorm_save")

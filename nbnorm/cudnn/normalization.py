@@ -15,17 +15,16 @@ from ..kernels.dtypes import BYTE, FLOAT32, FLOAT64
 from ..kernels.errors import BackendError
 from ..kernels.forms import Layout, contiguous_form
 from ..kernels.places import Place
-from .descriptors import NCHW, NHWC, tensor_descriptor
+from .descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
 from .library import load
 
 PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
-NO_FUSION = 0
+PLAIN, RELU, ADD_RELU = 0, 1, 2  # what persistent mode fuses
 WAIT_FOR_THE_DEVICE = 2
 MOST_ELEMENTS = 2**31 - 1
 TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
     ("per-activation", "training"): 131070,
     ("per-activation", "inference"): 262136,
-    ("spatial", "training"): 880801,
     ("spatial", "inference"): 65535,
 }
 
@@ -36,7 +35,7 @@ _FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0
 class Normalization:
     """One problem in one mode, ready to be called on the place's stream."""
 
-    def __init__(self, place: Place, layout: Layout, mode: int) -> None:
+    def __init__(self, place: Place, layout: Layout, mode: int, fused: int = PLAIN) -> None:
         dtype, size = layout.working.dtype, layout.working.size
         if size > MOST_ELEMENTS:
             raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
@@ -50,32 +49,34 @@ class Normalization:
         )
         self._tensor, self._per_channel = (descriptor.pointer for descriptor in self._descriptors)
         self._overwrite = tuple(map(addressof, _FACTORS[dtype.real]))
-        self._fusable = (self._handle, mode, NO_FUSION)
+        self._fusable = (self._handle, mode, fused)
+        self._relu = None if fused == PLAIN else relu_descriptor().pointer
+        self._residual = self._tensor if fused == ADD_RELU else None
 
     def infer(
-        self, x: int, y: int, weight: int, bias: int, running: tuple[int, int], eps: float
+        self, x: int, y: int, affine: tuple[int, int], running: tuple[int, int], eps: float
     ) -> None:
         self._launch(
             "cudnnBatchNormalizationForwardInference",
             *(self._handle, min(self._mode, SPATIAL), *self._overwrite),
             *(self._tensor, x, self._tensor, y),
-            *(self._per_channel, weight, bias, *running, eps),
+            *(self._per_channel, *affine, *running, eps),
         )
 
     def train(
         self,
         x: int,
         y: int,
-        weight: int,
-        bias: int,
+        affine: tuple[int, int],
         momentum: float,
         running: tuple[int, int],
         eps: float,
         saved: tuple[int, int],
+        residual: int = 0,
     ) -> Array | None:
         """Persistent mode takes the Ex call, and returns the reserve that `backward` must get."""
-        tensor = self._tensor
-        statistics = (self._per_channel, weight, bias, momentum, *running, eps, *saved)
+        tensor, relu = self._tensor, self._relu
+        statistics = (self._per_channel, *affine, momentum, *running, eps, *saved)
         if self._mode != PERSISTENT:
             self._launch(
                 "cudnnBatchNormalizationForwardTraining",
@@ -84,23 +85,13 @@ class Normalization:
             return None
         workspace = self._buffer(
             "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize",
-            *(tensor, None, tensor, self._per_channel, None),
+            *(tensor, self._residual, tensor, self._per_channel, relu),
         )
-        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", None, tensor)
+        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", relu, tensor)
         self._launch(
             "cudnnBatchNormalizationForwardTrainingEx",
-            *(
-                *self._fusable,
-                *self._overwrite,
-                tensor,
-                x,
-                None,
-                None,
-                tensor,
-                y,
-                *statistics,
-                None,
-            ),
+            *(*self._fusable, *self._overwrite, tensor, x, self._residual, residual, tensor, y),
+            *(*statistics, relu),
             *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
         )
         return reserve
@@ -110,41 +101,33 @@ class Normalization:
         x: int,
         dy: int,
         dx: int,
-        weight: int,
+        affine: tuple[int, int],
         gradients: tuple[int, int],
         eps: float,
         saved: tuple[int, int],
         reserve: Array | None,
+        y: int = 0,
+        dresidual: int = 0,
     ) -> None:
+        """A fused backward needs the reserve and y."""
         tensor, overwrite = self._tensor, 2 * self._overwrite
         if self._mode != PERSISTENT or reserve is None:
             self._launch(
                 "cudnnBatchNormalizationBackward",
                 *(self._handle, self._mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
-                *(self._per_channel, weight, *gradients, eps, *saved),
+                *(self._per_channel, affine[0], *gradients, eps, *saved),
             )
             return
+        output = tensor if self._relu else None
         workspace = self._buffer(
             "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
-            *(tensor, None, tensor, None, tensor, self._per_channel, None),
+            *(tensor, output, tensor, self._residual, tensor, self._per_channel, self._relu),
         )
         self._launch(
             "cudnnBatchNormalizationBackwardEx",
-            *(
-                *self._fusable,
-                *overwrite,
-                tensor,
-                x,
-                None,
-                None,
-                tensor,
-                dy,
-                None,
-                None,
-                tensor,
-                dx,
-            ),
-            *(self._per_channel, weight, None, *gradients, eps, *saved, None),
+            *(*self._fusable, *overwrite, tensor, x, output, y),
+            *(tensor, dy, self._residual, dresidual, tensor, dx),
+            *(self._per_channel, *affine, *gradients, eps, *saved, self._relu),
             *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
         )
 
@@ -165,7 +148,7 @@ class Normalization:
         except BackendError as error:
             mode = "per-activation" if self._mode == PER_ACTIVATION else "spatial"
             direction = "inference" if name.endswith("Inference") else "training"
-            limit = TALLEST_BATCH[mode, direction]
+            limit = TALLEST_BATCH.get((mode, direction), MOST_ELEMENTS)
             why = f"its {mode} {direction} takes a batch of at most {limit}, got {self._batch}; "
             why = why if self._batch > limit else ""
             raise BackendError(f"{error}; {why}backend='cuda' takes this") from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ..backends import Choice
 from ..functional import batch_norm, batch_norm_backward
 from . import reference
-from .tolerances import Bar, backward_bars, forward_bars
+from .tolerances import TOLERANCE, Bar, backward_bars, forward_bars, y_scale
 from .transfer import to_device, to_host
 
 Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
@@ -27,21 +27,40 @@ class Case:
     running_mean: Any = None
     running_var: Any = None
     options: dict[str, Any] = field(default_factory=dict)  # more of `batch_norm`'s keywords
+    residual: Any = None
 
     @classmethod
-    def around(cls, x: Any, seed: int = 0, **options: Any) -> Case:
-        """x, with random values for all the other arrays."""
+    def around(cls, x: Any, seed: int = 0, residual: bool = False, **options: Any) -> Case:
+        """x, with random values for all the other arrays, and for a residual if asked."""
         random = np.random.default_rng(seed)
         shape = [x.shape[axis] for axis in np.atleast_1d(options.get("channel_axis", 1))]
         real = np.float64 if x.dtype == np.float64 else np.float32
         dy = np.empty_like(x)
         dy[...] = random.standard_normal(x.shape, real)
         weight, bias, mean = (random.standard_normal(shape, real) for _ in range(3))
-        return cls(x, dy, weight, bias, mean, random.random(shape, real) + 0.5, options)
+        variance, added = random.random(shape, real) + 0.5, None
+        if residual:
+            added = np.empty_like(x)
+            added[...] = random.standard_normal(x.shape, real)
+        return cls(x, dy, weight, bias, mean, variance, options, added).off_the_kink()
+
+    def off_the_kink(self) -> Case:
+        """With dy = 0 where rounding may take either side of a kink, so that both are right."""
+        if self.options.get("activation") not in ("relu", "leaky_relu") or self.x.size == 0:
+            return self
+        exact, dy = self.forward(), self.dy.copy("K")
+        arithmetic = "float64" if self.x.dtype == np.float64 else "float32"
+        dy[np.abs(exact.z) <= TOLERANCE[arithmetic] * y_scale(exact)] = 0
+        return replace(self, dy=dy)
+
+    def forward(self) -> reference.Reference:
+        running = {"running_mean": self.running_mean, "running_var": self.running_var}
+        return reference.forward(
+            self.x, self.weight, self.bias, **running, residual=self.residual, **self.options
+        )
 
     def bars(self) -> dict[str, Bar]:
-        running = {"running_mean": self.running_mean, "running_var": self.running_var}
-        exact = reference.forward(self.x, self.weight, self.bias, **running, **self.options)
+        exact = self.forward()
         gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
         bars = forward_bars(exact, dtype) | backward_bars(gradients, exact, self.dy, dtype)
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
@@ -57,10 +76,18 @@ class Case:
             name: move(getattr(self, name), True) for name in ("running_mean", "running_var")
         }
         x, weight, bias = move(self.x), move(self.weight), move(self.bias)
-        y, saved = batch_norm(x, weight, bias, **running, **self.options, backend=backend)
+        y, saved = batch_norm(
+            x,
+            weight,
+            bias,
+            **running,
+            residual=move(self.residual),
+            **self.options,
+            backend=backend,
+        )
         gradients = batch_norm_backward(move(self.dy), saved, backend=backward)
         results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
-        results |= {"dx": gradients.dx, "dweight": gradients.dweight, "dbias": gradients.dbias}
+        results |= {entry.name: getattr(gradients, entry.name) for entry in fields(gradients)}
         return {name: to_host(array) for name, array in results.items() if array is not None}
 
 

@@ -16,6 +16,9 @@ class Reference:
     """One forward. Per-channel arrays keep x's rank, with length 1 on the reduced axes."""
 
     y: Floats
+    z: Floats  # the activation's input
+    activation_slope: Floats | None  # dy / dz, if there is an activation
+    residual: Floats | None
     normalized: Floats
     weight: Floats
     bias: Floats
@@ -35,6 +38,7 @@ class ReferenceGradients:
     dx: Floats
     dweight: Floats
     dbias: Floats
+    dz: Floats  # the residual's gradient, if there is one
 
 
 @np.errstate(all="ignore")
@@ -51,6 +55,9 @@ def forward(
     channel_axis: int | tuple[int, ...] = 1,
     ddof: int = 0,
     running_ddof: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    residual: Any = None,
 ) -> Reference:
     """Takes `batch_norm`'s arguments as NumPy arrays, and changes none of them."""
     x = np.asarray(x, np.float64)
@@ -84,8 +91,18 @@ def forward(
 
     invstd = 1 / np.sqrt(variance + eps)
     normalized = centred * invstd
+    z = weight * normalized + bias
+    if residual is not None:
+        residual = np.asarray(residual, np.float64)
+        z += residual
+    y, activation_slope = (
+        (z, None) if activation is None else activate(z, activation, negative_slope)
+    )
     return Reference(
-        y=weight * normalized + bias,
+        y=y,
+        z=z,
+        activation_slope=activation_slope,
+        residual=residual,
         normalized=normalized,
         weight=weight,
         bias=bias,
@@ -104,11 +121,28 @@ def forward(
 @np.errstate(all="ignore")
 def backward(dy: Any, of: Reference) -> ReferenceGradients:
     dy = np.asarray(dy, np.float64)
+    dz = dy = dy if of.activation_slope is None else dy * of.activation_slope
     dbias = total(dy, of.reduced_axes)
     dweight = total(dy * of.normalized, of.reduced_axes)
     if of.training:
         dy = dy - dbias / of.count - of.normalized * (dweight / (of.count - of.ddof))
-    return ReferenceGradients(dy * (of.weight * of.invstd), dweight, dbias)
+    return ReferenceGradients(dy * (of.weight * of.invstd), dweight, dbias, dz)
+
+
+def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats, Floats]:
+    """The activation and its derivative."""
+    if activation == "relu":
+        return np.where(z <= 0, 0.0, z), np.where(z <= 0, 0.0, 1.0)
+    if activation == "leaky_relu":
+        slope = np.where(z <= 0, negative_slope, 1.0)
+        return z * slope, slope
+    sigmoid = np.exp(-np.logaddexp(0, -z))
+    if activation == "silu":
+        return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+    if activation == "mish":
+        tanh = np.tanh(np.logaddexp(0, z))
+        return z * tanh, tanh + z * (1 - tanh * tanh) * sigmoid
+    raise ValueError(f"activation must be relu, leaky_relu, silu or mish, got {activation!r}")
 
 
 def total(values: Floats, axes: tuple[int, ...]) -> Floats:

@@ -49,9 +49,8 @@ class Bar:
 def forward_bars(exact: Reference, dtype: str) -> dict[str, Bar]:
     """For y, mean and invstd, and for the running statistics if they were updated."""
     t, u = _tolerances(dtype)
-    y_scale = 1 + np.abs(exact.weight * exact.normalized) + np.abs(exact.bias)
     bars = {
-        "y": Bar(exact.y, t * y_scale),
+        "y": Bar(exact.y, t * y_scale(exact)),
         "mean": Bar(exact.mean, u * (np.abs(exact.mean) + np.sqrt(exact.variance))),
         "invstd": Bar(exact.invstd, u * exact.invstd),
     }
@@ -72,11 +71,20 @@ def backward_bars(
     dx_scale = np.abs(exact.weight) * exact.invstd * rms * (1 + np.abs(exact.normalized))
     if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
         dx_scale = np.where(np.isfinite(dx_scale), dx_scale, 0.0)
-    return {
+    bars = {
         "dx": Bar(gradients.dx, t * (np.abs(gradients.dx) + dx_scale)),
         "dweight": Bar(gradients.dweight, 5 * u * (np.abs(gradients.dweight) + norm)),
         "dbias": Bar(gradients.dbias, 5 * u * (np.abs(gradients.dbias) + norm)),
     }
+    if exact.residual is not None:
+        bars["dresidual"] = Bar(gradients.dz, u * np.abs(gradients.dz))
+    return bars
+
+
+def y_scale(exact: Reference) -> Floats:
+    """The size of the terms that y is the sum of."""
+    scale: Floats = 1 + np.abs(exact.weight * exact.normalized) + np.abs(exact.bias)
+    return scale if exact.residual is None else scale + np.abs(exact.residual)
 
 
 def _last_place(values: Floats, limits: Any) -> Floats:

@@ -23,6 +23,8 @@ SMALL_CARD = Card(
     threads_per_sm=1024,
     blocks_per_sm=8,
     registers_per_sm=65536,
+    shared_per_block=99 * 1024,
+    l2_bytes=2**20,
     cooperative=True,
 )
 
@@ -40,14 +42,14 @@ class Simulator(Backend):
 
     def forward(self, job):
         state = [job.running_mean, job.running_var, job.counter]
-        self._read = [job.x, job.weight, job.bias, *state]
+        self._read = [job.x, job.residual, job.weight, job.bias, *state]
         self._written = [job.y, job.statistics.array, *(state if job.training else [])]
         self._staged = len(job.place.temporaries)
         passes.forward(job, self, self.policy)
 
     def backward(self, job):
-        self._read = [job.x, job.dy, job.statistics.array]
-        self._written = [job.dx, job.dweight, job.dbias]
+        self._read = [job.x, job.dy, job.statistics.array, job.reserve and job.reserve.bits]
+        self._written = [job.dx, job.dresidual, job.dweight, job.dbias]
         self._staged = len(job.place.temporaries)
         passes.backward(job, self, self.policy)
 

@@ -55,9 +55,8 @@ class Machine:
         indices = _indices(self.launch.grid)
         self._random.shuffle(indices)
         # Only a cooperative launch promises that blocks are alive together.
-        with np.errstate(all="ignore"):
-            for together in [indices] if self.launch.mailbox else [[index] for index in indices]:
-                self._run_blocks([self._start(index) for index in together])
+        for together in [indices] if self.launch.mailbox else [[index] for index in indices]:
+            self._run_blocks([self._start(index) for index in together])
 
     def syncthreads(self):
         self._meet(self.block.barrier)
@@ -87,11 +86,15 @@ class Machine:
             meeting.waiting, meeting.brought = [], {}
         self._scheduler.switch()
 
+    def _run_thread(self):
+        with np.errstate(all="ignore"):
+            self._kernel(*self.launch.arguments)
+
     def _start(self, index):
         indices = _indices(self.launch.block)
         block = Block(index, len(indices))
         for number, thread_index in enumerate(indices):
-            thread = greenlet(lambda: self._kernel(*self.launch.arguments))
+            thread = greenlet(self._run_thread)
             thread.number, thread.index = number, thread_index
             block.ready.append(thread)
         return block

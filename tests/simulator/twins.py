@@ -9,7 +9,7 @@ from .memory import Fault
 
 BY_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
 NOT_POSTED = 0xFFFFFFFF
-WORD = np.dtype(np.uint32)
+BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint32)
 
 
 def _fits(value, low, high):
@@ -107,6 +107,17 @@ def twins(machine):
             return like, False
         return load_record(mailbox, index, like), True
 
+    def store_byte(address, value):
+        memory.store(address, np.array([value & 0xFF], BYTE))
+
+    def store_bits(address, value, which):
+        memory.load(address & ~3, WORD, 1)
+        store_byte(address, int(memory.load(address, BYTE, 1)[0]) & ~which | value & which)
+
+    def shelves():
+        places = machine.launch.shared_bytes // 16
+        return machine.block.shared.setdefault("dynamic", SharedArray(places))
+
     def multiply_shift(a, b, shift):
         return _natural(_fits(a, 0, 2**32) * _fits(b, 0, 2**32) >> shift)
 
@@ -115,10 +126,15 @@ def twins(machine):
         "narrow": narrow,
         "vector_index": lambda index: _fits(index, 0, 2**32 if width > 1 else 2**63),
         "strided": lambda *bounds: range(*map(_natural, bounds)),
+        "unrolled": range,
         "divide": lambda a, b: divmod(_natural(a), _natural(b)),
         "count_lanes": int.bit_count,
         "quotient": lambda a, b: a * (1 / b),
         "inverse_root": lambda a: 1 / np.sqrt(a),
+        "exponential": np.exp,
+        "load_byte": lambda address: int(memory.load(address, BYTE, 1)[0]),
+        "stash": lambda place, vector: shelves().__setitem__(place, vector),
+        "unstash": lambda place: shelves()[place],
         "no_vector": lambda: [real.type(0)] * width,
         "lane": list.__getitem__,
         "pack": list,
@@ -129,7 +145,7 @@ def twins(machine):
             for twin in (
                 *(shared, shuffle_down, multiply_shift, post, peek),
                 *(load_vector, load_lanes, load_scalar, load_record),
-                *(store_vector, store_lanes, store_scalar, store_record),
+                *(store_byte, store_bits, store_vector, store_lanes, store_scalar, store_record),
             )
         },
     }
