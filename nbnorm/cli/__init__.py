@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..kernels.errors import BackendError
-from . import check, info, warm
+from . import check, fuzz, info, warm
 from .errors import UsageError
 
 INTERRUPTED = 130
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nbnorm", description="Batch norm in numba.cuda.")
     parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
     commands = parser.add_subparsers(title="commands")
-    for name, module in (("check", check), ("info", info), ("warm", warm)):
+    for name, module in (("check", check), ("fuzz", fuzz), ("info", info), ("warm", warm)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

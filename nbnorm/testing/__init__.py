@@ -1,1 +1,34 @@
-"""The float64 reference, and the accuracy that results are held to."""
+"""Fuzzes any batch norm against float64. docs/fuzzing.md is the manual."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .findings import Finding, ParityError
+    from .fuzzer import fuzz, replay
+    from .problem import Plan, Problem
+    from .report import Report
+    from .strategies import plans, problems, shapes
+
+__all__ = [
+    "Finding",
+    "ParityError",
+    "Plan",
+    "Problem",
+    "Report",
+    "fuzz",
+    "plans",
+    "problems",
+    "replay",
+    "shapes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `nbnorm check` does not wait for Hypothesis."""
+    if name in __all__:
+        for home in ("problem", "findings", "report", "strategies", "fuzzer"):
+            members = vars(import_module(f"{__name__}.{home}"))
+            if name in members:
+                return members[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

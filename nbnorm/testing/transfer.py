@@ -35,6 +35,36 @@ def to_host(array: Any) -> Any:
     return np.ndarray(array.shape, array.dtype, span.get(), -low, array.strides)
 
 
+def aligned_bytes(count: int, lead: int = 0) -> Any:
+    """Uninitialized host memory that starts `lead` bytes past a 16-byte boundary."""
+    buffer = np.empty(count + 16, np.uint8)
+    return buffer[(lead - buffer.ctypes.data) % 16 :][:count]
+
+
+def view_like(model: Any, memory: Any, offset: int) -> Any:
+    """Host or device bytes in the form of `model`, with its first element at `offset`."""
+    if isinstance(memory, np.ndarray):
+        return np.ndarray(model.shape, model.dtype, memory, offset, model.strides)
+    return import_cupy().ndarray(model.shape, model.dtype, memory.data + offset, model.strides)
+
+
+def stored_like(model: Any, values: Any, skew: int = 0) -> Any:
+    """`values`, with the dtype and strides of `model`, and its alignment plus `skew` bytes."""
+    low, high = as_array(model, "model").form.span
+    stored = view_like(model, aligned_bytes(high - low, model.ctypes.data + low + skew), -low)
+    stored[...] = values
+    return stored
+
+
+def context_is_lost() -> bool:
+    """After a fault in a kernel, every CUDA call of the process fails."""
+    try:
+        import_cupy().cuda.runtime.deviceSynchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def channels_last(x: Any) -> Any:
     """The same values and shape, with axis 1 innermost in memory."""
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)

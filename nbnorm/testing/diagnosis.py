@@ -1,0 +1,88 @@
+"""Names the known convention or slip, if any, that gives a wrong result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .cases import Case
+from .findings import judged_shares
+from .reference import Floats
+from .rounding import Standard, Tolerance
+from .tolerances import Bar
+
+COMMON_EPS = (1e-5, 2e-5, 1e-4, 1e-3, 1e-6)
+COMMON_MOMENTA = (0.1, 0.01)
+BETTER_BY = 10  # a convention must explain most of the error, not just nudge it under the bar
+DIVISORS = ("the n variance (biased)", "the n-1 variance (unbiased)")
+LOOSER: dict[Tolerance, str] = {
+    "two_pass": "is what rounding the mean or a long sum costs; only the strict bar forbids that",
+    "one_pass": "is within what a variance of E[x^2] - E[x]^2 loses when the mean is far from 0",
+}
+
+
+@np.errstate(all="ignore")
+def diagnose(standard: Standard, tolerance: Tolerance, output: str, result: Any) -> str | None:
+    bar = standard.bars(tolerance)[output]
+
+    def distance(exact: Floats) -> float:
+        return float(judged_shares(Bar(exact, bar.allowed), result).max())
+
+    distances = {name: distance(exact) for name, exact in _alternatives(standard, output)}
+    best = min(distances, key=distances.__getitem__)
+    if distances[best] <= min(1, distance(bar.exact) / BETTER_BY):
+        return f"{output} matches {best}"
+    for looser, cause in LOOSER.items():
+        if judged_shares(standard.bars(looser)[output], result).max() <= 1:
+            return f"the error of {output} {cause}"
+    return None
+
+
+def _alternatives(standard: Standard, output: str) -> Iterator[tuple[str, Floats]]:
+    for name, case in _other_cases(standard, output):
+        if bar := case.bars().get(output):
+            yield name, bar.exact
+    exact, bars = standard.exact, standard.bars("strict")
+    if output == "dx":
+        dy, gain = np.asarray(standard.case.dy, np.float64), exact.weight * exact.invstd
+        mean_term = gain * bars["dbias"].exact / exact.count
+        yield "a backward that takes the mean and variance for constants", gain * dy
+        yield "a backward without the mean's term", bars["dx"].exact + mean_term
+        yield "a backward without the variance's term", gain * dy - mean_term
+    if output in ("dweight", "dbias"):
+        other = "dbias" if output == "dweight" else "dweight"
+        yield f"{other}: the two are swapped", bars[other].exact
+        yield "the average over the channel, not the sum", bars[output].exact / exact.count
+    if output == "dweight":
+        yield "the sum of dy * (x - mean), without invstd", bars[output].exact / exact.invstd
+
+
+def _other_cases(standard: Standard, output: str) -> Iterator[tuple[str, Case]]:
+    case, exact = standard.case, standard.exact
+    eps, momentum = case.options["eps"], case.options["momentum"]
+
+    def given(**options: Any) -> Case:
+        return replace(case, options=case.options | options)
+
+    if output.startswith("running"):
+        other = 1 - case.options["running_ddof"]
+        yield DIVISORS[other], given(running_ddof=other)
+        yield "a momentum that weights the old value, as ONNX's does", given(momentum=1 - momentum)
+        for fixed in COMMON_MOMENTA:
+            yield f"a momentum of {fixed}, whatever is passed", given(momentum=fixed)
+        return
+    if exact.training:
+        yield DIVISORS[1 - exact.ddof], given(ddof=1 - exact.ddof)
+    else:
+        yield "the batch's statistics, not the running ones", given(training=True)
+        squared = replace(case, running_var=exact.variance**2)
+        yield "var taken for a standard deviation", squared
+    yield "eps outside the root", given(eps=2 * eps * np.sqrt(exact.variance) + eps**2)
+    yield "no eps at all", given(eps=0.0)
+    for fixed in COMMON_EPS:
+        yield f"an eps of {fixed}, whatever is passed", given(eps=fixed)
+    yield "a weight of 1", replace(case, weight=None)
+    yield "a bias of 0", replace(case, bias=None)

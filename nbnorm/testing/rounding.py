@@ -1,0 +1,81 @@
+"""The bar, widened by what rounding may cost an honest batch norm. docs/accuracy.md derives it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from . import reference
+from .cases import Case
+from .reference import Floats, Reference, total
+from .tolerances import Bar
+
+# strict: nbnorm's bar. two_pass: the variance is taken about a rounded mean.
+# one_pass: it may also be E[x^2] - E[x]^2.
+Tolerance = Literal["strict", "two_pass", "one_pass"]
+STEPS = 16  # roundings besides those of the sum
+
+
+class Standard:
+    """The bars of one case under each tolerance. An infinite allowance means: not judged."""
+
+    def __init__(self, case: Case, strict: dict[str, Bar] | None = None) -> None:
+        self.case = case
+        self._bars: dict[Tolerance, dict[str, Bar]] = {"strict": strict or case.bars()}
+
+    @cached_property
+    def exact(self) -> Reference:
+        case = self.case
+        running = {"running_mean": case.running_mean, "running_var": case.running_var}
+        return reference.forward(case.x, case.weight, case.bias, **running, **case.options)
+
+    def bars(self, tolerance: Tolerance) -> dict[str, Bar]:
+        if tolerance not in self._bars:
+            losses = _losses(self.case, self.exact, tolerance == "one_pass")
+            self._bars[tolerance] = {
+                name: Bar(bar.exact, np.fmin(bar.allowed + losses.get(name, 0.0), np.inf))
+                for name, bar in self._bars["strict"].items()
+            }
+        return self._bars[tolerance]
+
+
+@np.errstate(all="ignore")
+def _losses(case: Case, exact: Reference, one_pass: bool) -> dict[str, Floats]:
+    """Bounds on the errors of the mean and variance, carried through to each result."""
+    roundoff = 2.0**-53 if case.x.dtype == np.float64 else 2.0**-24
+    of_a_sum = roundoff * (STEPS + exact.count / 2)  # relative, whatever the order of additions
+    size, spread = np.abs(exact.mean), np.sqrt(exact.variance)
+    mean, variance = STEPS * roundoff * size, np.zeros_like(size)
+    if exact.training:
+        mean = of_a_sum * (size + spread)
+        variance = of_a_sum * spread**2 + 2 * mean * spread + mean**2
+        if one_pass:
+            variance += 3 * of_a_sum * size**2
+    # Where the error may be as large as variance + eps itself, nothing can be asked of invstd.
+    growth = 1 / np.sqrt(np.maximum(1 - variance * exact.invstd**2, 0))
+    relative, shift = growth - 1, mean * exact.invstd * growth
+    magnitude = np.abs(exact.normalized)
+    normalized = shift + relative * magnitude
+
+    dy, axes = np.asarray(case.dy, np.float64), exact.reduced_axes
+    gradients = reference.backward(dy, exact)
+    sum_size = np.abs(gradients.dbias) + np.sqrt(total(dy**2, axes))
+    dot_size = np.abs(gradients.dweight) + np.sqrt(total((dy * magnitude) ** 2, axes))
+    dbias, dweight = of_a_sum * sum_size, (of_a_sum + relative) * dot_size + shift * sum_size
+    dx = relative * np.abs(gradients.dx)
+    if exact.training:
+        terms = dbias + magnitude * dweight + normalized * (dot_size + dweight)
+        dx += np.abs(exact.weight) * exact.invstd * growth * terms / (exact.count - exact.ddof)
+    momentum = abs(case.options.get("momentum", 0.1))
+    return {
+        "y": np.abs(exact.weight) * normalized,
+        "mean": mean,
+        "invstd": relative * exact.invstd,
+        "running_mean": momentum * mean + STEPS * roundoff * size,
+        "running_var": momentum * variance * exact.count / max(exact.count - 1, 1),
+        "dx": dx,
+        "dweight": dweight,
+        "dbias": dbias,
+    }

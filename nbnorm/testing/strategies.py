@@ -1,0 +1,186 @@
+"""Hypothesis strategies for whole problems.
+
+The first entry of each table is its plainest, and a repeated one is drawn more often. No choice is
+among more than 100: Hypothesis would mix in literals from whichever modules are imported, and a
+seed would no longer fix the problems.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from math import prod
+from typing import Any, get_args
+
+import hypothesis
+from hypothesis import strategies as st
+
+from ..kernels.dtypes import FLOATS
+from ..kernels.gpu.plan import Family
+from .problem import LAYOUTS, Plan, Problem
+from .scope import LARGEST, RANKS, Scope
+
+SMALL = tuple(range(1, 10))
+PRIMES = (11, 13, 37, 53, 97, 251, 509, 1021)
+IMAGE_SIDES = (12, 14, 24, 28, 48, 56, 96, 112)
+
+
+def _around(*powers: int) -> tuple[int, ...]:
+    return tuple(2**power + step for power in powers for step in (-1, 0, 1))
+
+
+# Vectors hold 2 to 8 elements, warps 32 threads, and blocks 128 to 1024.
+EDGES = tuple(sorted(SMALL + PRIMES + IMAGE_SIDES + _around(4, 5, 6, 7, 8, 9, 10)))
+# A channel takes several blocks from 2**13 values on, and two of a grid's axes end at 2**16.
+LONG = tuple(sorted((5003, 20011, 50021, 100003, *_around(11, 12, 13, 14, 15, 16, 16, 17))))
+MEDIUM_SIZE = 2**14
+SIZE_CLASSES = ("small",) * 5 + ("medium",) * 8 + ("large", "long", "long")
+
+VALUES: dict[str, Sequence[Any]] = {
+    "scale": (1.0, 1.0, 1.0, 1.0, 0.03, 1e-3, 30.0, 1e3, 1e-6, 1e6),
+    "offset": (0.0, 0.0, 0.0, 0.0, 0.0, 10.0, 1e2, 1e3, 1e4, 1e6),
+    "constant": (False,) * 5 + (True,),
+    "outlier": (None,) * 9 + ("first", "last", "anywhere"),
+    "dy_scale": (1.0, 1.0, 1e-3, 1e2),
+    "dy_offset": (0.0, 0.0, 1.0),
+    "eps": (1e-5, 1e-5, 1e-3, 0.1),
+    "momentum": (0.1, 0.1, 0.01, 0.5, 0.9, 0.0, 1.0),
+    "seed": range(100),
+}
+# What `nbnorm.batch_norm` takes, and the functions given to `fuzz` need not.
+FULL_INTERFACE: dict[str, Sequence[Any]] = {
+    "eps": (*VALUES["eps"], 1e-12, 0.0),
+    "ddof": (0,) * 7 + (1,),
+    "running_ddof": (1, 1, 1, 0),
+    "weight": (True,) * 4 + (False,),
+    "bias": (True,) * 4 + (False,),
+    "running": (True,) * 4 + (False,),
+    "parameter_dtype": (None,) * 12 + tuple(FLOATS),
+    "view": ("dense",) * 6 + ("unaligned", "unaligned", "sliced", "reversed"),
+    "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
+    "out": ("new", "given", "given", "in_place"),
+}
+BATCH = 500  # problems from one run of Hypothesis, which slows as it remembers more
+
+
+def shapes(
+    *, ranks: Sequence[int] = RANKS, max_size: int = LARGEST
+) -> st.SearchStrategy[tuple[int, ...]]:
+    """Shapes of at most `max_size` elements, with lengths around the edges that kernels have."""
+    scope = Scope(ranks=ranks, max_size=max_size)
+    return st.sampled_from(sorted(scope.ranks)).flatmap(lambda rank: _lengths(rank, max_size))
+
+
+def plans() -> st.SearchStrategy[Plan]:
+    """Launch plans, with blocks so small and few that a small problem needs many rounds."""
+    return st.builds(
+        Plan,
+        family=st.sampled_from(get_args(Family)),
+        scalar=st.sampled_from((False, False, False, True)),
+        threads=st.sampled_from((None, 32, 32, 64, 128)),
+        blocks=st.sampled_from((None, None, 1, 2, 3, 7, 16, 40)),
+        lanes=st.sampled_from((None, None, 1, 2, 3, 8)),
+    )
+
+
+def problems(
+    *,
+    dtypes: Sequence[str] = ("float32", "float16", "bfloat16", "float64"),
+    layouts: Sequence[str] = tuple(LAYOUTS),
+    ranks: Sequence[int] = RANKS,
+    max_size: int = LARGEST,
+    inference: bool = True,
+    plain: bool = False,
+) -> st.SearchStrategy[Problem]:
+    """Whole problems; `Problem.case()` makes their arrays.
+
+    Args:
+        max_size: the most elements in x.
+        inference: draw inference as well as training.
+        plain: keep to what any batch norm takes: dense tensors, channels on axis 1, every
+            parameter present, and a positive eps.
+    """
+    return _problems(Scope(dtypes, layouts, ranks, max_size, inference, plain))
+
+
+def draw_problems(scope: Scope, seed: int) -> Iterator[Problem]:
+    """Different problems without end. The same seed gives the same ones."""
+    seen: set[Problem] = set()
+    for number in count():
+        # The first batch is short, so that a short run does not wait for more than it needs.
+        for problem in _batch(scope, f"{seed} {number}", BATCH if number else BATCH // 2):
+            if problem not in seen:
+                seen.add(problem)
+                yield problem
+
+
+def _batch(scope: Scope, seed: str, size: int) -> list[Problem]:
+    drawn: list[Problem] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=size,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(_problems(scope))
+    def collect(problem: Problem) -> None:
+        drawn.append(problem)
+
+    collect()
+    return drawn
+
+
+@st.composite
+def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
+    shape = draw(shapes(ranks=scope.ranks, max_size=scope.max_size))
+    tables: dict[str, Sequence[Any]] = {
+        "dtype": scope.dtypes,
+        "layout": [name for name in scope.layouts for _ in range(1 if name == "transposed" else 4)],
+        "training": (True, True, True, not scope.inference),
+        **VALUES,
+    }
+    if not scope.plain:
+        tables |= {**FULL_INTERFACE, "channel_axis": _channel_axes(len(shape))}
+    chosen = {name: table[draw(st.integers(0, len(table) - 1))] for name, table in tables.items()}
+    if scope.plain:
+        chosen |= {"ddof": scope.ddof, "running_ddof": scope.running_ddof}
+    else:
+        chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
+    problem = Problem(shape, **chosen)
+    return problem if problem.is_valid else Problem(_two_values(problem, scope.max_size), **chosen)
+
+
+@st.composite
+def _lengths(draw: st.DrawFn, rank: int, max_size: int) -> tuple[int, ...]:
+    size_class = draw(st.sampled_from(SIZE_CLASSES))
+    room = max_size if size_class in ("large", "long") else min(max_size, MEDIUM_SIZE)
+    lengths = []
+    for axis in range(rank):
+        table = SMALL if size_class == "small" else EDGES
+        if size_class == "long" and axis == 0 and room >= LONG[0]:
+            table = LONG
+        # Leave the later axes some room, or most of them would have length 1.
+        limit = room if table is LONG else max(room >> (rank - axis - 1), min(room, 2))
+        fitting = [length for length in table if length <= limit]
+        lengths.append(fitting[draw(st.integers(0, len(fitting) - 1))])
+        room //= lengths[-1]
+    return tuple(draw(st.permutations(lengths)))
+
+
+def _channel_axes(rank: int) -> list[int | tuple[int, ...]]:
+    per_activation = tuple(range(1, rank))
+    several = [(1, 2), (0, 2)] if rank > 2 else []
+    return [*[1] * 14, -1, -1, 0, per_activation, *several]
+
+
+def _two_values(problem: Problem, max_size: int) -> tuple[int, ...]:
+    """The shape with two values in a channel, which training needs."""
+    shape = list(problem.shape)
+    shape[problem.reduced_axes[0]] = 2
+    while prod(shape) > max_size:
+        shape[max(problem.channel_axes, key=shape.__getitem__)] //= 2
+    return tuple(shape)
