@@ -2,6 +2,7 @@ import importlib.util
 import os
 from functools import cache
 
+import hypothesis
 import pytest
 
 from nbnorm.backends import BY_NAME
@@ -10,6 +11,18 @@ from nbnorm.cli.info import missing_backends
 from .support import Runner
 
 REQUIRE_GPU = os.environ.get("NBNORM_REQUIRE_GPU") == "1"
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), max_examples=2000, derandomize=False
+)
+hypothesis.settings.load_profile("quick")  # unless --hypothesis-profile=long
 
 
 @cache

@@ -13,11 +13,13 @@ from ..testing.fuzzer import chosen_seed, smallest, with_script
 from ..testing.problem import Problem
 from ..testing.report import Report
 from ..testing.scope import Scope
-from ..testing.strategies import BATCH, draw_problems
+from ..testing.strategies import draw_problems
 from .display import progress_bar
+from .errors import UsageError
 from .fuzz_output import Outcome
 from .workers import Workers
 
+BACKLOG = 2000  # problems drawn ahead, so that one slow problem leaves no process idle
 CRASHES_PER_JOB = 3  # each one costs a new process
 SHRINKING_SHARE = 0.25  # of the time limit, on top of it
 
@@ -42,6 +44,8 @@ def campaign(
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         workers.close()
+    if not report.examples:
+        raise UsageError(f"--time-limit {time_limit} ran out before the first problem")
     stopped = None
     if report.examples < examples:
         stopped = "too many crashes" if run.crashed_too_often else "the time limit"
@@ -75,8 +79,7 @@ class _Run:
         pending: deque[Future[list[Verdict]]] = deque()
         for problem in problems:
             pending.append(self._threads.submit(judge, problem))
-            # Stay far enough ahead that no process waits while the next batch is drawn.
-            while pending and (pending[0].done() or len(pending) > 4 * BATCH):
+            while pending and (pending[0].done() or len(pending) > BACKLOG):
                 yield from pending.popleft().result()
             if stopped():
                 break

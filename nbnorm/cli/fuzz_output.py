@@ -81,7 +81,8 @@ def _table(report: Report) -> list[str]:
 
 def _described(finding: Finding) -> dict[str, Any]:
     first_seen = finding.first_seen or finding.problem
-    return vars(finding) | {"problem": repr(finding.problem), "first_seen": repr(first_seen)}
+    problems = {"problem": repr(finding.problem), "first_seen": repr(first_seen)}
+    return vars(finding) | problems | {"diagnosis": finding.diagnosis}
 
 
 def _finite(value: Any) -> Any:

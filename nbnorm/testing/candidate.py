@@ -113,8 +113,8 @@ class Candidate:
             verdict.ill_conditioned.append(name)
         if not verdict.compare(name, "float64", bars, results):
             found = verdict.findings[-1]
-            cause = diagnose(standard, self._tolerance, found.output, results[found.output])
-            verdict.findings[-1] = replace(found, diagnosis=cause)
+            causes = diagnose(standard, self._tolerance, found.output, results[found.output])
+            verdict.findings[-1] = replace(found, causes=causes)
 
 
 class _Malformed(Exception):

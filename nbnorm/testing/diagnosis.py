@@ -17,28 +17,36 @@ from .tolerances import Bar
 COMMON_EPS = (1e-5, 2e-5, 1e-4, 1e-3, 1e-6)
 COMMON_MOMENTA = (0.1, 0.01)
 BETTER_BY = 10  # a convention must explain most of the error, not just nudge it under the bar
+NOISE = 0.03  # about the share of the bar that honest rounding takes
 DIVISORS = ("the n variance (biased)", "the n-1 variance (unbiased)")
 LOOSER: dict[Tolerance, str] = {
-    "two_pass": "is what rounding the mean or a long sum costs; only the strict bar forbids that",
-    "one_pass": "is within what a variance of E[x^2] - E[x]^2 loses when the mean is far from 0",
+    "two_pass": "a rounded mean or a long plain sum, which only the strict bar forbids",
+    "one_pass": "the precision that a variance of E[x^2] - E[x]^2 loses far from 0",
 }
 
 
 @np.errstate(all="ignore")
-def diagnose(standard: Standard, tolerance: Tolerance, output: str, result: Any) -> str | None:
+def diagnose(standard: Standard, tolerance: Tolerance, output: str, result: Any) -> tuple[str, ...]:
+    """The best match first, and with it any that this case cannot tell from it."""
     bar = standard.bars(tolerance)[output]
 
     def distance(exact: Floats) -> float:
         return float(judged_shares(Bar(exact, bar.allowed), result).max())
 
     distances = {name: distance(exact) for name, exact in _alternatives(standard, output)}
-    best = min(distances, key=distances.__getitem__)
-    if distances[best] <= min(1, distance(bar.exact) / BETTER_BY):
-        return f"{output} matches {best}"
+    near = min(1, distance(bar.exact) / BETTER_BY, NOISE + 2 * min(distances.values()))
+    if matches := [name for name in distances if distances[name] <= near]:
+        return tuple(sorted(matches, key=distances.__getitem__))
     for looser, cause in LOOSER.items():
         if judged_shares(standard.bars(looser)[output], result).max() <= 1:
-            return f"the error of {output} {cause}"
-    return None
+            return (cause,)
+    return ()
+
+
+def says_no_less(causes: tuple[str, ...], known: tuple[str, ...]) -> bool:
+    """A loss of precision is only a guess, which a plainer case may well refute."""
+    conventions = set(known) - set(LOOSER.values())
+    return not conventions or set() < set(causes) <= conventions
 
 
 def _alternatives(standard: Standard, output: str) -> Iterator[tuple[str, Floats]]:

@@ -26,7 +26,7 @@ class Finding:
     detail: str
     share: float | None = None  # the worst error, as a share of what is allowed
     index: tuple[int, ...] | None = None  # where that is
-    diagnosis: str | None = None
+    causes: tuple[str, ...] = ()  # known ones, each of which would give this result
     script: str = ""
     first_seen: Problem | None = None  # before shrinking
     occurrences: int = 1
@@ -34,6 +34,10 @@ class Finding:
     @property
     def kind(self) -> tuple[str, str, str]:
         return self.contestant, self.check, self.output
+
+    @property
+    def diagnosis(self) -> str | None:
+        return f"{self.output} matches {'; or '.join(self.causes)}" if self.causes else None
 
     def __str__(self) -> str:
         lines = [f"{self.contestant} fails the {self.check} check: {self.detail}"]

@@ -9,6 +9,7 @@ from itertools import islice
 
 from .candidate import Candidate, Function
 from .contestants import present
+from .diagnosis import says_no_less
 from .findings import Finding, Judge, ParityError, Script, script_for
 from .parity import Parity
 from .problem import Problem
@@ -113,20 +114,22 @@ def chosen_seed(seed: int | None) -> int:
 
 def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:
     """The same fault, on as plain a problem as shows it."""
-    shown, judging = {finding.problem: finding}, True
+    best, judging = finding, True
 
     def fails(problem: Problem) -> bool:
-        nonlocal judging
-        if judging and scope.admits(problem):
-            verdict = judge(problem)
-            judging = not verdict.fatal
-            for found in verdict.findings:
-                if (found.kind, found.diagnosis) == (finding.kind, finding.diagnosis):
-                    shown[problem] = found
-        return problem in shown
+        nonlocal best, judging
+        if not (judging and scope.admits(problem)):
+            return False
+        verdict = judge(problem)
+        judging = not verdict.fatal
+        for found in verdict.findings:
+            if found.kind == best.kind and says_no_less(found.causes, best.causes):
+                best = found
+                return True
+        return False
 
-    found = shown[shrink(finding.problem, fails)]
-    return replace(found, first_seen=finding.problem, occurrences=finding.occurrences)
+    shrink(finding.problem, fails)
+    return replace(best, first_seen=finding.problem, occurrences=finding.occurrences)
 
 
 def with_script(finding: Finding, script: Script) -> Finding:

@@ -8,6 +8,7 @@ seed would no longer fix the problems.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import count
 from math import prod
 from typing import Any, get_args
@@ -34,7 +35,7 @@ EDGES = tuple(sorted(SMALL + PRIMES + IMAGE_SIDES + _around(4, 5, 6, 7, 8, 9, 10
 # A channel takes several blocks from 2**13 values on, and two of a grid's axes end at 2**16.
 LONG = tuple(sorted((5003, 20011, 50021, 100003, *_around(11, 12, 13, 14, 15, 16, 16, 17))))
 MEDIUM_SIZE = 2**14
-SIZE_CLASSES = ("small",) * 5 + ("medium",) * 8 + ("large", "long", "long")
+SIZE_CLASSES = ("small",) * 7 + ("medium",) * 10 + ("large", "long", "long")
 
 VALUES: dict[str, Sequence[Any]] = {
     "scale": (1.0, 1.0, 1.0, 1.0, 0.03, 1e-3, 30.0, 1e3, 1e-6, 1e6),
@@ -60,7 +61,7 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
     "out": ("new", "given", "given", "in_place"),
 }
-BATCH = 500  # problems from one run of Hypothesis, which slows as it remembers more
+BATCH = 25  # problems in one example, which Hypothesis limits in size
 
 
 def shapes(
@@ -71,6 +72,7 @@ def shapes(
     return st.sampled_from(sorted(scope.ranks)).flatmap(lambda rank: _lengths(rank, max_size))
 
 
+@cache
 def plans() -> st.SearchStrategy[Plan]:
     """Launch plans, with blocks so small and few that a small problem needs many rounds."""
     return st.builds(
@@ -106,29 +108,35 @@ def problems(
 def draw_problems(scope: Scope, seed: int) -> Iterator[Problem]:
     """Different problems without end. The same seed gives the same ones."""
     seen: set[Problem] = set()
+    strategy = _problems(scope)
     for number in count():
-        # The first batch is short, so that a short run does not wait for more than it needs.
-        for problem in _batch(scope, f"{seed} {number}", BATCH if number else BATCH // 2):
+        for problem in _batch(strategy, f"{seed} {number}"):
             if problem not in seen:
                 seen.add(problem)
                 yield problem
 
 
-def _batch(scope: Scope, seed: str, size: int) -> list[Problem]:
+def _batch(strategy: st.SearchStrategy[Problem], seed: str) -> list[Problem]:
+    """Independent problems, all from the second example of a run.
+
+    The first example is always the plainest, and most later ones are mutations of the one before:
+    two problems in three would repeat a shape.
+    """
     drawn: list[Problem] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=size,
+        max_examples=2,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(_problems(scope))
-    def collect(problem: Problem) -> None:
-        drawn.append(problem)
+    @hypothesis.given(st.booleans(), st.data())
+    def collect(past_the_plainest: bool, data: st.DataObject) -> None:
+        if past_the_plainest:
+            drawn.extend(data.draw(st.tuples(*[strategy] * BATCH)))
 
     collect()
     return drawn
@@ -136,7 +144,7 @@ def _batch(scope: Scope, seed: str, size: int) -> list[Problem]:
 
 @st.composite
 def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
-    shape = draw(shapes(ranks=scope.ranks, max_size=scope.max_size))
+    shape = draw(_lengths(_pick(draw, sorted(scope.ranks)), scope.max_size))
     tables: dict[str, Sequence[Any]] = {
         "dtype": scope.dtypes,
         "layout": [name for name in scope.layouts for _ in range(1 if name == "transposed" else 4)],
@@ -145,7 +153,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
     }
     if not scope.plain:
         tables |= {**FULL_INTERFACE, "channel_axis": _channel_axes(len(shape))}
-    chosen = {name: table[draw(st.integers(0, len(table) - 1))] for name, table in tables.items()}
+    chosen = {name: _pick(draw, table) for name, table in tables.items()}
     if scope.plain:
         chosen |= {"ddof": scope.ddof, "running_ddof": scope.running_ddof}
     else:
@@ -156,7 +164,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
 
 @st.composite
 def _lengths(draw: st.DrawFn, rank: int, max_size: int) -> tuple[int, ...]:
-    size_class = draw(st.sampled_from(SIZE_CLASSES))
+    size_class = _pick(draw, SIZE_CLASSES)
     room = max_size if size_class in ("large", "long") else min(max_size, MEDIUM_SIZE)
     lengths = []
     for axis in range(rank):
@@ -165,10 +173,18 @@ def _lengths(draw: st.DrawFn, rank: int, max_size: int) -> tuple[int, ...]:
             table = LONG
         # Leave the later axes some room, or most of them would have length 1.
         limit = room if table is LONG else max(room >> (rank - axis - 1), min(room, 2))
-        fitting = [length for length in table if length <= limit]
-        lengths.append(fitting[draw(st.integers(0, len(fitting) - 1))])
+        lengths.append(_pick(draw, [length for length in table if length <= limit]))
         room //= lengths[-1]
     return tuple(draw(st.permutations(lengths)))
+
+
+def _pick(draw: st.DrawFn, table: Sequence[Any]) -> Any:
+    return table[draw(_index(len(table)))]
+
+
+@cache
+def _index(length: int) -> st.SearchStrategy[int]:
+    return st.integers(0, length - 1)
 
 
 def _channel_axes(rank: int) -> list[int | tuple[int, ...]]:

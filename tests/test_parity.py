@@ -1,0 +1,185 @@
+"""Our back ends keep every property on generated problems, and each property can fail."""
+
+from dataclasses import replace
+from itertools import count, islice
+from math import prod
+
+import pytest
+from hypothesis import given, settings
+from nbnorm.kernels.arrays import numpy_view
+
+from nbnorm import BackendError
+from nbnorm.backends import CpuBackend
+from nbnorm.testing import Plan, Problem, Report, problems, replay
+from nbnorm.testing.contestants import Contestant, present
+from nbnorm.testing.parity import Parity
+from nbnorm.testing.scope import Scope
+from nbnorm.testing.strategies import draw_problems
+
+from .simulator import Simulator
+
+CPU = Contestant(CpuBackend())
+SIMULATOR = Contestant(Simulator(), with_policy=Simulator)
+
+
+@given(problems())
+def test_the_cpu(problem):
+    assert Parity([CPU])(problem).findings == []
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # its threads meet NaN and overflow
+def test_the_gpu_kernels_in_the_simulator_beside_the_cpu():
+    judge, report = Parity([CPU, SIMULATOR]), Report(seed=0)
+    drawn = draw_problems(Scope(max_size=2000), report.seed)
+    few_channels = (p for p in drawn if prod(p.shape) <= 8 * p.count)  # each is a slow block
+    for problem in islice(few_channels, settings().max_examples // 2):
+        report.add(judge(problem))
+    assert report.findings == []
+    assert {"plan", "direct", "crossed", "finite differences"} <= set(report.coverage["checks"])
+
+
+@pytest.mark.cudnn
+@given(problems())
+def test_cuda_beside_cudnn(problem):
+    assert Parity(present(["cuda", "cudnn"])[0])(problem).findings == []
+
+
+class Tampered(CpuBackend):
+    """`tamper` gets the job once it is done, and y or dx as an array."""
+
+    name = "tampered"
+
+    def __init__(self, forward=None, backward=None):
+        self._tamper = {"forward": forward, "backward": backward}
+
+    def forward(self, job):
+        super().forward(job)
+        if self._tamper["forward"]:
+            self._tamper["forward"](job, numpy_view(job.y))
+
+    def backward(self, job):
+        super().backward(job)
+        if self._tamper["backward"]:
+            self._tamper["backward"](job, numpy_view(job.dx))
+
+
+PROBLEM = Problem((6, 3, 5), out="given", plan=Plan("planar"))
+X = PROBLEM.case().x
+
+
+def kinds(*contestants, problem=PROBLEM):
+    return [finding.kind for finding in Parity(contestants)(problem).findings]
+
+
+def spoil(_, array):
+    array.flat[7] += 0.01
+
+
+def spoil_if(condition):
+    return lambda job, array: condition(job) and spoil(job, array)
+
+
+@pytest.mark.parametrize(
+    ("tampering", "check", "output"),
+    [
+        ({"forward": spoil}, "float64", "y"),
+        ({"backward": spoil}, "float64", "dx"),
+        ({"backward": lambda job, _: spoil(job, numpy_view(job.dy))}, "memory", "dy"),
+        ({"forward": spoil_if(lambda job: numpy_view(job.x).min() > 0)}, "shift", "y"),
+        (
+            {"forward": spoil_if(lambda job: (numpy_view(job.x)[1:] == X[0]).any())},
+            "permutation",
+            "y",
+        ),
+        ({"forward": lambda *_: 1 / 0}, "error", ""),
+    ],
+)
+def test_a_fault_is_put_down_to_its_property(tampering, check, output):
+    assert kinds(Contestant(Tampered(**tampering)), CPU) == [("tampered", check, output)]
+
+
+@pytest.mark.parametrize(("offset", "where"), [(-4, "bytes before y"), (4, "past the end of y")])
+def test_a_write_beside_an_output(offset, where):
+    def stray(job, _):
+        numpy_view(job.y.seen_as(job.y.form, offset)).flat[0 if offset < 0 else -1] = 0
+
+    (finding,) = Parity([Contestant(Tampered(stray))])(PROBLEM).findings
+    assert finding.check == "memory"
+    assert where in finding.detail
+
+
+def test_one_bit_that_changes_from_run_to_run():
+    calls = count()
+
+    def jitter(_, y):
+        y.view("i4").flat[0] ^= next(calls) % 2
+
+    assert kinds(Contestant(Tampered(jitter))) == [("tampered", "repeat", "y")]
+    assert kinds(Contestant(Tampered(jitter), repeatable=False)) == []
+
+
+def test_a_fault_under_one_plan():
+    def with_policy(policy):
+        return Tampered(spoil if policy.family == "planar" else None)
+
+    contestant = replace(CPU, with_policy=with_policy)
+    assert kinds(contestant) == [("cpu", "plan", "y")]
+    assert kinds(contestant, problem=replace(PROBLEM, plan=Plan("on_chip"))) == []
+
+
+def test_a_backward_that_needs_its_own_forward():
+    def leave_a_reserve(job, _):
+        job.reserve = "kept"
+
+    backend = Tampered(leave_a_reserve, spoil_if(lambda job: job.reserve is None))
+    assert kinds(CPU, Contestant(backend)) == [("cpu into tampered", "crossed", "dx")]
+
+
+def test_a_forward_whose_slope_is_not_the_backward():
+    problem = replace(PROBLEM, dtype="float64")
+    x = problem.case().x
+
+    def steeper(job, y):
+        step = numpy_view(job.x) - x
+        y += 1e-3 * step * (abs(step).max() < 1e-2)
+
+    found = kinds(Contestant(Tampered(steeper)), problem=problem)
+    assert found == [("tampered", "finite differences", "slope")]
+
+
+class Refusing(CpuBackend):
+    name = "refusing"
+
+    def backward(self, job):
+        raise BackendError(f"it takes 4 samples, got {job.layout.outer}; use another")
+
+
+def test_a_refusal_is_counted_and_what_was_done_is_judged():
+    judge, report = Parity([CPU, Contestant(Refusing(), may_refuse=True)]), Report(seed=0)
+    for samples in (5, 6):
+        report.add(judge(Problem((samples, 3))))
+    assert report.findings == []
+    assert "refusing refused 2: it takes 4 samples; use another" in str(report)
+    accuracy = report.accuracy["refusing", "float32"]
+    assert (accuracy.refused, "y" in accuracy.worst, "dx" in accuracy.worst) == (2, True, False)
+    assert kinds(Contestant(Refusing())) == [("refusing", "refusal", "")]
+
+
+def test_a_wider_tolerance_explains_a_loss_and_counts_it():
+    def lose_the_mean(job, y):
+        y += 1e-4
+
+    lossy, report = Contestant(Tampered(lose_the_mean), "one_pass"), Report(seed=0)
+    for offset in (1e2, 1e6):
+        report.add(Parity([CPU, lossy])(Problem((6, 1), offset=offset)))
+    accuracy = report.accuracy["tampered", "float32"]
+    assert (report.findings, accuracy.past_the_bar, accuracy.ill_conditioned) == ([], 2, 1)
+
+
+def test_replay_without_functions_judges_the_back_ends(monkeypatch):
+    replay(PROBLEM, backends=["cpu"])
+    monkeypatch.setattr(CpuBackend, "backward", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"dx\[0, 0, 0\] is nan") as failure:
+        replay(PROBLEM, backends=["cpu"])
+    with pytest.raises(type(failure.value)):
+        exec(failure.value.finding.script, {})
