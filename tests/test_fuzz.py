@@ -54,6 +54,8 @@ def test_a_broken_batch_norm_is_caught(name, seed):
     if diagnosis:
         assert diagnosis in finding.diagnosis
         assert prod(finding.problem.shape) <= 64
+    else:
+        assert "whatever is passed" not in str(finding)
 
 
 def test_the_error_has_the_smallest_case_the_place_and_a_script():

@@ -35,18 +35,19 @@ def diagnose(standard: Standard, tolerance: Tolerance, output: str, result: Any)
 
     distances = {name: distance(exact) for name, exact in _alternatives(standard, output)}
     near = min(1, distance(bar.exact) / BETTER_BY, NOISE + 2 * min(distances.values()))
-    if matches := [name for name in distances if distances[name] <= near]:
-        return tuple(sorted(matches, key=distances.__getitem__))
+    matches = sorted(
+        (name for name in distances if distances[name] <= near), key=distances.__getitem__
+    )
     for looser, cause in LOOSER.items():
         if judged_shares(standard.bars(looser)[output], result).max() <= 1:
-            return (cause,)
-    return ()
+            return (*matches, cause)
+    return tuple(matches)
 
 
 def says_no_less(causes: tuple[str, ...], known: tuple[str, ...]) -> bool:
     """A loss of precision is only a guess, which a plainer case may well refute."""
-    conventions = set(known) - set(LOOSER.values())
-    return not conventions or set() < set(causes) <= conventions
+    unsure = not known or known[-1] in LOOSER.values()
+    return unsure or set() < set(causes) <= set(known)
 
 
 def _alternatives(standard: Standard, output: str) -> Iterator[tuple[str, Floats]]:

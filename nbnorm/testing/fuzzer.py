@@ -18,6 +18,8 @@ from .scope import LARGEST, RANKS, Scope, at_least
 from .shrinking import shrink
 from .strategies import draw_problems
 
+SECOND_OPINIONS = 6
+
 
 def fuzz(
     forward: Function,
@@ -116,20 +118,30 @@ def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:
     """The same fault, on as plain a problem as shows it."""
     best, judging = finding, True
 
-    def fails(problem: Problem) -> bool:
-        nonlocal best, judging
+    def same_fault(problem: Problem) -> Finding | None:
+        nonlocal judging
         if not (judging and scope.admits(problem)):
-            return False
+            return None
         verdict = judge(problem)
         judging = not verdict.fatal
-        for found in verdict.findings:
-            if found.kind == best.kind and says_no_less(found.causes, best.causes):
-                best = found
-                return True
-        return False
+        return next((found for found in verdict.findings if found.kind == finding.kind), None)
 
-    shrink(finding.problem, fails)
-    return replace(best, first_seen=finding.problem, occurrences=finding.occurrences)
+    def fails(problem: Problem) -> bool:
+        nonlocal best
+        found = same_fault(problem)
+        if found is None or not says_no_less(found.causes, best.causes):
+            return False
+        best = found
+        return True
+
+    problem = shrink(finding.problem, fails)
+    causes = best.causes
+    # So few values can match a cause by chance, so it must hold for other values too.
+    reseeded = [replace(problem, seed=problem.seed + 1 + step) for step in range(SECOND_OPINIONS)]
+    for other in [replace(problem, constant=False), *reseeded]:
+        if causes and (again := same_fault(other)):
+            causes = tuple(cause for cause in causes if cause in again.causes)
+    return replace(best, causes=causes, first_seen=finding.problem, occurrences=finding.occurrences)
 
 
 def with_script(finding: Finding, script: Script) -> Finding:

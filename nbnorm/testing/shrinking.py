@@ -31,6 +31,7 @@ def shrink(problem: Problem, fails: Callable[[Problem], bool]) -> Problem:
 
 def _simpler(problem: Problem) -> Iterator[Problem]:
     """The boldest steps come first."""
+    yield replace(problem, scale=1.0, offset=0.0, constant=False, outlier=None)
     yield from _shorter(problem, lambda _: 1)
     yield from _shorter(problem, lambda _: 2)
     for field in fields(problem):
