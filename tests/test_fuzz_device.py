@@ -1,7 +1,7 @@
 """`device="cuda"`, on a stand-in for CuPy whose memory is the host's."""
 
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,7 +52,8 @@ def on_device(function):
 @pytest.fixture
 def runtime(monkeypatch):
     runtime = SimpleNamespace(getDeviceCount=lambda: 1, deviceSynchronize=lambda: None)
-    cupy = SimpleNamespace(ndarray=DeviceArray, empty=empty, cuda=SimpleNamespace(runtime=runtime))
+    cupy = ModuleType("cupy")
+    cupy.ndarray, cupy.empty, cupy.cuda = DeviceArray, empty, SimpleNamespace(runtime=runtime)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     return runtime
 
