@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import channels
+from . import channels, step_channels
 from .records import Moments, Sums
 
 STEPS: dict[str, Any] = {
@@ -13,6 +13,12 @@ STEPS: dict[str, Any] = {
         channels.differentiate,
         channels.differentiate_frozen,
         channels.count_batch,
+        step_channels.scaled_mean,
+        step_channels.scaled_products,
+        step_channels.variance_about,
+        step_channels.rounded_mean,
+        step_channels.affine_map,
+        step_channels.delta_map,
     )
 }
 

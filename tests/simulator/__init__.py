@@ -51,6 +51,14 @@ class Simulator(Backend):
         self._staged = len(job.place.temporaries)
         passes.backward(job, self, self.policy)
 
+    def engine(self, operands):
+        """For `StepKernels`."""
+        self._read = list(operands.arrays.values())
+        self._written = [operands.arrays[operands.target]]
+        self._staged = len(operands.place.temporaries)
+        tensors = operands.tensors
+        return passes.GpuPasses(operands.place, operands.layout, tensors, self, self.policy)
+
     def run(self, launches, place):
         scratch = place.temporaries[self._staged :]
         memory = Memory(self._read, self._written + scratch)

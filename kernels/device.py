@@ -1,0 +1,69 @@
+"""Device functions for `numba.cuda` kernels of your own: the ones that nbnorm's are made of.
+
+They take float32 or float64. Importing this also lets numba-cuda compile under NumPy 2.5.
+"""
+
+from typing import Any
+
+from .arrays import INSTALL_CUPY
+from .dtypes import FLOAT32
+from .errors import BackendError
+
+try:
+    from numba import cuda
+
+    from .gpu import compiler, primitives
+except ImportError as error:
+    raise BackendError(f"numba-cuda cannot be imported ({error}); {INSTALL_CUPY}") from error
+
+from . import formulas
+from .gpu import reductions
+from .gpu.cubins import OLDEST_ARCH
+from .records import Moments, Real
+from .template import Specializer
+
+__all__ = [
+    "Moments",
+    "add",
+    "block_reduce",
+    "merge_moments",
+    "moments_of",
+    "no_moments",
+    "warp_reduce",
+]
+
+
+def _moments_of(value: Real) -> Moments:
+    """The moments of one value, in its type."""
+    kind = type(value)
+    return Moments(kind(1), value, kind(0), kind(0))
+
+
+def _no_moments(like: Real) -> Moments:
+    """The moments of no values, in the type of `like`."""
+    zero = type(like)(0)
+    return Moments(zero, zero, zero, zero)
+
+
+def _add(a: Real, b: Real) -> Real:
+    """The `combine` of a plain sum."""
+    return a + b
+
+
+def _device_function(source: Any) -> Any:
+    function = _specializer.copy(source)
+    function.__doc__ = source.__doc__
+    return compiler._device_function(function)
+
+
+compiler._load_numba()
+# These functions' primitives follow their arguments' types, and ignore the target.
+_fillings = {**primitives.build(primitives.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
+_specializer = Specializer(_fillings, compiler._device_function)
+
+moments_of = _device_function(_moments_of)
+no_moments = _device_function(_no_moments)
+add = _device_function(_add)
+merge_moments = _device_function(formulas.merge_moments)
+warp_reduce = _device_function(reductions.warp_reduce)
+block_reduce = _device_function(reductions.block_reduce)

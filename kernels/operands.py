@@ -1,0 +1,103 @@
+"""The arguments of one step kernel: checked, made dense, and put before the passes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import checks
+from .arrays import HOST, Array
+from .dtypes import ABSENT
+from .forms import contiguous_form
+from .passes import Passes
+from .places import place_of
+from .records import Parameter
+from .staging import Stage
+
+NOT_GIVEN = Parameter(0, ABSENT)
+
+
+@contextmanager
+def x_called(name: str) -> Iterator[None]:
+    """`checks` calls the tensor that sets the sizes x. Make its errors use the caller's name."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(re.sub(r"\bx\b", name, str(error))) from None
+
+
+class Operands:
+    """Arrays by their argument's name. The first tensor sets the sizes and the memory order.
+
+    Args:
+        target: the one argument that is written. If it is "out" and that is None, it is made.
+    """
+
+    def __init__(self, tensors: dict[str, Any], per_channel: dict[str, Any], target: str) -> None:
+        (leader, x), *others = tensors.items()
+        with x_called(leader):
+            self.x, self.layout = checks.tensor(x, 1)
+            self.arrays = {leader: self.x}
+            for name, value in others:
+                self.arrays[name] = checks.like(value, name, self.x)
+            for name, value in per_channel.items():
+                if value is not None or name != "out":
+                    self.arrays[name] = checks.per_channel(value, name, self.x, self.layout)
+        read = {name: array for name, array in self.arrays.items() if name != target}
+        checks.outputs({target: self.arrays.get(target)}, {**read})
+        self.target, self._tensor_names = target, tuple(tensors)
+        self.place = place_of(self.x)
+
+    @property
+    def tensors(self) -> tuple[Array, ...]:
+        return tuple(self.arrays[name] for name in self._tensor_names)
+
+    def address(self, name: str) -> int:
+        return self.arrays[name].address
+
+    def parameter(self, name: str) -> Parameter:
+        array = self.arrays.get(name)
+        return NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)
+
+    def run(self, engine: Engine, queue: Callable[[Passes], None], if_empty: float | None) -> Any:
+        """Run what `queue` queues, which sees dense `arrays`. Returns the target.
+
+        An empty tensor runs nothing, and fills the target with `if_empty` unless that is None.
+        """
+        with self.place as place:
+            if self.target not in self.arrays:
+                form = contiguous_form((self.layout.channels,), self.x.form.dtype.real)
+                self.arrays[self.target] = place.empty(form)
+            target = self.arrays[self.target]
+            if self.x.form.size:
+                stage = Stage(place, self.layout)
+                for name, array in self.arrays.items():
+                    dense = stage.tensor if name in self._tensor_names else stage.per_channel
+                    self.arrays[name] = dense(array, read=name != "out", write=name == self.target)
+                passes = engine(self)
+                queue(passes)
+                passes.run()
+                stage.commit()
+            elif target.form.size and if_empty is not None:
+                with place.computing():
+                    place.view(target)[...] = if_empty
+        return target.native
+
+
+Engine = Callable[[Operands], Passes]
+
+
+def native_passes(operands: Operands) -> Passes:
+    """Those of the device that holds the arrays."""
+    place, layout = operands.place, operands.layout
+    if place.device == HOST:
+        from .cpu.passes import CpuPasses  # it imports Numba, which is slow
+
+        return CpuPasses(place, layout)
+    from .gpu.launch import gpu
+    from .gpu.passes import GpuPasses
+    from .gpu.plan import AUTOMATIC
+
+    return GpuPasses(place, layout, operands.tensors, gpu(place.device), AUTOMATIC)
