@@ -6,10 +6,25 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from . import cudnn
+from . import cudnn, darknet, kernels
+from .conventions import Convention
+from .folding import fold
 from .functional import batch_norm, batch_norm_backward
 from .kernels.errors import BackendError
+from .layer import BatchNorm
 from .results import Gradients, Saved
 
-__all__ = ["BackendError", "Gradients", "Saved", "batch_norm", "batch_norm_backward", "cudnn"]
+__all__ = [
+    "BackendError",
+    "BatchNorm",
+    "Convention",
+    "Gradients",
+    "Saved",
+    "batch_norm",
+    "batch_norm_backward",
+    "cudnn",
+    "darknet",
+    "fold",
+    "kernels",
+]
 __version__ = "0.1.0"

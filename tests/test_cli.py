@@ -21,7 +21,7 @@ def test_check_reports_every_back_end_or_why_it_is_missing(capsys):
     status, report = check(capsys, "--shape", "4,6,7,7", "--shape", "33x5", "--dtype", "bfloat16")
     assert (status, report["ok"]) == (0, True)
     present = {row["backend"] for row in report["results"]}
-    assert present | set(report["missing"]) == {"cuda", "cudnn", "cpu"}
+    assert present | set(report["missing"]) == {"cuda", "cudnn", "cpu", "steps"}
     assert len(report["results"]) == 4 * len(present)
     for row in report["results"]:
         assert (row["status"], row["dtype"]) == ("ok", "bfloat16")
@@ -34,7 +34,7 @@ def test_check_without_cupy_says_how_to_get_it():
     script = "import sys; sys.modules['cupy'] = None; from nbnorm.cli import main; sys.exit(main())"
     done = python("-c", script, "check", "--shape", "4,3,5", "--layout", "NHWC")
     assert done.returncode == 0
-    for expected in ("cuda is missing", "[cu12] or [cu13]", "[cu12-cudnn]", "4x3x5", "1 of 1 runs"):
+    for expected in ("cuda is missing", "[cu12] or [cu13]", "[cu12-cudnn]", "4x3x5", "2 of 2 runs"):
         assert expected in done.stdout
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import BY_NAME, Backend
+from ..backends.steps import StepsBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..testing.cases import Case, worst_shares
@@ -62,8 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     facts = gather()
     backends = [backend for name, backend in BY_NAME.items() if name not in facts["missing"]]
+    with_gpu = "cuda" not in facts["missing"]
+    backends.append(StepsBackend(on_host=not with_gpu))
     given = None if options.input is None else _given(options.input, options.channel_axis)
-    shapes = _shapes(options, "cuda" not in facts["missing"]) if given is None else [given.shape]
+    shapes = _shapes(options, with_gpu) if given is None else [given.shape]
     dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
     layouts = list(dict.fromkeys(options.layout or LAYOUTS))
     for shape in shapes:

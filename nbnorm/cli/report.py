@@ -15,7 +15,8 @@ STYLES = {"wrong": "bold red", "inexact": "yellow", "refused": "dim"}
 HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of bar", "time, us", "vs cuDNN")
 LEGEND = (
     "error: the largest difference from float64. of bar: the worst error of any output, gradient "
-    "or statistic, as a share of what nbnorm allows itself. time: forward plus backward."
+    "or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
+    "steps: Darknet's ten kernels, one after another."
 )
 
 

@@ -1,0 +1,129 @@
+"""Darknet's step kernels, composed into a whole batch norm, so that they face the same judges."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..kernels.arrays import Array
+from ..kernels.errors import BackendError
+from ..kernels.forms import contiguous_form
+from ..kernels.operands import Engine, native_passes
+from ..kernels.problem import Backward, Forward
+from ..kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
+from ..kernels.step_kernels import StepKernels
+from .protocol import Backend
+
+
+class StepsBackend(Backend):
+    """A contestant for `check` and `fuzz`, for host arrays or for device arrays.
+
+    What lies between two steps is rounded to its array's type. To keep that within the bar, the
+    steps run on a copy of x in float32 or float64 from which a first mean has been subtracted.
+    The copies come from CuPy's pool: replay a captured call before its stream allocates again.
+    """
+
+    name = "steps"
+
+    def __init__(self, on_host: bool, engine: Engine = native_passes) -> None:
+        self.on_host, self._kernels = on_host, StepKernels(engine)
+
+    def forward(self, job: Forward) -> None:
+        kernels = self._kernels
+        with job.place.computing() as xp:
+            view = _Views(job)
+            y = view.widened(job.x)
+            if job.training:
+                _require_exact_gradient(job)
+                mean = kernels.fast_mean(y)
+                kernels.add_bias(y, -mean)
+                mean_low = kernels.fast_mean(y)
+                variance = kernels.fast_variance(y, mean_low, ddof=0, out=xp.empty(mean.shape))
+            else:
+                exact, variance = view.float64(job.running_mean), view.float64(job.running_var)
+                mean = exact.astype(y.dtype)
+                mean_low = (exact - mean).astype(y.dtype)
+                kernels.add_bias(y, -mean)
+            kernels.normalize(y, mean_low, variance, eps=job.eps)
+            if job.weight is not None:
+                kernels.scale_bias(y, view.flat(job.weight))
+            if job.bias is not None:
+                kernels.add_bias(y, view.flat(job.bias))
+
+            view.saved(MEAN)[...], view.saved(MEAN_LOW)[...] = mean, mean_low
+            view.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
+            view.saved(WEIGHT)[...] = 1 if job.weight is None else view.flat(job.weight)
+            view.tensor(job.y)[...] = y
+            if job.training:
+                _track(job, view, mean.astype(float) + mean_low.astype(float), variance)
+
+    def backward(self, job: Backward) -> None:
+        kernels = self._kernels
+        if job.training:
+            _require_exact_gradient(job)
+        with job.place.computing() as xp:
+            view = _Views(job)
+            x, delta = view.widened(job.x), view.widened(job.dy)
+            kernels.add_bias(x, -view.saved(MEAN))
+            mean, variance = view.saved(MEAN_LOW), view.saved(INVSTD).astype(float) ** -2.0
+            x_norm = x.copy()
+            kernels.normalize(x_norm, mean, variance, eps=0)  # this variance includes eps
+
+            dweight, dbias, mean_delta, variance_delta = xp.zeros((4, job.layout.channels))
+            kernels.backward_bias(dbias, delta)
+            kernels.backward_scale(x_norm, delta, dweight)
+            kernels.scale_bias(delta, view.saved(WEIGHT))
+            if job.training:
+                kernels.fast_mean_delta(delta, variance, eps=0, out=mean_delta)
+                kernels.fast_variance_delta(x, delta, mean, variance, eps=0, out=variance_delta)
+                kernels.normalize_delta(x, mean, variance, mean_delta, variance_delta, delta, eps=0)
+            else:
+                kernels.scale_bias(delta, view.saved(INVSTD))
+
+            view.tensor(job.dx)[...] = delta
+            for target, gradient in ((job.dweight, dweight), (job.dbias, dbias)):
+                if target is not None:
+                    view.flat(target)[...] = gradient
+
+
+class _Views:
+    """A job's arrays as NumPy's or CuPy's, in the shapes that the step kernels take."""
+
+    def __init__(self, job: Forward | Backward) -> None:
+        self._job, self._layout = job, job.layout
+
+    def tensor(self, array: Array) -> Any:
+        return self._shaped(array, self._layout.outer, self._layout.channels, self._layout.inner)
+
+    def widened(self, array: Array) -> Any:
+        return self.tensor(array).astype(array.form.dtype.real.numpy)
+
+    def flat(self, array: Array) -> Any:
+        return self._shaped(array, self._layout.channels)
+
+    def float64(self, array: Array | None) -> Any:
+        return None if array is None else self.flat(array).astype(float)
+
+    def saved(self, row: int) -> Any:
+        return self.flat(self._job.statistics.row(row))
+
+    def _shaped(self, array: Array, *shape: int) -> Any:
+        return self._job.place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
+
+
+def _require_exact_gradient(job: Forward | Backward) -> None:
+    if job.ddof:
+        raise BackendError(
+            f"Darknet's gradient is exact for ddof=0 only, got {job.ddof}; use backend='auto'"
+        )
+
+
+def _track(job: Forward, view: _Views, mean: Any, variance: Any) -> None:
+    share: Any = job.momentum
+    if job.counter is not None:
+        counter = job.place.view(job.counter.seen_as(contiguous_form((1,), job.counter.form.dtype)))
+        counter += 1
+        share = 1 / counter if share is None else share
+    if job.running_mean is not None and job.running_var is not None:
+        variance = variance * (job.layout.count / (job.layout.count - job.running_ddof))
+        for running, batch in ((job.running_mean, mean), (job.running_var, variance)):
+            view.flat(running)[...] = (1 - share) * view.float64(running) + share * batch

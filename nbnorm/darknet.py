@@ -1,0 +1,197 @@
+"""Darknet's batch norm layer of March 2017, with its two paths and their differences."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, get_args
+
+from . import kernels
+from .backends import Backend
+from .backends.cudnn import CudnnBackend
+from .devices import Device
+from .functional import batch_norm, batch_norm_backward
+from .kernels import checks
+from .kernels.arrays import Array
+from .kernels.dtypes import BYTE
+from .kernels.errors import BackendError
+from .kernels.forms import Form, Layout, contiguous_form, laid_out_alike
+from .kernels.places import place_of
+from .layer_arguments import float_dtype, positive_integer
+from .results import Saved
+
+__all__ = ["BatchNormLayer"]
+
+Path = Literal["auto", "cudnn", "steps"]
+EPS, MOMENTUM = 1e-5, 0.01
+CUDNN: Backend = CudnnBackend("spatial")
+BUFFERS = (
+    *("scales", "biases", "scale_updates", "bias_updates", "rolling_mean", "rolling_variance"),
+    *("mean", "variance", "mean_delta", "variance_delta"),
+)
+
+
+class BatchNormLayer:
+    """For a convolution's (batch, filters, height, width) or a connected layer's (batch, filters).
+
+    Its buffers have Darknet's names, and are NumPy or CuPy arrays of one value per filter.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:1".
+        path: what training runs on: "steps", the step kernels; "cudnn"; or "auto", which is cuDNN
+            where it is present and takes the input. As in Darknet, the two give different results.
+        dtype: of the buffers: float32, for inputs of up to 32 bits, or float64 for float64.
+    """
+
+    def __init__(
+        self, filters: int, *, device: str = "cpu", path: Path = "auto", dtype: Any = "float32"
+    ) -> None:
+        self.filters = positive_integer(filters, "filters")
+        if path not in get_args(Path):
+            raise ValueError(f"path must be one of {get_args(Path)}, got {path!r}")
+        self._dtype, where = float_dtype(dtype, ("float32", "float64")), Device(device)
+        self._path = _available(path, where)
+
+        def buffer(value: float = 0) -> Any:
+            return where.full((self.filters,), value, self._dtype.numpy)
+
+        self.scales, self.biases = buffer(1), buffer()
+        self.scale_updates, self.bias_updates = buffer(), buffer()
+        self.rolling_mean, self.rolling_variance = buffer(), buffer()
+        self.mean, self.variance = buffer(), buffer()  # cuDNN leaves invstd in `variance`
+        self.mean_delta, self.variance_delta = buffer(), buffer()
+        self.x: Any = None  # a copy of the last training input
+        self.x_norm: Any = None  # the same, normalized; cuDNN keeps none
+        self.last_path: str | None = None  # that of the last training forward
+
+    def forward(self, x: Any, train: bool = True) -> Any:
+        """Returns the output, a new array. Inference always runs on the step kernels."""
+        source, layout = checks.tensor(x, 1)
+        if layout.channels != self.filters:
+            raise ValueError(
+                f"x must have the layer's {self.filters} filters along axis 1, "
+                f"got shape {source.form.shape}"
+            )
+        if source.form.dtype.real is not self._dtype:
+            raise TypeError(
+                f"x must suit the layer's {self._dtype.name} buffers, got "
+                f"{source.form.dtype.name}; that needs dtype='{source.form.dtype.real.name}'"
+            )
+        self._check_buffers(source, layout)
+        if not checks.flag(train, "train"):
+            output = _copy(source, layout.result).native
+            kernels.normalize(output, self.rolling_mean, self.rolling_variance, eps=EPS)
+            return self._scale_and_shift(output)
+        checks.enough_values(source, layout, 1, "ddof")
+        kept = _copy(source, layout.result)
+        if self._path != "steps":
+            try:
+                return self._train_on_cudnn(kept)
+            except BackendError:
+                if self._path == "cudnn":
+                    raise
+        return self._train_on_steps(kept)
+
+    def backward(self, delta: Any) -> Any:
+        """Add to `scale_updates` and `bias_updates`, and return the input's delta, a new array.
+
+        As in Darknet, it belongs to the last training forward, even after an inference.
+        """
+        if self.x is None:
+            raise ValueError("backward needs the buffers of a forward with train=True, got none")
+        x, layout = checks.tensor(self.x, 1)
+        incoming = checks.like(delta, "delta", x)
+        self._check_buffers(x, layout)
+        if self.last_path == "cudnn":
+            saved = Saved.from_statistics(self.x, self.scales, self.mean, self.variance)
+            gradients = batch_norm_backward(delta, saved, backend=CUDNN)
+            with place_of(x) as place, place.computing():
+                self.scale_updates += place.view(checks.floats(gradients.dweight, "dweight"))
+                self.bias_updates += place.view(checks.floats(gradients.dbias, "dbias"))
+            return gradients.dx
+        delta, mean, variance = _copy(incoming, x.form, like=x).native, self.mean, self.variance
+        kernels.backward_bias(self.bias_updates, delta)
+        kernels.backward_scale(self.x_norm, delta, self.scale_updates)
+        kernels.scale_bias(delta, self.scales)
+        kernels.fast_mean_delta(delta, variance, eps=EPS, out=self.mean_delta)
+        kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=self.variance_delta)
+        deltas = self.mean_delta, self.variance_delta, delta
+        kernels.normalize_delta(self.x, mean, variance, *deltas, eps=EPS)
+        return delta
+
+    def _train_on_steps(self, x: Array) -> Any:
+        mean = kernels.fast_mean(x.native)
+        variance = kernels.fast_variance(x.native, mean)
+        x_norm = _copy(x, x.form)
+        kernels.normalize(x_norm.native, mean, variance, eps=EPS)
+        output = self._scale_and_shift(_copy(x_norm, x.form).native)
+        self._keep("steps", x, x_norm.native, mean, variance)
+        if x.form.size:
+            with place_of(x) as place, place.computing():
+                self.rolling_mean *= 1 - MOMENTUM
+                self.rolling_mean += MOMENTUM * self.mean
+                self.rolling_variance *= 1 - MOMENTUM
+                self.rolling_variance += MOMENTUM * self.variance
+        return output
+
+    def _train_on_cudnn(self, x: Array) -> Any:
+        output, saved = batch_norm(
+            x.native,
+            self.scales,
+            self.biases,
+            running_mean=self.rolling_mean,
+            running_var=self.rolling_variance,
+            momentum=MOMENTUM,
+            eps=EPS,
+            backend=CUDNN,
+        )
+        self._keep("cudnn", x, None, saved.mean, saved.invstd)
+        return output
+
+    def _scale_and_shift(self, output: Any) -> Any:
+        kernels.scale_bias(output, self.scales)
+        kernels.add_bias(output, self.biases)
+        return output
+
+    def _keep(self, path: str, x: Array, x_norm: Any, mean: Any, variance: Any) -> None:
+        with place_of(x) as place, place.computing():
+            self.mean[...] = place.view(checks.floats(mean, "mean"))
+            self.variance[...] = place.view(checks.floats(variance, "variance"))
+        self.last_path, self.x, self.x_norm = path, x.native, x_norm
+
+    def _check_buffers(self, x: Array, layout: Layout) -> None:
+        """The caller may have replaced one, and a later step must not be the first to notice."""
+        arrays = {
+            name: checks.per_channel(getattr(self, name), name, x, layout) for name in BUFFERS
+        }
+        for name, array in arrays.items():
+            if array.library == "torch" or array.form.shape != (self.filters,):
+                raise ValueError(
+                    f"{name} must be a NumPy or CuPy array of shape ({self.filters},), got a "
+                    f"{array.library} one of shape {array.form.shape}"
+                )
+        read = {name: arrays.pop(name) for name in ("scales", "biases")}
+        checks.outputs({**arrays}, {**read})
+
+
+def _available(path: Path, device: Device) -> Path:
+    if path != "steps":
+        try:
+            CUDNN.accept(device.ordinal)
+            CUDNN.require()
+        except BackendError as error:
+            if path == "auto":
+                return "steps"
+            why = "it needs device='cuda'" if str(device) == "cpu" else error
+            raise BackendError(f"path='cudnn' cannot run: {why}") from error
+    return path
+
+
+def _copy(source: Array, form: Form, like: Array | None = None) -> Array:
+    """A new array of a dense form, of the library of `like` or else of `source`."""
+    with place_of(like or source) as place:
+        copy = place.empty(form)
+        if form.size and laid_out_alike(source.form, form):  # then it is a plain memcpy
+            as_bytes = contiguous_form((form.span[1],), BYTE)
+            place.copy(copy.seen_as(as_bytes), source.seen_as(as_bytes))
+        elif form.size:
+            place.copy(copy, source)
+    return copy

@@ -1,0 +1,63 @@
+"""Where a layer keeps its arrays."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+import numpy as np
+
+from .backends.protocol import require_gpu
+from .kernels.arrays import HOST, import_cupy
+
+
+class Device:
+    """Named "cpu", "cuda" for the current GPU, or "cuda:1". Its methods wait for the GPU."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+            kind = ValueError if isinstance(name, str) else TypeError
+            raise kind(f"device must be 'cpu', 'cuda' or the like of 'cuda:1', got {name!r}")
+        self.ordinal = HOST
+        if name != "cpu":
+            require_gpu()
+            runtime = import_cupy().cuda.runtime
+            self.ordinal = runtime.getDevice() if name == "cuda" else int(name[len("cuda:") :])
+            if self.ordinal >= (count := runtime.getDeviceCount()):
+                raise ValueError(f"device must be one of the {count} GPUs here, got {name!r}")
+
+    def __str__(self) -> str:
+        return "cpu" if self.ordinal == HOST else f"cuda:{self.ordinal}"
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Any:
+        host = np.full(shape, value, dtype)
+        if self.ordinal == HOST:
+            return host
+        cupy = import_cupy()
+        with cupy.cuda.Device(self.ordinal):
+            array = cupy.empty(shape, dtype)
+        self.write(array, host)
+        return array
+
+    def write(self, target: Any, host: Any) -> None:
+        if self.ordinal == HOST:
+            target[...] = host
+            return
+        # The layer's work may be queued on any stream, PyTorch's for one.
+        with import_cupy().cuda.Device(self.ordinal) as device:
+            device.synchronize()
+            target.set(np.array(host, target.dtype, order="C"))
+            device.synchronize()
+
+
+def host_copy(value: Any) -> Any:
+    """Any library's array as a new NumPy one. NumPy cannot save bfloat16, so that is widened."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    elif cupy is not None and isinstance(value, cupy.ndarray):
+        value.device.synchronize()
+        value = value.get()
+    array = np.array(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

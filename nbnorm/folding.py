@@ -1,0 +1,57 @@
+"""Inference batch norm is an affine map, so the layer before it can do its work."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .kernels import checks
+from .kernels.forms import contiguous_form
+from .kernels.operands import x_called
+from .kernels.places import place_of
+
+
+def fold(
+    conv_weight: Any,
+    conv_bias: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    eps: float = 1e-5,
+    *,
+    channel_axis: int = 0,
+) -> tuple[Any, Any]:
+    """The weight and bias of one convolution or dense layer that also does the batch norm after it.
+
+    The arithmetic is in float64. The results are new arrays of `conv_weight`'s kind: the weight
+    has its dtype and memory order, and the bias has `conv_bias`'s dtype, or else the weight's.
+
+    Args:
+        conv_bias, weight, bias: one value per output channel, or None.
+        channel_axis: the axis of `conv_weight` that holds the output channels.
+    """
+    if isinstance(channel_axis, tuple | list):
+        raise TypeError(f"channel_axis must be one axis, got {channel_axis!r}")
+    optional = {"conv_bias": conv_bias, "weight": weight, "bias": bias}
+    values = {name: value for name, value in optional.items() if value is not None}
+    values |= {"running_mean": running_mean, "running_var": running_var}
+    with x_called("conv_weight"):
+        filters, layout = checks.tensor(conv_weight, channel_axis)
+        arrays = {name: checks.per_channel(values[name], name, filters, layout) for name in values}
+    eps = checks.finite(eps, "eps", 0)
+
+    with place_of(filters) as place, place.computing():
+        bias_dtype = arrays.get("conv_bias", filters).form.dtype
+        folded_weight = place.empty(layout.result)
+        folded_bias = place.empty(contiguous_form((layout.channels,), bias_dtype))
+        if layout.channels:
+            exact = {name: place.view(arrays[name]).astype(float).ravel() for name in arrays}
+            scale = exact.get("weight", 1.0) * (exact["running_var"] + eps) ** -0.5
+            offset = exact.get("conv_bias", 0.0) - exact["running_mean"]
+            place.view(folded_bias)[...] = offset * scale + exact.get("bias", 0.0)
+        if filters.form.size:
+            shape = [1] * len(filters.form.shape)
+            shape[channel_axis] = -1
+            scaled = place.view(filters).astype(float) * scale.reshape(shape)
+            place.view(folded_weight)[...] = scaled
+    return folded_weight.native, folded_bias.native
