@@ -88,6 +88,16 @@ def test_the_contestant_takes_batch_norms_options(options):
     contestant("cpu").check(Case.around(np.asfortranarray(varied((6, 5, 4))), **options))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("training", [True, False])
+def test_the_contestant_on_constant_and_infinite_channels(training):
+    x = varied((6, 3, 4))
+    x[:, 0], x[2, 1, 3] = 12345.678, np.inf
+    case = Case.around(x, training=training)
+    y = contestant("cpu").check(case)["y"]
+    assert np.all(y[:, 0] == case.bias[0]) == training
+
+
 def test_the_contestant_without_parameters():
     contestant("cpu").check(Case(varied((6, 5, 4)), varied((6, 5, 4), seed=2)))
 

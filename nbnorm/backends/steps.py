@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..kernels.arrays import Array
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
@@ -29,7 +31,7 @@ class StepsBackend(Backend):
 
     def forward(self, job: Forward) -> None:
         kernels = self._kernels
-        with job.place.computing() as xp:
+        with job.place.computing() as xp, np.errstate(all="ignore"):
             view = _Views(job)
             y = view.widened(job.x)
             if job.training:
@@ -60,7 +62,7 @@ class StepsBackend(Backend):
         kernels = self._kernels
         if job.training:
             _require_exact_gradient(job)
-        with job.place.computing() as xp:
+        with job.place.computing() as xp, np.errstate(all="ignore"):
             view = _Views(job)
             x, delta = view.widened(job.x), view.widened(job.dy)
             kernels.add_bias(x, -view.saved(MEAN))

@@ -1,0 +1,1 @@
+"""Programs that use nbnorm. Run one from a checkout, as python -m examples.digits."""
