@@ -14,19 +14,20 @@ ROTATED_BYTES = 300e6
 WARM_UPS, REPLAYS = 2, 5
 
 
+def random_tensor(shape: tuple[int, ...], dtype: str, layout: str, device: str = "cuda") -> Any:
+    kind = getattr(torch, dtype)
+    if layout == "NCHW":
+        return torch.randn(shape, device=device, dtype=kind)
+    return torch.randn((shape[0], *shape[2:], shape[1]), device=device, dtype=kind).movedim(-1, 1)
+
+
 def rotating_inputs(shape: tuple[int, ...], dtype: str, layout: str) -> list[tuple[Any, Any]]:
     """Pairs of x and dy."""
-    kind = getattr(torch, dtype)
-
-    def one() -> Any:
-        if layout == "NCHW":
-            return torch.randn(shape, device="cuda", dtype=kind)
-        return torch.randn((shape[0], *shape[2:], shape[1]), device="cuda", dtype=kind).movedim(
-            -1, 1
-        )
-
-    count = math.ceil(ROTATED_BYTES / (math.prod(shape) * kind.itemsize))
-    return [(one(), one()) for _ in range(min(max(count, 3), 64))]
+    count = math.ceil(ROTATED_BYTES / (math.prod(shape) * getattr(torch, dtype).itemsize))
+    return [
+        (random_tensor(shape, dtype, layout), random_tensor(shape, dtype, layout))
+        for _ in range(min(max(count, 3), 64))
+    ]
 
 
 @cache

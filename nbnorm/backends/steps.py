@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.activations import IDENTITY
 from ..kernels.arrays import Array
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
 from ..kernels.operands import Engine, native_passes
 from ..kernels.problem import Backward, Forward
-from ..kernels.records import INVSTD, MEAN, MEAN_LOW, WEIGHT
+from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ..kernels.step_kernels import StepKernels
 from .protocol import Backend
 
@@ -31,6 +32,7 @@ class StepsBackend(Backend):
 
     def forward(self, job: Forward) -> None:
         kernels = self._kernels
+        _refuse_fusion(job, job.residual)
         with job.place.computing() as xp, np.errstate(all="ignore"):
             view = _Views(job)
             y = view.widened(job.x)
@@ -54,12 +56,14 @@ class StepsBackend(Backend):
             view.saved(MEAN)[...], view.saved(MEAN_LOW)[...] = mean, mean_low
             view.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
             view.saved(WEIGHT)[...] = 1 if job.weight is None else view.flat(job.weight)
+            view.saved(BIAS)[...] = 0 if job.bias is None else view.flat(job.bias)
             view.tensor(job.y)[...] = y
             if job.training:
                 _track(job, view, mean.astype(float) + mean_low.astype(float), variance)
 
     def backward(self, job: Backward) -> None:
         kernels = self._kernels
+        _refuse_fusion(job, job.dresidual)
         if job.training:
             _require_exact_gradient(job)
         with job.place.computing() as xp, np.errstate(all="ignore"):
@@ -110,6 +114,11 @@ class _Views:
 
     def _shaped(self, array: Array, *shape: int) -> Any:
         return self._job.place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
+
+
+def _refuse_fusion(job: Forward | Backward, residual: Array | None) -> None:
+    if residual is not None or job.activation.kind != IDENTITY:
+        raise BackendError("the step kernels fuse no activation or residual; use backend='auto'")
 
 
 def _require_exact_gradient(job: Forward | Backward) -> None:
