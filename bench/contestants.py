@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from nbnorm.kernels import checks
@@ -13,10 +13,10 @@ import nbnorm
 from nbnorm.backends import Choice
 from nbnorm.cudnn import normalization
 
+from .suites import Work
+
 MOMENTUM, EPS = 0.1, 1e-5
 aten = torch.ops.aten
-
-Work = Literal["plain", "relu", "add+relu", "inference"]
 
 
 class Layer(NamedTuple):

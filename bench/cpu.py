@@ -14,6 +14,7 @@ from nbnorm.kernels.cpu.pool import thread_count
 from nbnorm.cli.networks import RESNET50, shapes
 
 from .contestants import Contestant, Layer, Ours, TorchNative
+from .suites import LAYOUTS
 from .timing import random_tensor
 
 BATCH, REPEATS = 32, 5
@@ -35,6 +36,12 @@ def measure(layout: str) -> dict[str, float]:
     return totals
 
 
+def summary(layout: str, totals: dict[str, float]) -> str:
+    ours, theirs = totals.values()
+    label = f"cpu, {layout}, {thread_count()} threads"
+    return f"{label}: {ours:.0f} ms, {theirs / ours:.2f}x PyTorch's {theirs:.0f}"
+
+
 def _step(contestant: Contestant, x: Any, dy: Any) -> tuple[Any, ...]:
     y, state = contestant.forward(x, None)
     return y, *contestant.backward(x, dy, state)
@@ -51,8 +58,5 @@ def _milliseconds(call: Callable[[], Any]) -> float:
 
 
 if __name__ == "__main__":
-    for order in ("NCHW", "NHWC"):
-        own, peer = measure(order).values()
-        print(
-            f"{order}, {thread_count()} threads: {own:.0f} ms, PyTorch {peer:.0f} ms, {peer / own:.2f}x"
-        )
+    for order in LAYOUTS:
+        print(summary(order, measure(order)))

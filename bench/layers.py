@@ -8,7 +8,8 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
-from .contestants import Contestant, Layer, TorchNative, Work
+from .contestants import Contestant, Layer, TorchNative
+from .suites import Work
 from .timing import device_microseconds, rotating_inputs
 
 RESULTS = "y", "dx", "dweight", "dbias", "dresidual"

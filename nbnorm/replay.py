@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from .kernels.arrays import Array
 from .kernels.forms import Form
-from .kernels.gpu.launch import Packed, may_cooperate
+from .kernels.gpu.launch import may_cooperate
+from .kernels.gpu.packed import Packed
 from .kernels.places import Place
 
 MOST_RECIPES = 1024  # for each thread

@@ -153,4 +153,4 @@ def test_unaligned_tensors_take_the_scalar_kernels(layout):
 def test_no_block_waits_on_a_card_that_is_shared():
     simulator = Simulator(TEAMS, SMALL_CARD._replace(cooperative=False))
     Runner(simulator).check(case_for("on_chip vector, teams"))
-    assert [launch.mailbox for launch in simulator.launches] == [None] * 6
+    assert [launch.cooperative for launch in simulator.launches] == [False] * 6

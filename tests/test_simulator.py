@@ -12,9 +12,9 @@ from .support import Runner, varied
 def run_with(change):
     class Tampered(Simulator):
         def run(self, launches, place):
-            super().run([change(launch) for launch in launches], place)
+            super().run([launches[0], change(launches[1])], place)
 
-    Runner(Tampered(Policy("on_chip", threads=32))).check(Case.around(varied((24, 2, 256))))
+    Runner(Tampered(Policy("on_chip", threads=32))).check(Case.around(varied((48, 2, 256))))
 
 
 def with_y(launch, choose):
@@ -29,7 +29,7 @@ def with_y(launch, choose):
         (lambda launch: with_y(launch, lambda x, y: x), "store of 16 bytes.*outside"),
         (lambda launch: with_y(launch, lambda x, y: y + 4), "misaligned"),
         (lambda launch: launch._replace(block=(48, 1)), "hangs"),
-        (lambda launch: launch._replace(mailbox=None), "was not cleared"),
+        (lambda launch: launch._replace(cooperative=False), "hangs"),
     ],
 )
 def test_a_bad_launch_is_a_fault(change, message):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
+OVERLAPPING_ARCH = 90  # from here on, a launch can start before the one before it has ended
 COLUMN_THREADS = 256  # the most threads in a block that reduces columns through shared memory
 SLAB_THREADS = 2 * COLUMN_THREADS
 SLAB_CHANNELS = 256  # the most channels in a slab

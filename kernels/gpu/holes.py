@@ -158,3 +158,16 @@ def post(mailbox: int, index: int, record: Any) -> None:
 @primitive
 def peek(mailbox: int, index: int, like: Any) -> tuple[Any, int]:
     """The record at `index`, and 1 if all of it has arrived, else 0."""
+
+
+@primitive
+def let_next_start() -> None:
+    """Allow the call's next launch to start early, on cards that can. See `await_previous`."""
+
+
+@primitive
+def await_previous() -> None:
+    """Wait for the call's earlier launches to finish. Until then, touch nothing that they write.
+
+    Every block of a launch that can follow another must call it.
+    """

@@ -15,6 +15,7 @@ from .columns import (
     locate_columns,
     locate_route,
     own_vector,
+    prefetch_band,
 )
 from .geometry import Rows
 from .holes import (
@@ -22,8 +23,10 @@ from .holes import (
     DEPTH,
     WIDTH,
     Registers,
+    await_previous,
     cuda,
     divide,
+    let_next_start,
     load_vector,
     load_vector_once,
     narrow,
@@ -39,8 +42,8 @@ from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
 def moments(x: int, partials: Partials, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    totals = registers(WIDTH, no_moments())
-    route = locate_route(rows, cuda.blockIdx.x)
+    totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
+    let_next_start()
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector)
@@ -55,9 +58,11 @@ def gradient_sums(
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     totals, forward = registers(WIDTH, no_sums()), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
+    route = locate_route(rows, cuda.blockIdx.x)
+    let_next_start()
+    await_previous()
     for j in unrolled(WIDTH):
         forward[j] = recompute(channels[j], means, fusion)
-    route = locate_route(rows, cuda.blockIdx.x)
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector)
@@ -70,9 +75,11 @@ def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> 
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     channels, own = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
+    route = locate_route(rows, cuda.blockIdx.x)
+    prefetch_band(x, route, rows.bands - 1)
+    await_previous()
     for j in unrolled(WIDTH):
         own[j] = load_record(coefficients, channels[j], own[j])
-    route = locate_route(rows, cuda.blockIdx.x)
     for bands_after in strided(0, rows.bands, 1):
         locate_band(spots, route, rows.bands - 1 - bands_after)
         load_tile(xs, x, spots, load_vector_once)
@@ -84,10 +91,13 @@ def input_gradient(x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, 
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     own, forward = registers(WIDTH, no_coefficients()), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
+    route = locate_route(rows, cuda.blockIdx.x)
+    prefetch_band(x, route, rows.bands - 1)
+    prefetch_band(dy, route, rows.bands - 1)
+    await_previous()
     for j in unrolled(WIDTH):
         own[j] = load_record(coefficients, channels[j], own[j])
         forward[j] = forward_beside(own[j], channels[j], fusion)
-    route = locate_route(rows, cuda.blockIdx.x)
     for bands_after in strided(0, rows.bands, 1):
         locate_band(spots, route, rows.bands - 1 - bands_after)
         load_tile(xs, x, spots, load_vector_once)

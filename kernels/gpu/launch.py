@@ -1,32 +1,22 @@
-"""Loads cubins and launches them, through CuPy's binding of the driver."""
+"""Loads cubins and launches them, on the call's stream."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
-from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ..arrays import import_cupy
 from ..errors import BackendError
 from ..places import Place
 from .cubins import OLDEST_ARCH, cubin
+from .geometry import OVERLAPPING_ARCH
+from .packed import Launch, Packed
 from .plan import Card
 from .variants import Variant
 
-COOPERATIVE_LAUNCH_TOO_LARGE = 720
+OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
-
-
-class Launch(NamedTuple):
-    variant: Variant
-    grid: tuple[int, int]
-    block: tuple[int, int]
-    arguments: tuple[Any, ...]
-    shared_bytes: int = 0
-    mailbox: tuple[int, int] | None = None  # address and bytes: its blocks wait for one another
 
 
 class Launcher(Protocol):
@@ -36,53 +26,6 @@ class Launcher(Protocol):
     def card(self) -> Card: ...
 
     def run(self, launches: list[Launch], place: Place) -> None: ...
-
-
-class Packed:
-    """A launch as the driver takes it. It can be made again, on other arrays, by one thread."""
-
-    def __init__(self, cuda: Any, function: int, launch: Launch) -> None:
-        # Numba makes each field of a tuple a parameter. The mailbox rides along, after the last.
-        scalars = [*_flatten(launch.arguments, []), *(launch.mailbox or (0, 0))]
-        layout = "".join(["d" if type(scalar) is float else "q" for scalar in scalars])
-        self._values = (ctypes.c_int64 * len(scalars)).from_buffer_copy(
-            struct.pack(layout, *scalars)
-        )
-        first = ctypes.addressof(self._values)
-        self._pointers = struct.pack(f"{len(scalars)}Q", *range(first, first + 8 * len(scalars), 8))
-        self._parameters = ctypes.cast(ctypes.c_char_p(self._pointers), ctypes.c_void_p).value
-        self._cuda, self._layout = cuda, layout
-        self._head = function, *launch.grid, 1, *launch.block, 1, launch.shared_bytes
-
-    def find(self, addresses: Sequence[int]) -> list[tuple[int, int]]:
-        """Which of its parameters are which of these addresses."""
-        values = zip(self._values, self._layout, strict=True)
-        return [
-            (slot, addresses.index(value))
-            for slot, (value, kind) in enumerate(values)
-            if kind == "q" and value and value in addresses
-        ]
-
-    def start(
-        self, stream: int, found: Sequence[tuple[int, int]] = (), addresses: Sequence[int] = ()
-    ) -> None:
-        """With new `addresses` in the places that `find` found."""
-        values, driver = self._values, self._cuda.driver
-        for slot, index in found:
-            values[slot] = addresses[index]
-        if not values[-1]:
-            driver.launchKernel(*self._head, stream, self._parameters, 0)
-            return
-        self._cuda.runtime.memsetAsync(values[-2], 0xFF, values[-1], stream)
-        try:
-            driver.launchCooperativeKernel(*self._head, stream, self._parameters)
-        except driver.CUDADriverError as error:
-            if error.status != COOPERATIVE_LAUNCH_TOO_LARGE:
-                raise
-            raise BackendError(
-                "this process may use only part of the GPU, too little for a cooperative launch; "
-                "set NBNORM_COOPERATIVE=0"
-            ) from error
 
 
 class Gpu:
@@ -105,6 +48,8 @@ class Gpu:
             cooperative=bool(properties["CooperativeLaunch"]),
         )
         self._sharing = self._alone._replace(cooperative=False)
+        driver = self._cuda.runtime.driverGetVersion()
+        self._overlaps = arch >= OVERLAPPING_ARCH and driver >= OVERLAPPING_DRIVER
         self._functions: dict[Variant, Any] = {}
 
     @property
@@ -114,7 +59,10 @@ class Gpu:
     def run(self, launches: list[Launch], place: Place) -> None:
         self._cuda.runtime.setDevice(self._device)  # a new thread has no context until then
         # Loading may fail, so all of it comes before the first launch.
-        packed = [Packed(self._cuda, self._function(each.variant).ptr, each) for each in launches]
+        packed = [
+            Packed(self._function(launch.variant).ptr, launch, self._overlaps and position > 0)
+            for position, launch in enumerate(launches)
+        ]
         for launch in packed:
             launch.start(place.stream.ptr)
         place.launched += packed
@@ -140,12 +88,3 @@ def gpu(device: int) -> Gpu:
 
 def may_cooperate() -> bool:
     return os.environ.get("NBNORM_COOPERATIVE") != "0"
-
-
-def _flatten(record: tuple[Any, ...], scalars: list[Any]) -> list[Any]:
-    for field in record:
-        if isinstance(field, tuple):
-            _flatten(field, scalars)
-        else:
-            scalars.append(field)
-    return scalars

@@ -22,9 +22,10 @@ from ..places import Place
 from ..problem import Backward, Forward
 from ..records import Coefficients, Fusion, Moments, Partials, Sums
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
-from .launch import Launch, Launcher
+from .launch import Launcher
+from .packed import Launch
 from .plan import Policy, Shape, plan_finish, plan_one_launch, plan_pass
-from .variants import step_variant
+from .variants import CLEAR_MAILBOX, step_variant
 
 
 def forward(job: Forward, launcher: Launcher, policy: Policy) -> None:
@@ -77,13 +78,9 @@ class GpuPasses:
         if sweep is None:
             return False
         variant, grid, block, geometry, records, shared_bytes = sweep
-        address, mailbox = 0, None
-        if records:
-            nbytes = self._bytes(record, records)
-            address = self._place.scratch(nbytes)
-            mailbox = address, nbytes
-        arguments = (*tensors, fusion, job, address, geometry)
-        self._launches.append(Launch(variant, grid, block, arguments, shared_bytes, mailbox))
+        mailbox = self._cleared_mailbox(self._bytes(record, records)) if records else 0
+        arguments = (*tensors, fusion, job, mailbox, geometry)
+        self._launches.append(Launch(variant, grid, block, arguments, shared_bytes, records > 0))
         return True
 
     def moments(self, x: int) -> Partials:
@@ -110,6 +107,12 @@ class GpuPasses:
 
     def run(self) -> None:
         self._launcher.run(self._launches, self._place)
+
+    def _cleared_mailbox(self, nbytes: int) -> int:
+        address, words = self._place.scratch(nbytes), nbytes // 8
+        grid = min(-(-words // (4 * COLUMN_THREADS)), self._card.multiprocessors), 1
+        self._launches.append(Launch(CLEAR_MAILBOX, grid, (COLUMN_THREADS, 1), (address, words)))
+        return address
 
     def _shape(self, fusion: Fusion) -> Shape:
         layout = self._layout

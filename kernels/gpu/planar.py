@@ -9,13 +9,25 @@ from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_
 from ..records import Fusion, Partials
 from ..target import load_record, store_record
 from .geometry import Planes
-from .holes import DEPTH, WIDTH, cuda, load_vector, load_vector_once, no_vector, registers, strided
+from .holes import (
+    DEPTH,
+    WIDTH,
+    await_previous,
+    cuda,
+    let_next_start,
+    load_vector,
+    load_vector_once,
+    no_vector,
+    registers,
+    strided,
+)
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import block_reduce
 from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
 
 def moments(x: int, partials: Partials, planes: Planes) -> None:
+    let_next_start()
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         anchor, total = first_value(x, planes, channel), no_moments()
@@ -33,6 +45,8 @@ def gradient_sums(
 ) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
+    let_next_start()
+    await_previous()
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         forward, total = recompute(channel, means, fusion), no_sums()
         for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
@@ -49,10 +63,11 @@ def normalize(x: int, y: int, coefficients: int, fusion: Fusion, planes: Planes)
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         channel = planes.channels - 1 - channels_after
-        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
         for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
             load_tile(xs, x, spots, load_vector_once)
+            await_previous()
+            own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
             store_outputs(y, xs, spots, own, fusion)
 
 
@@ -63,10 +78,11 @@ def input_gradient(
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
     for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         channel = planes.channels - 1 - channels_after
-        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
-        forward = registers(WIDTH, forward_beside(own[0], channel, fusion))
         for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
             load_tile(xs, x, spots, load_vector_once)
             load_tile(dys, dy, spots, load_vector_once)
+            await_previous()
+            own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
+            forward = registers(WIDTH, forward_beside(own[0], channel, fusion))
             store_gradients(dx, xs, dys, spots, own, forward, fusion)

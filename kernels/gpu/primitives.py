@@ -14,6 +14,7 @@ from numba.cuda import cgutils
 from numba.cuda.extending import intrinsic
 
 from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, KNOWN, Dtype
+from .geometry import OVERLAPPING_ARCH
 from .loops import STRIDED, UNROLLED, new_loop
 
 Value = Any  # an llvmlite value
@@ -474,3 +475,15 @@ def exponential(e: Emitter, a: Value) -> Value:
         return e.builder.call(exp, [a])
     power = e.builder.fmul(a, F32(math.log2(math.e)))
     return e.ptx("ex2.approx.ftz.f32 $0, $1;", [F32], power, pure=True)[0]
+
+
+@_primitive(types.void)
+def let_next_start(e: Emitter) -> None:
+    if e.arch >= OVERLAPPING_ARCH:
+        e.ptx("griddepcontrol.launch_dependents;", [])
+
+
+@_primitive(types.void)
+def await_previous(e: Emitter) -> None:
+    if e.arch >= OVERLAPPING_ARCH:
+        e.ptx("griddepcontrol.wait;", [])

@@ -90,6 +90,9 @@ class Variant(NamedTuple):
         }
 
 
+CLEAR_MAILBOX = Variant("mailbox.clear", "float32", "scalar", PER_CHANNEL_BUDGET)
+
+
 def sweep_variant(kernel: str, dtype: Dtype, access: Access, fused: Fused) -> Variant:
     """The variant that serves a pass over the tensor."""
     common = dtype.itemsize < 8 and (access == "vector" or kernel.startswith("on_chip"))
@@ -113,7 +116,7 @@ def step_variant(step: Any, dtype: Dtype) -> Variant:
 
 def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Every kernel that tensors of these types can need."""
-    variants = []
+    variants = [CLEAR_MAILBOX]
     for dtype in dtypes:
         for kernel, fused in product(BUDGETS, get_args(Fused)):
             accesses = ACCESSES[kernel.split(".")[0]]

@@ -9,6 +9,7 @@ import random
 
 from nbnorm.kernels.gpu import passes
 from nbnorm.kernels.gpu.plan import AUTOMATIC, Card
+from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
 
 from nbnorm.backends import Backend
 
@@ -65,9 +66,7 @@ class Simulator(Backend):
         scratch = place.temporaries[self._staged :]
         memory = Memory(self._read, self._written + scratch)
         for array in scratch:
-            memory.fill(array.address, array.form.size, 0x7F)  # an enormous float, not a zero
-        for launch in launches:
-            if launch.mailbox:
-                memory.fill(*launch.mailbox, 0xFF)
-            Machine(launch, memory, self._random).run()
-        self.launches += launches
+            memory.poison(array.address, array.form.size)
+        for position, launch in enumerate(launches):
+            Machine(launch, memory, self._random, early=position > 0).run()
+        self.launches += [launch for launch in launches if launch.variant != CLEAR_MAILBOX]

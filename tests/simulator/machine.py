@@ -39,7 +39,9 @@ class Block:
 class Machine:
     """Also stands for `numba.cuda` in the kernel."""
 
-    def __init__(self, launch, memory, random):
+    def __init__(self, launch, memory, random, early):
+        """`early`: on a GPU it may start before the launch before it has ended."""
+        self._early = early
         self.launch, self.memory, self._random = launch, memory, random
         self.gridDim, self.blockDim = _dim(launch.grid), _dim(launch.block)
         fillings = {**launch.variant.constants(), **twins(self), "cuda": self}
@@ -52,10 +54,11 @@ class Machine:
         if not (0 < grid_x < 2**31 and 0 < grid_y < 2**16 and 0 < block_x * block_y <= 1024):
             raise Fault(f"no GPU launches {self.launch.grid} blocks of {self.launch.block}")
         self._scheduler = getcurrent()
+        self.memory.begin_launch()
         indices = _indices(self.launch.grid)
         self._random.shuffle(indices)
         # Only a cooperative launch promises that blocks are alive together.
-        for together in [indices] if self.launch.mailbox else [[index] for index in indices]:
+        for together in [indices] if self.launch.cooperative else [[index] for index in indices]:
             self._run_blocks([self._start(index) for index in together])
 
     def syncthreads(self):
@@ -69,6 +72,9 @@ class Machine:
         brought[lane] = value
         self._meet(meeting)
         return brought, lane
+
+    def await_previous(self):
+        self.thread.unordered = self.memory.unordered = False
 
     def wait_for_a_post(self):
         self.block.polling.append(self.thread)
@@ -96,6 +102,7 @@ class Machine:
         for number, thread_index in enumerate(indices):
             thread = greenlet(self._run_thread)
             thread.number, thread.index = number, thread_index
+            thread.unordered = self._early
             block.ready.append(thread)
         return block
 
@@ -110,7 +117,7 @@ class Machine:
                 chosen = self._random.randrange(len(ready))
                 ready[chosen], ready[-1] = ready[-1], ready[chosen]
                 thread = self.thread = ready.pop()
-                self.threadIdx = thread.index
+                self.threadIdx, self.memory.unordered = thread.index, thread.unordered
                 thread.switch()
                 block.alive -= thread.dead
         if any(block.alive for block in blocks):

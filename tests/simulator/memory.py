@@ -13,15 +13,29 @@ class Memory:
     def __init__(self, read, written):
         self._readable = [_region(array) for array in read + written if array is not None]
         self._writable = [_region(array) for array in written if array is not None]
+        self._stored, self._stored_before = set(), set()  # regions, by their start
+        self.unordered = False  # the running thread has not awaited the earlier launches
+
+    def begin_launch(self):
+        self._stored_before |= self._stored
 
     def load(self, address, dtype, count):
-        return _find(self._readable, "load", address, dtype, count)
+        return self._access(self._readable, "load", address, dtype, count)[1]
 
     def store(self, address, values):
-        _find(self._writable, "store", address, values.dtype, values.size)[:] = values
+        start, target = self._access(self._writable, "store", address, values.dtype, values.size)
+        target[:] = values
+        self._stored.add(start)
 
-    def fill(self, address, nbytes, byte):
-        self.store(address, np.full(nbytes, byte, np.uint8))
+    def poison(self, address, nbytes):
+        """With enormous floats, where zeros might pass for right."""
+        _find(self._writable, "store", address, np.dtype(np.uint8), nbytes)[1][:] = 0x7F
+
+    def _access(self, regions, access, address, dtype, count):
+        start, values = _find(regions, access, address, dtype, count)
+        if self.unordered and start in self._stored_before:
+            raise Fault(f"{access} at {address:#x} races with an earlier launch")
+        return start, values
 
 
 def _region(array):
@@ -36,5 +50,5 @@ def _find(regions, access, address, dtype, count):
         raise Fault(f"misaligned {access} of {nbytes} bytes at {address:#x}")
     for start, stop, data in regions:
         if start <= address and address + nbytes <= stop:
-            return data[address - start : address - start + nbytes].view(dtype)
+            return start, data[address - start : address - start + nbytes].view(dtype)
     raise Fault(f"{access} of {nbytes} bytes at {address:#x} is outside what it may touch")

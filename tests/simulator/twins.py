@@ -139,6 +139,8 @@ def twins(machine):
         "lane": list.__getitem__,
         "pack": list,
         "load_vector_once": load_vector,
+        "let_next_start": lambda: None,
+        "await_previous": machine.await_previous,
         "prefetch": lambda address: None,
         **{
             twin.__name__: twin

@@ -1,0 +1,15 @@
+"""Clears a mailbox. Unlike a memset, it lets the kernel that will use it start meanwhile."""
+
+from ..dtypes import INT64
+from ..target import store_scalar
+from .holes import cuda, let_next_start, strided
+
+I64 = INT64.code
+
+
+def clear(mailbox: int, words: int) -> None:
+    """`words` counts 64 bits each."""
+    let_next_start()
+    first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    for word in strided(first, words, cuda.gridDim.x * cuda.blockDim.x):
+        store_scalar(mailbox, word, I64, -1)
