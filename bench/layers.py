@@ -72,6 +72,8 @@ class Workload:
                 if name == "nbnorm":
                     raise
                 untimed[name] = str(error).splitlines()[0]
+        # Fresh memory is slow at first, and a high floor would flatter everyone.
+        times["floor"] = tuple(map(min, times["floor"], self.floor()))
         return {"times": times, "untimed": untimed}
 
 

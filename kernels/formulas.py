@@ -36,15 +36,12 @@ def moments_about(pivot: Real, size: Real, total: Real, squares: Real) -> Moment
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
     """The moments of both sets of values together. Either set may be empty."""
-    if not a.size:
-        return b
-    if not b.size:
-        return a
     size = a.size + b.size
     gap = (b.mean - a.mean) + (b.mean_low - a.mean_low)
     move = gap * quotient(b.size, size)
     mean, mean_low = two_part_sum(a.mean, a.mean_low + move)
-    return Moments(size, mean, mean_low, a.m2 + b.m2 + gap * move * a.size)
+    merged = Moments(size, mean, mean_low, a.m2 + b.m2 + gap * move * a.size)
+    return merged if a.size else b  # a select: an early return would be a branch
 
 
 def add_sums(a: Sums, b: Sums) -> Sums:

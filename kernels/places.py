@@ -51,15 +51,19 @@ class Place(ABC):
 
     @abstractmethod
     def native_view(self, array: Array) -> Any:
-        """Part of an array made by `empty`, as an array of this library."""
+        """Part of an array made by `empty` or `temporary`, as an array of this library."""
 
     def _current_stream(self) -> Any:
         return _cuda().get_current_stream()
 
     def temporary(self, form: Form) -> Array:
-        array = self.empty(form)
+        array = self._raw(form)
         self.temporaries.append(array)
         return array
+
+    def _raw(self, form: Form) -> Array:
+        """Like `empty`, but the memory need not be an array of this library."""
+        return self.empty(form)
 
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, 16-byte aligned, for this call alone."""
@@ -116,6 +120,10 @@ class CuPyPlace(Place):
 
     def native_view(self, array: Array) -> Any:
         return self.view(array)
+
+    def _raw(self, form: Form) -> Array:
+        memory = _cuda().alloc(form.span[1])
+        return Array(memory, "cupy", memory.ptr, form, self.device)
 
     def __exit__(self, *error: object) -> None:
         if error[0] is None and self.capturing():

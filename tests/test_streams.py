@@ -11,7 +11,7 @@ import nbnorm
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from .support import assert_same_bits, python, varied
+from .support import assert_same_bits, assert_within_bar, python, varied
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +73,69 @@ def test_two_streams_in_two_threads(cupy, slow_copy, case):
         for results in pool.map(work, range(2)):
             for result in results:
                 assert_same_bits(on_host(result), serial)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_kernels_that_fill_the_card_and_wait_do_not_hang_on_eight_streams(cupy, layout):
+    """Graphs, so that the launches come faster than the card takes them."""
+    arrays = on_device(Case.around(LAYOUTS[layout](varied((64, 32, 56, 56)))))
+    serial = on_host(step(*arrays))
+    captured = []
+    for _ in range(8):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            results = [step(*arrays) for _ in range(3)]
+            captured.append((stream.end_capture(), stream, results))
+    for _ in range(20):
+        for graph, stream, _ in captured:
+            graph.launch(stream)
+            with stream:
+                step(*arrays)
+    cupy.cuda.Device().synchronize()
+    for _, _, results in captured:
+        assert_same_bits(on_host(results[-1]), serial)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_chain_of_calls_each_on_the_last_ones_result(cupy, case, training):
+    """A launch may start before the one before it has ended."""
+
+    def chain(x, dy, weight, bias, state, between):
+        for _ in range(8):
+            x, saved = nbnorm.batch_norm(x, weight, bias, **state, training=training)
+            between()
+            gradients = nbnorm.batch_norm_backward(dy, saved, out=dy)
+            between()
+            nbnorm.kernels.add_bias(x, nbnorm.kernels.fast_mean(dy))
+            between()
+        return {"x": x, "dy": dy, "dbias": gradients.dbias, **state}
+
+    def inputs():
+        names = "running_mean", "running_var"
+        return *on_device(case), {name: to_device(getattr(case, name)) for name in names}
+
+    serial, given = on_host(chain(*inputs(), cupy.cuda.Device().synchronize)), inputs()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        results = chain(*given, lambda: None)
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    assert_same_bits(on_host(results), serial)
+
+
+def test_a_repeated_call_is_still_checked_and_uses_its_own_arrays(cupy):
+    cases = [
+        Case.around(varied(SHAPE, seed=seed), seed, True, activation="relu") for seed in (1, 2)
+    ]
+    for each in cases:
+        assert_within_bar(each, each.run("cuda", False))
+    x, table = cupy.ones((4, 8), "float32"), cupy.ones(32, "float32")
+    for _ in range(2):
+        nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[8:16], ddof=1)
+    with pytest.raises(ValueError, match="must not overlap"):
+        nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[4:12], ddof=1)
+    with pytest.raises(TypeError, match="ddof must be an integer"):
+        nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[8:16], ddof=1.0)
 
 
 def test_work_follows_torchs_stream(torch, case):

@@ -72,6 +72,11 @@ def locate_columns(
     channels: Registers, repeats: Registers, vector: int, inner: int, count: int
 ) -> None:
     """For each lane: which of `count` channels it belongs to, and which of its columns it is."""
+    if narrow(inner) == 1 and count % WIDTH == 0:  # the usual case, which needs no walk
+        sample, channel = divide(vector * WIDTH, count)
+        for j in unrolled(WIDTH):
+            channels[j], repeats[j] = narrow(channel + j), sample
+        return
     plane, position = divide(vector * WIDTH, inner)
     sample, channel = divide(plane, count)
     for j in unrolled(WIDTH):

@@ -147,6 +147,11 @@ def prefetch(address: int) -> None:
 
 
 @primitive
+def prefetch_parameters(job: Any, channel: int) -> None:
+    """`prefetch` the channel's value of each Parameter in a record, however deep."""
+
+
+@primitive
 def post(mailbox: int, index: int, record: Any) -> None:
     """Show a record to the other blocks. A mailbox starts as 0xFF bytes and is written once.
 
@@ -162,12 +167,9 @@ def peek(mailbox: int, index: int, like: Any) -> tuple[Any, int]:
 
 @primitive
 def let_next_start() -> None:
-    """Allow the call's next launch to start early, on cards that can. See `await_previous`."""
+    """Allow the stream's next launch to start early, on cards that can."""
 
 
 @primitive
 def await_previous() -> None:
-    """Wait for the call's earlier launches to finish. Until then, touch nothing that they write.
-
-    Every block of a launch that can follow another must call it.
-    """
+    """Wait until the stream's earlier work is done. Every block of every launch must call it."""

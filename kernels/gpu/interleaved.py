@@ -4,6 +4,8 @@ A block takes one slab. The elementwise passes go upwards: the bottom of the mat
 cache still holds.
 """
 
+from typing import Any
+
 from ..channels import forward_beside, recompute
 from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_sums
 from ..records import Fusion, Partials
@@ -26,7 +28,6 @@ from .holes import (
     await_previous,
     cuda,
     divide,
-    let_next_start,
     load_vector,
     load_vector_once,
     narrow,
@@ -36,6 +37,7 @@ from .holes import (
     strided,
     unrolled,
 )
+from .order import take_turn
 from .reductions import Combine, reduce_columns, spread, thread_in_block
 from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
@@ -43,12 +45,12 @@ from .tiles import load_tile, nowhere, store_gradients, store_outputs
 def moments(x: int, partials: Partials, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
-    let_next_start()
+    take_turn()
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector)
         add_band_moments(totals, xs, spots)
-    store_partials(totals, merge_moments, partials, rows)
+    store_partials(totals, merge_moments, no_moments(), partials, rows)
 
 
 def gradient_sums(
@@ -59,8 +61,7 @@ def gradient_sums(
     totals, forward = registers(WIDTH, no_sums()), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
     route = locate_route(rows, cuda.blockIdx.x)
-    let_next_start()
-    await_previous()
+    take_turn()
     for j in unrolled(WIDTH):
         forward[j] = recompute(channels[j], means, fusion)
     for band in strided(0, rows.bands, 1):
@@ -68,7 +69,7 @@ def gradient_sums(
         load_tile(xs, x, spots, load_vector)
         load_tile(dys, dy, spots, load_vector)
         add_band_sums(totals, xs, dys, spots, forward, fusion)
-    store_partials(totals, add_sums, partials, rows)
+    store_partials(totals, add_sums, no_sums(), partials, rows)
 
 
 def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> None:
@@ -110,12 +111,14 @@ def locate_channels(channels: Registers, rows: Rows, slab: int) -> None:
     locate_columns(channels, unused, own_vector(slab), rows.inner, rows.channels)
 
 
-def store_partials(totals: Registers, combine: Combine, partials: Partials, rows: Rows) -> None:
+def store_partials(
+    totals: Registers, combine: Combine, empty: Any, partials: Partials, rows: Rows
+) -> None:
     """Reduce each of the block's columns, and store it as one part of its channel."""
-    board, columns = shared(BLOCK_LANES, totals[0]), narrow(cuda.blockDim.x * WIDTH)
+    board, columns = shared(BLOCK_LANES, empty), narrow(cuda.blockDim.x * WIDTH)
     for j in unrolled(WIDTH):
         board[spread(thread_in_block() * WIDTH + j)] = totals[j]
-    reduce_columns(board, cuda.blockDim.y, columns, combine)
+    reduce_columns(board, cuda.blockDim.y, columns, combine, empty)
     for own in strided(thread_in_block(), columns, cuda.blockDim.x * cuda.blockDim.y):
         column = cuda.blockIdx.x * columns + own
         if column < rows.vectors * WIDTH:

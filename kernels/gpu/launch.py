@@ -60,8 +60,8 @@ class Gpu:
         self._cuda.runtime.setDevice(self._device)  # a new thread has no context until then
         # Loading may fail, so all of it comes before the first launch.
         packed = [
-            Packed(self._function(launch.variant).ptr, launch, self._overlaps and position > 0)
-            for position, launch in enumerate(launches)
+            Packed(self._function(launch.variant).ptr, launch, self._overlaps)
+            for launch in launches
         ]
         for launch in packed:
             launch.start(place.stream.ptr)

@@ -28,9 +28,11 @@ from .holes import (
     cuda,
     load_vector_once,
     no_vector,
+    prefetch_parameters,
     registers,
     strided,
 )
+from .order import start_team
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import team_reduce
 from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
@@ -38,6 +40,7 @@ from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_out
 
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
+    start_team(mailbox)
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, spots, load_vector_once)
@@ -51,6 +54,7 @@ def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes:
         total = team_reduce(own, merge_moments, no_moments(), mailbox, channel)
         statistics = batch_statistics(total, weight, bias, job)
         if leads_team():
+            prefetch_parameters(job.running, channel)
             save_batch(channel, job.saved, statistics, total)
         store_outputs(y, xs, spots, registers(WIDTH, forward_coefficients(statistics)), fusion)
     if cuda.blockIdx.x == 0:
@@ -62,6 +66,7 @@ def backward(
 ) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
+    start_team(mailbox)
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, spots, load_vector_once)

@@ -6,7 +6,18 @@ from ..formulas import add_sums, merge_moments, no_moments, no_sums
 from ..records import Partials
 from ..target import load_record, step, store_record
 from .geometry import COLUMN_THREADS
-from .holes import DEPTH, await_previous, cuda, let_next_start, registers, shared, strided, unrolled
+from .holes import (
+    DEPTH,
+    await_previous,
+    cuda,
+    let_next_start,
+    prefetch_parameters,
+    registers,
+    shared,
+    strided,
+    unrolled,
+)
+from .order import take_turn
 from .reductions import Combine, reduce_columns, spread, thread_in_block
 
 
@@ -20,8 +31,7 @@ def after_sums(partials: Partials, coefficients: int, job: Any) -> None:
 
 def each_channel(channels: int, coefficients: int, job: Any) -> None:
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    let_next_start()
-    await_previous()
+    take_turn()
     if channel < channels:
         store_record(coefficients, channel, step(channel, job))
 
@@ -31,11 +41,12 @@ def finish(partials: Partials, combine: Combine, empty: Any, coefficients: int, 
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     inside = channel < partials.channels
     board = shared(COLUMN_THREADS, empty)
-    let_next_start()
+    let_next_start()  # the pass before this has taken its turn
+    prefetch_parameters(job, min(channel, partials.channels - 1))
     await_previous()
     own = own_parts(partials, channel, combine, empty) if inside else empty
     board[spread(thread_in_block())] = own
-    reduce_columns(board, cuda.blockDim.y, cuda.blockDim.x, combine)
+    reduce_columns(board, cuda.blockDim.y, cuda.blockDim.x, combine, empty)
     if inside and cuda.threadIdx.y == 0:
         store_record(coefficients, channel, step(channel, board[spread(cuda.threadIdx.x)], job))
 

@@ -27,10 +27,11 @@ Family = Literal["on_chip", "slabs", "planar", "interleaved"]
 GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
 LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
+FINISH_THREADS = 64
 LINE = 8  # vectors in a 128-byte cache line
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
 SMALL_RAGGED_PLANE = 512  # bytes: the narrow stores at the ends of planes would set the pace
-PLANAR_THREADS = 256
+PLANAR_THREADS, TEAM_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
 
 
 class Card(NamedTuple):
@@ -105,7 +106,9 @@ def plan_one_launch(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sw
 def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
     """One of the four passes, which take every shape."""
     reduces = kernel in ("moments", "gradient_sums")
-    if _family(shape, policy) in ("slabs", "interleaved"):
+    # With nothing to reduce, walking down columns is 5% faster on an H100, given enough rows.
+    tall = policy.family is None and shape.outer >= 32 and shape.size // shape.outer < 2**27
+    if _family(shape, policy) in ("slabs", "interleaved") or (tall and not reduces):
         return _plan_interleaved(kernel, reduces, shape, card, policy)
     return _plan_planar(kernel, reduces, shape, card, policy)
 
@@ -113,7 +116,8 @@ def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
 def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
     stack = min(_ceil(parts, PER_CHANNEL_BUDGET.depth), COLUMN_THREADS)
-    side_by_side = min(COLUMN_THREADS // stack, channels)
+    # A small block fits beside those of the pass before it, and is ready when they end.
+    side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
     return (_ceil(channels, side_by_side), 1), (side_by_side, stack)
 
 
@@ -146,7 +150,7 @@ def _plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Swee
     if access == "scalar":
         return None
     variant = _variant(f"on_chip.{kernel}", shape, access, policy)
-    threads, planes = _cut_planes(shape, variant, policy)
+    threads, planes = _cut_planes(shape, variant, policy.threads or TEAM_THREADS)
     resident, members = _resident_blocks(variant, threads, card, policy), planes.pieces
     if members > resident:
         return None
@@ -157,7 +161,7 @@ def _plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Swee
 
 def _plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
     variant = _variant(f"planar.{kernel}", shape, _planar_access(shape, policy), policy)
-    threads, planes = _cut_planes(shape, variant, policy)
+    threads, planes = _cut_planes(shape, variant, policy.threads or PLANAR_THREADS)
     blocks = _resident_blocks(variant, threads, card, policy)
     parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)
     if reduces or policy.blocks:
@@ -167,7 +171,7 @@ def _plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: P
     return Sweep(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
 
 
-def _cut_planes(shape: Shape, variant: Variant, policy: Policy) -> tuple[int, Planes]:
+def _cut_planes(shape: Shape, variant: Variant, most_threads: int) -> tuple[int, Planes]:
     """The threads in a block, and the planes cut into pieces for such blocks."""
     width, depth = variant.width, variant.budget.depth
     latest_start = width - gcd(shape.inner, width)  # of a plane, within its first vector
@@ -175,7 +179,7 @@ def _cut_planes(shape: Shape, variant: Variant, policy: Policy) -> tuple[int, Pl
     channel_slots = shape.outer * slots
     _within_limit(channel_slots, "vectors in a channel")
     _within_limit(shape.channels, "channels")
-    pieces = _ceil(channel_slots, depth * (policy.threads or PLANAR_THREADS))
+    pieces = _ceil(channel_slots, depth * most_threads)
     threads = WARP * _ceil(channel_slots, depth * pieces * WARP)
     shift = 31 + (slots - 1).bit_length()
     return threads, Planes(

@@ -14,20 +14,20 @@ from .holes import (
     WIDTH,
     await_previous,
     cuda,
-    let_next_start,
     load_vector,
     load_vector_once,
     no_vector,
     registers,
     strided,
 )
+from .order import take_turn
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import block_reduce
 from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
 
 def moments(x: int, partials: Partials, planes: Planes) -> None:
-    let_next_start()
+    take_turn()
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         anchor, total = first_value(x, planes, channel), no_moments()
@@ -45,8 +45,7 @@ def gradient_sums(
 ) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    let_next_start()
-    await_previous()
+    take_turn()
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         forward, total = recompute(channel, means, fusion), no_sums()
         for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):

@@ -13,7 +13,8 @@ from numba import types
 from numba.cuda import cgutils
 from numba.cuda.extending import intrinsic
 
-from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, KNOWN, Dtype
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, KNOWN, Dtype
+from ..records import Parameter
 from .geometry import OVERLAPPING_ARCH
 from .loops import STRIDED, UNROLLED, new_loop
 
@@ -425,6 +426,24 @@ def store_lanes(e: Emitter, address: Value, vector: Value, live: Value) -> None:
 @_primitive(types.void)
 def prefetch(e: Emitter, address: Value) -> None:
     e.ptx("prefetch.global.L2 [$0];", [], address)
+
+
+@_primitive(types.void)
+def prefetch_parameters(e: Emitter, job: Value, channel: Value) -> None:
+    b, index = e.builder, e.cast(1, channel, types.int64)
+    records = [(job, e.types[0])]
+    for record, kind in records:
+        if getattr(kind, "instance_class", None) is Parameter:
+            address, code = cgutils.unpack_tuple(b, record, 2)
+            size = I64(0)
+            for dtype in FLOATS.values():
+                size = b.select(
+                    b.icmp_signed("==", code, I64(dtype.code)), I64(dtype.itemsize), size
+                )
+            with b.if_then(b.icmp_signed("!=", size, I64(0))):
+                e.ptx("prefetch.global.L2 [$0];", [], b.add(address, b.mul(index, size)))
+        elif isinstance(kind, types.BaseTuple):
+            records += zip(cgutils.unpack_tuple(b, record, len(kind)), kind, strict=True)
 
 
 @_primitive(types.int32)

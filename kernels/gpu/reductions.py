@@ -10,6 +10,7 @@ from typing import Any
 from .holes import (
     BLOCK_LANES,
     WARP,
+    Registers,
     Shared,
     await_previous,
     cuda,
@@ -27,7 +28,7 @@ from .holes import (
 Combine = Callable[[Any, Any], Any]
 
 MOST_WARPS = 32
-POLLS = 4
+POLLS = 8
 
 
 def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:
@@ -88,17 +89,21 @@ def wait_for(mailbox: int, index: int, like: Any) -> Any:
             return record
 
 
-def reduce_columns(board: Shared, height: int, columns: int, combine: Combine) -> None:
+def reduce_columns(board: Shared, height: int, columns: int, combine: Combine, empty: Any) -> None:
     """Leave the column totals of `board`, a matrix indexed through `spread`, in its first row.
 
     All threads of a 2-D block call. It has its own barriers before and after.
     """
     cuda.syncthreads()
-    while height > 1:
-        kept = narrow((height + 1) // 2)
-        for entry in strided(thread_in_block(), (height - kept) * columns, threads_in_block()):
-            below = board[spread(entry + kept * columns)]
-            board[spread(entry)] = combine(board[spread(entry)], below)
+    while height > 1:  # four rows at a time: barriers cost more than merges
+        kept, end = narrow((height + 3) // 4), narrow(height * columns)
+        step = narrow(kept * columns)
+        for entry in strided(thread_in_block(), step, threads_in_block()):
+            four = registers(4, empty)
+            for k in unrolled(4):
+                if narrow(entry + k * step) < end:
+                    four[k] = board[spread(entry + k * step)]
+            board[spread(entry)] = combine(combine(four[0], four[1]), combine(four[2], four[3]))
         cuda.syncthreads()
         height = kept
 
@@ -117,21 +122,29 @@ def team_reduce_columns(
     if thread < columns:
         post(mailbox, first + cuda.blockIdx.y * columns + thread, board[spread(thread)])
     height = min(divide(min(threads_in_block(), BLOCK_LANES), columns)[0], members)
-    if thread < height * columns:
-        step, end = narrow(height * columns), narrow(members * columns)
-        nothing = empty, narrow(1)
-        total, batch = empty, registers(POLLS, nothing)
+    step, end = narrow(height * columns), narrow(members * columns)
+    if thread < step:
+        total, batch = empty, registers(POLLS, empty)
         for entry in strided(thread, end, POLLS * step):
-            for k in unrolled(POLLS):  # all the loads first, so that they are in flight together
-                inside = entry + k * step < end
-                batch[k] = peek(mailbox, first + entry + k * step, empty) if inside else nothing
+            wait_for_all(batch, mailbox, first + entry, step, narrow(end - entry), empty)
             for k in unrolled(POLLS):
-                record, arrived = batch[k]
-                if not arrived:
-                    record = wait_for(mailbox, first + entry + k * step, empty)
-                total = combine(total, record)
+                total = combine(total, batch[k])
         board[spread(thread)] = total
-    reduce_columns(board, narrow(height), columns, combine)
+    reduce_columns(board, narrow(height), columns, combine, empty)
+
+
+def wait_for_all(
+    batch: Registers, mailbox: int, first: int, step: int, reach: int, empty: Any
+) -> None:
+    """The records at `first` plus multiples of `step` below `reach`, all asked for at once."""
+    complete = narrow(0)
+    while not complete:
+        complete = narrow(1)
+        for k in unrolled(POLLS):
+            batch[k] = empty
+            if narrow(k * step) < reach:
+                batch[k], arrived = peek(mailbox, first + narrow(k * step), empty)
+                complete = narrow(complete & arrived)
 
 
 def spread(index: int) -> int:

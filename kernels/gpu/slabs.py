@@ -41,6 +41,7 @@ from .holes import (
     load_vector_once,
     narrow,
     no_vector,
+    prefetch_parameters,
     registers,
     shared,
     stash,
@@ -49,6 +50,7 @@ from .holes import (
     unstash,
 )
 from .interleaved import locate_channels
+from .order import start_team
 from .reductions import (
     Combine,
     reduce_columns,
@@ -63,6 +65,7 @@ from .tiles import load_spot, load_tile, nowhere, store_gradients, store_outputs
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: Slabs) -> None:
     rows = slabs.rows
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
+    start_team(mailbox)
     for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
         route = locate_route(rows, slab)
         totals = registers(WIDTH, no_moments())
@@ -73,6 +76,7 @@ def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: 
             add_band_moments(totals, xs, spots)
             keep_band(xs, spots, band, slabs, 0)
         channel = own_channel(slabs, slab)
+        prefetch_parameters(job.running, max(channel, 0))
         weight, bias = affine_parameters(max(channel, 0), job)
         if RESIDUAL:
             prefetch_band(fusion.residual, route, 0)
@@ -104,6 +108,7 @@ def backward(
 ) -> None:
     rows, spots = slabs.rows, registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
+    start_team(mailbox)
     for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
         channels, forward = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
         locate_channels(channels, rows, slab)
@@ -203,7 +208,7 @@ def channel_total(
         for j in unrolled(WIDTH):
             row = cuda.threadIdx.y * slabs.repeats + repeats[j]
             board[spread(row * slabs.channels + channels[j])] = totals[j]
-    reduce_columns(board, narrow(half * slabs.repeats), narrow(slabs.channels), combine)
+    reduce_columns(board, narrow(half * slabs.repeats), narrow(slabs.channels), combine, empty)
     if cuda.gridDim.y > 1:
         team_reduce_columns(board, narrow(slabs.channels), combine, empty, mailbox, slab)
     return board[spread(thread_in_block())] if thread_in_block() < slabs.channels else empty

@@ -67,6 +67,6 @@ class Simulator(Backend):
         memory = Memory(self._read, self._written + scratch)
         for array in scratch:
             memory.poison(array.address, array.form.size)
-        for position, launch in enumerate(launches):
-            Machine(launch, memory, self._random, early=position > 0).run()
+        for launch in launches:
+            Machine(launch, memory, self._random).run()
         self.launches += [launch for launch in launches if launch.variant != CLEAR_MAILBOX]

@@ -39,9 +39,7 @@ class Block:
 class Machine:
     """Also stands for `numba.cuda` in the kernel."""
 
-    def __init__(self, launch, memory, random, early):
-        """`early`: on a GPU it may start before the launch before it has ended."""
-        self._early = early
+    def __init__(self, launch, memory, random):
         self.launch, self.memory, self._random = launch, memory, random
         self.gridDim, self.blockDim = _dim(launch.grid), _dim(launch.block)
         fillings = {**launch.variant.constants(), **twins(self), "cuda": self}
@@ -102,7 +100,7 @@ class Machine:
         for number, thread_index in enumerate(indices):
             thread = greenlet(self._run_thread)
             thread.number, thread.index = number, thread_index
-            thread.unordered = self._early
+            thread.unordered = True
             block.ready.append(thread)
         return block
 

@@ -13,11 +13,15 @@ class Memory:
     def __init__(self, read, written):
         self._readable = [_region(array) for array in read + written if array is not None]
         self._writable = [_region(array) for array in written if array is not None]
-        self._stored, self._stored_before = set(), set()  # regions, by their start
+        # Regions, by their start. Whatever came before the call may have written any of them.
+        self._stored, self._stored_before = set(), {region[0] for region in self._readable}
+        self._launches = 0
         self.unordered = False  # the running thread has not awaited the earlier launches
 
     def begin_launch(self):
-        self._stored_before |= self._stored
+        if self._launches:
+            self._stored_before = set(self._stored)
+        self._launches += 1
 
     def load(self, address, dtype, count):
         return self._access(self._readable, "load", address, dtype, count)[1]

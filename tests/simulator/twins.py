@@ -141,6 +141,7 @@ def twins(machine):
         "load_vector_once": load_vector,
         "let_next_start": lambda: None,
         "await_previous": machine.await_previous,
+        "prefetch_parameters": lambda job, channel: None,
         "prefetch": lambda address: None,
         **{
             twin.__name__: twin

@@ -1,0 +1,20 @@
+"""How launches follow one another. On cards that allow it, each may start before its turn."""
+
+from .holes import await_previous, let_next_start
+
+
+def take_turn() -> None:
+    """Every block of a launch that can be a call's first must call this before it touches memory.
+
+    The call's later launches can then read its inputs at once, and need only `await_previous`
+    before they touch what an earlier one writes.
+    """
+    await_previous()
+    let_next_start()
+
+
+def start_team(mailbox: int) -> None:
+    """A one-launch kernel is its call's first, unless one that clears its mailbox comes before."""
+    if not mailbox:
+        await_previous()
+    let_next_start()
