@@ -10,6 +10,7 @@ from nbnorm.kernels.arrays import numpy_view
 
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
+from nbnorm.backends.steps import StepsBackend
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.contestants import Contestant, present
 from nbnorm.testing.parity import Parity
@@ -19,12 +20,27 @@ from nbnorm.testing.strategies import draw_problems
 from .simulator import Simulator
 
 CPU = Contestant(CpuBackend())
-SIMULATOR = Contestant(Simulator(), with_policy=Simulator)
+STEPS = Contestant(StepsBackend(on_host=True), may_refuse=True)
+
+
+class Apart(Simulator):
+    """The GPU's mask is not the CPU's, and only here can one be handed to the other."""
+
+    def forward(self, job):
+        super().forward(job)
+        job.reserve = [job.reserve]
+
+    def backward(self, job):
+        job.reserve = job.reserve[0] if isinstance(job.reserve, list) else None
+        super().backward(job)
+
+
+SIMULATOR = Contestant(Apart(), with_policy=Apart)
 
 
 @given(problems())
-def test_the_cpu(problem):
-    assert Parity([CPU])(problem).findings == []
+def test_the_cpu_and_the_step_kernels(problem):
+    assert Parity([CPU, STEPS])(problem).findings == []
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # its threads meet NaN and overflow
@@ -40,8 +56,8 @@ def test_the_gpu_kernels_in_the_simulator_beside_the_cpu():
 
 @pytest.mark.cudnn
 @given(problems())
-def test_cuda_beside_cudnn(problem):
-    assert Parity(present(["cuda", "cudnn"])[0])(problem).findings == []
+def test_cuda_beside_cudnn_and_the_step_kernels(problem):
+    assert Parity(present(["cuda", "cudnn", "steps"])[0])(problem).findings == []
 
 
 class Tampered(CpuBackend):

@@ -23,6 +23,9 @@ class StepsBackend(Backend):
     What lies between two steps is rounded to its array's type. To keep that within the bar, the
     steps run on a copy of x in float32 or float64 from which a first mean has been subtracted.
     The copies come from CuPy's pool: replay a captured call before its stream allocates again.
+
+    CuPy compiles a kernel for each operation and dtype, so between the steps there are only casts,
+    and in float64 a sum of two arrays, and a sum, product or power with a number.
     """
 
     name = "steps"
@@ -38,15 +41,15 @@ class StepsBackend(Backend):
             y = view.widened(job.x)
             if job.training:
                 _require_exact_gradient(job)
-                mean = kernels.fast_mean(y)
-                kernels.add_bias(y, -mean)
-                mean_low = kernels.fast_mean(y)
+                mean = _wide(kernels.fast_mean(y))
+                kernels.add_bias(y, mean * -1.0)
+                mean_low = _wide(kernels.fast_mean(y))
                 variance = kernels.fast_variance(y, mean_low, ddof=0, out=xp.empty(mean.shape))
             else:
                 exact, variance = view.float64(job.running_mean), view.float64(job.running_var)
-                mean = exact.astype(y.dtype)
-                mean_low = (exact - mean).astype(y.dtype)
-                kernels.add_bias(y, -mean)
+                mean = _wide(exact.astype(y.dtype))
+                mean_low = exact + mean * -1.0
+                kernels.add_bias(y, mean * -1.0)
             kernels.normalize(y, mean_low, variance, eps=job.eps)
             if job.weight is not None:
                 kernels.scale_bias(y, view.flat(job.weight))
@@ -55,11 +58,12 @@ class StepsBackend(Backend):
 
             view.saved(MEAN)[...], view.saved(MEAN_LOW)[...] = mean, mean_low
             view.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
-            view.saved(WEIGHT)[...] = 1 if job.weight is None else view.flat(job.weight)
-            view.saved(BIAS)[...] = 0 if job.bias is None else view.flat(job.bias)
+            for row, given, absent in ((WEIGHT, job.weight, 1.0), (BIAS, job.bias, 0.0)):
+                values = xp.zeros(mean.shape) + absent if given is None else view.float64(given)
+                view.saved(row)[...] = values
             view.tensor(job.y)[...] = y
             if job.training:
-                _track(job, view, mean.astype(float) + mean_low.astype(float), variance)
+                _track(job, view, mean + mean_low, variance)
 
     def backward(self, job: Backward) -> None:
         kernels = self._kernels
@@ -69,8 +73,8 @@ class StepsBackend(Backend):
         with job.place.computing() as xp, np.errstate(all="ignore"):
             view = _Views(job)
             x, delta = view.widened(job.x), view.widened(job.dy)
-            kernels.add_bias(x, -view.saved(MEAN))
-            mean, variance = view.saved(MEAN_LOW), view.saved(INVSTD).astype(float) ** -2.0
+            kernels.add_bias(x, _wide(view.saved(MEAN)) * -1.0)
+            mean, variance = view.saved(MEAN_LOW), _wide(view.saved(INVSTD)) ** -2.0
             x_norm = x.copy()
             kernels.normalize(x_norm, mean, variance, eps=0)  # this variance includes eps
 
@@ -107,13 +111,17 @@ class _Views:
         return self._shaped(array, self._layout.channels)
 
     def float64(self, array: Array | None) -> Any:
-        return None if array is None else self.flat(array).astype(float)
+        return None if array is None else _wide(self.flat(array))
 
     def saved(self, row: int) -> Any:
         return self.flat(self._job.statistics.row(row))
 
     def _shaped(self, array: Array, *shape: int) -> Any:
         return self._job.place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
+
+
+def _wide(values: Any) -> Any:
+    return values.astype(float, copy=False)
 
 
 def _refuse_fusion(job: Forward | Backward, residual: Array | None) -> None:
@@ -137,4 +145,4 @@ def _track(job: Forward, view: _Views, mean: Any, variance: Any) -> None:
     if job.running_mean is not None and job.running_var is not None:
         variance = variance * (job.layout.count / (job.layout.count - job.running_ddof))
         for running, batch in ((job.running_mean, mean), (job.running_var, variance)):
-            view.flat(running)[...] = (1 - share) * view.float64(running) + share * batch
+            view.flat(running)[...] = view.float64(running) * (1 - share) + batch * share

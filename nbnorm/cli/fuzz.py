@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..kernels.dtypes import FLOATS
 from ..testing.candidate import ROLES
-from ..testing.contestants import CONTESTANTS
+from ..testing.contestants import NAMES
 from ..testing.problem import LAYOUTS
 from ..testing.scope import LARGEST, RANKS, Scope
 from .errors import UsageError
@@ -38,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="hold your functions to nbnorm's own bar")
     add("--ddof", type=int, choices=(0, 1), help="1 if you normalize with the n-1 variance")
     add("--running-ddof", type=int, choices=(0, 1), help="0 if you track the n variance")
-    names = [contestant.name for contestant in CONTESTANTS]
-    add("--backend", choices=names, action="append", help="may be repeated (default: all found)")
+    add("--backend", choices=NAMES, action="append", help="may be repeated (default: all found)")
     add("--dtype", choices=FLOATS, action="append", help="may be repeated")
     add("--layout", choices=LAYOUTS, action="append", help="may be repeated")
     add("--rank", type=int, choices=range(2, 9), action="append", help="may be repeated")

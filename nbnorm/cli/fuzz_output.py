@@ -12,7 +12,7 @@ from ..testing.report import Report
 
 COLUMNS = {
     "y": ("y",),
-    "dx": ("dx",),
+    "dx": ("dx", "dresidual"),
     "dweight, dbias": ("dweight", "dbias"),
     "Statistics": ("mean", "invstd", "running_mean", "running_var"),
 }

@@ -10,8 +10,8 @@ import numpy as np
 from ..backends import Choice
 from ..functional import batch_norm, batch_norm_backward
 from . import reference
-from .tolerances import TOLERANCE, Bar, backward_bars, forward_bars, y_scale
-from .transfer import to_device, to_host
+from .tolerances import TOLERANCE, Bar, backward_bars, excuse_nan_past_the_range, forward_bars, y_scale
+from .transfer import stored_like, to_device, to_host
 
 Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
 
@@ -46,12 +46,14 @@ class Case:
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""
-        if self.options.get("activation") not in ("relu", "leaky_relu") or self.x.size == 0:
+        if self.options.get("activation") not in reference.KINKED or self.x.size == 0:
             return self
-        exact, dy = self.forward(), self.dy.copy("K")
+        exact = self.forward()
         arithmetic = "float64" if self.x.dtype == np.float64 else "float32"
-        dy[np.abs(exact.z) <= TOLERANCE[arithmetic] * y_scale(exact)] = 0
-        return replace(self, dy=dy)
+        near = np.abs(exact.z) <= TOLERANCE[arithmetic] * y_scale(exact)
+        broadcast = tuple(axis for axis, stride in enumerate(self.dy.strides) if stride == 0)
+        dy = np.where(near.any(broadcast, keepdims=True), np.zeros_like(self.dy), self.dy)
+        return replace(self, dy=stored_like(self.dy, dy))
 
     def forward(self) -> reference.Reference:
         running = {"running_mean": self.running_mean, "running_var": self.running_var}
@@ -63,6 +65,7 @@ class Case:
         exact = self.forward()
         gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
         bars = forward_bars(exact, dtype) | backward_bars(gradients, exact, self.dy, dtype)
+        bars = excuse_nan_past_the_range(bars, exact, dtype)
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
         return {name: bar for name, bar in bars.items() if not absent.get(name)}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import BY_NAME, Backend
 from ..backends.cuda import CudaBackend
+from ..backends.steps import StepsBackend
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels.errors import BackendError
 from ..kernels.gpu.plan import Policy
@@ -34,30 +35,34 @@ class Contestant:
 
 
 # The first that is present is the one that the others are compared with directly.
+# Of two with one name, the first that is present takes part.
 CONTESTANTS = (
     Contestant(BY_NAME["cuda"], with_policy=CudaBackend),
     Contestant(BY_NAME["cudnn"], "one_pass", may_refuse=True, repeatable=False),
     Contestant(BY_NAME["cpu"]),
+    Contestant(StepsBackend(on_host=False), may_refuse=True),
+    Contestant(StepsBackend(on_host=True), may_refuse=True),
 )
+NAMES = list(dict.fromkeys(contestant.name for contestant in CONTESTANTS))
 
 
 def present(names: Sequence[str] = ()) -> tuple[list[Contestant], dict[str, str]]:
     """Those that can run here, and why the others cannot. A named one must be able to."""
-    known = [contestant.name for contestant in CONTESTANTS]
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"backends must be some of {known}, got {unknown}")
-    ready, missing = [], {}
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ValueError(f"backends must be some of {NAMES}, got {unknown}")
+    ready: dict[str, Contestant] = {}
+    reasons = {}
     for contestant in CONTESTANTS:
-        if names and contestant.name not in names:
-            continue
-        try:
-            contestant.backend.require()
-            ready.append(contestant)
-        except BackendError as error:
-            if names:
-                raise BackendError(f"{contestant.name} is missing: {error}") from error
-            missing[contestant.name] = str(error)
-    return ready, missing
+        if contestant.name in (names or NAMES) and contestant.name not in ready:
+            try:
+                contestant.backend.require()
+                ready[contestant.name] = contestant
+            except BackendError as error:
+                reasons[contestant.name] = str(error)
+    missing = {name: reason for name, reason in reasons.items() if name not in ready}
+    if names and missing:
+        raise BackendError("\n".join(f"{name} is missing: {why}" for name, why in missing.items()))
+    return list(ready.values()), missing
 
 
 class Run(NamedTuple):

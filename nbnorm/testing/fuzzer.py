@@ -92,10 +92,13 @@ def replay(
     if not isinstance(problem, Problem):
         raise TypeError(f"problem must be a Problem, got {type(problem).__name__}")
     if not problem.is_valid:
-        needs = "more than one value per channel" if problem.training else "running statistics"
-        raise ValueError(f"problem must have {needs}, got {problem}")
+        raise ValueError(f"problem must have {problem.lacks}, got {problem}")
     functions = {"forward": forward, "backward": backward, "inference": inference, "update": update}
     if any(functions.values()):
+        if problem.is_fused:
+            raise ValueError(
+                f"problem must have no activation or residual for your functions, got {problem}"
+            )
         candidate = Candidate(functions, device, strict)
         verdict, script = candidate(problem), candidate.script()
         if not verdict.checks:

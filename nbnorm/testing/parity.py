@@ -139,12 +139,14 @@ class _Trial:
 
     def _crossed(self, contestant: Contestant, _: Results) -> None:
         on_host = contestant.backend.on_host
+        # Each back end then keeps the side of the kink in a form of its own.
+        masked = self.problem.residual and self.problem.activation is not None
         for rival in [other for other, _ in self._right if other.backend.on_host == on_host][:1]:
             order = get_args(Tolerance)
             looser = max(contestant.tolerance, rival.tolerance, key=order.index)
             for first, second in ((rival, contestant), (contestant, rival)):
                 name = f"{first.name} into {second.name}"
-                may_refuse = first.may_refuse or second.may_refuse
+                may_refuse = masked or first.may_refuse or second.may_refuse
                 pair = replace(first, may_refuse=may_refuse)
                 results = self._run(pair, self.case, second.backend, label=name)
                 if "dx" in results:

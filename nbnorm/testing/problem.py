@@ -13,10 +13,11 @@ import numpy as np
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu.plan import Family
 from .cases import Case
+from .reference import SMOOTH
 from .transfer import channels_last, stored_like
 
 View = Literal["dense", "unaligned", "sliced", "reversed"]
-GradientView = Literal["like_x", "dense", "other_layout", "broadcast"]
+CompanionView = Literal["like_x", "dense", "other_layout", "broadcast"]
 Out = Literal["new", "given", "in_place"]
 Outlier = Literal["first", "last", "anywhere"]
 
@@ -26,7 +27,7 @@ LAYOUTS: dict[str, Callable[[Any], Any]] = {
     "transposed": np.asfortranarray,
 }
 OUTLIER_SPREADS = 1e4
-OPTIONS = ("training", "momentum", "eps", "channel_axis", "ddof", "running_ddof")
+OPTIONS = ("training", "momentum", "eps", "channel_axis", "ddof", "running_ddof", "activation", "negative_slope")
 
 
 class Plan(NamedTuple):
@@ -37,6 +38,8 @@ class Plan(NamedTuple):
     threads: int | None = None
     blocks: int | None = None
     lanes: int | None = None
+    teams: int | None = None
+    held: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,12 +55,16 @@ class Problem:
     momentum: float = 0.1
     ddof: int = 0
     running_ddof: int = 1
+    activation: str | None = None
+    negative_slope: float = 0.1
+    residual: bool = False
     weight: bool = True
     bias: bool = True
     running: bool = True
     parameter_dtype: str | None = None  # None: float32, or float64 for float64
     view: View = "dense"
-    dy_view: GradientView = "like_x"
+    dy_view: CompanionView = "like_x"
+    residual_view: CompanionView = "like_x"
     out: Out = "new"  # where y and dx go; in place, dx overwrites dy
     scale: float = 1.0  # about each channel's spread
     offset: float = 0.0  # about each channel's distance from zero, in spreads
@@ -88,9 +95,22 @@ class Problem:
         return prod(self.shape[axis] for axis in self.reduced_axes)
 
     @property
+    def is_fused(self) -> bool:
+        return self.activation is not None or self.residual
+
+    @property
+    def lacks(self) -> str | None:
+        """What it would need to be valid."""
+        if self.residual and self.activation in SMOOTH:
+            return f"no residual with {self.activation}"
+        if not self.training:
+            return None if self.running else "running statistics"
+        enough = self.count > max(self.ddof, self.running_ddof, 1)
+        return None if enough else "more than one value per channel"
+
+    @property
     def is_valid(self) -> bool:
-        least = max(self.ddof, self.running_ddof, 1) + 1
-        return self.count >= least if self.training else self.running
+        return self.lacks is None
 
     def case(self) -> Case:
         """The arrays, as NumPy's."""
@@ -100,7 +120,11 @@ class Problem:
         dy = dy.astype(values.dtype)
         options = {name: getattr(self, name) for name in OPTIONS}
         x = _stored(values, self.layout, self.view)
-        return Case(x, self._stored_dy(dy), **self._parameters(values, random), options=options)
+        arrays = self._parameters(values, random)
+        if self.residual:
+            residual = random.standard_normal(self.shape).astype(values.dtype)
+            arrays["residual"] = self._beside_x(residual, self.residual_view)
+        return Case(x, self._beside_x(dy, self.dy_view), **arrays, options=options).off_the_kink()
 
     def _activations(self, random: np.random.Generator) -> Any:
         kept = [self.shape[axis] for axis in self.channel_axes]
@@ -139,13 +163,13 @@ class Problem:
             arrays["running_var"] = variance.astype(real.numpy, "C")
         return arrays
 
-    def _stored_dy(self, dy: Any) -> Any:
-        if self.dy_view == "broadcast":
-            return np.broadcast_to(dy[:1], dy.shape)
-        if self.dy_view == "other_layout":
+    def _beside_x(self, values: Any, view: CompanionView) -> Any:
+        if view == "broadcast":
+            return np.broadcast_to(values[:1], values.shape)
+        if view == "other_layout":
             other = "channels_last" if self.layout == "channels_first" else "channels_first"
-            return _stored(dy, other, "dense")
-        return _stored(dy, self.layout, self.view if self.dy_view == "like_x" else "dense")
+            return _stored(values, other, "dense")
+        return _stored(values, self.layout, self.view if view == "like_x" else "dense")
 
 
 def _stored(values: Any, layout: str, view: View) -> Any:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+KINKED, SMOOTH = ("relu", "leaky_relu"), ("silu", "mish")
+
 
 @dataclass(frozen=True)
 class Reference:

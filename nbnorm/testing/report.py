@@ -92,6 +92,7 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
         "elements": [_band(prod(problem.shape))],
         "in a channel": [_band(problem.count)],
         "mode": ["training" if problem.training else "inference"],
+        "fusion": [f"{'residual + ' * problem.residual}{problem.activation or 'identity'}"],
         "values": [name for name, chosen in values.items() if chosen] or ["plain"],
         "absent": absent,
         "plan": [str(problem.plan.family)] if problem.plan else [],

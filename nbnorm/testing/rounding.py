@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from . import reference
 from .cases import Case
 from .reference import Floats, Reference, total
-from .tolerances import Bar
+from .tolerances import Bar, y_scale
 
 # strict: nbnorm's bar. two_pass: the variance is taken about a rounded mean.
 # one_pass: it may also be E[x^2] - E[x]^2.
 Tolerance = Literal["strict", "two_pass", "one_pass"]
 STEPS = 16  # roundings besides those of the sum
+STEEPEST = 1.1  # of SiLU and Mish, whose second derivatives stay below 1
 
 
 class Standard:
@@ -27,15 +30,13 @@ class Standard:
 
     @cached_property
     def exact(self) -> Reference:
-        case = self.case
-        running = {"running_mean": case.running_mean, "running_var": case.running_var}
-        return reference.forward(case.x, case.weight, case.bias, **running, **case.options)
+        return self.case.forward()
 
     def bars(self, tolerance: Tolerance) -> dict[str, Bar]:
         if tolerance not in self._bars:
             losses = _losses(self.case, self.exact, tolerance == "one_pass")
             self._bars[tolerance] = {
-                name: Bar(bar.exact, np.fmin(bar.allowed + losses.get(name, 0.0), np.inf))
+                name: replace(bar, allowed=np.fmin(bar.allowed + losses.get(name, 0.0), np.inf))
                 for name, bar in self._bars["strict"].items()
             }
         return self._bars[tolerance]
@@ -60,17 +61,22 @@ def _losses(case: Case, exact: Reference, one_pass: bool) -> dict[str, Floats]:
     normalized = shift + relative * magnitude
 
     dy, axes = np.asarray(case.dy, np.float64), exact.reduced_axes
-    gradients = reference.backward(dy, exact)
-    sum_size = np.abs(gradients.dbias) + np.sqrt(total(dy**2, axes))
-    dot_size = np.abs(gradients.dweight) + np.sqrt(total((dy * magnitude) ** 2, axes))
+    y, slope = _through_the_activation(case, exact, np.abs(exact.weight) * normalized)
+    gradients, dz = reference.backward(dy, exact), np.abs(dy) * slope
+    sum_size = np.abs(gradients.dbias) + np.sqrt(total(gradients.dz**2, axes))
+    dot_size = np.abs(gradients.dweight) + np.sqrt(total((gradients.dz * magnitude) ** 2, axes))
     dbias, dweight = of_a_sum * sum_size, (of_a_sum + relative) * dot_size + shift * sum_size
     dx = relative * np.abs(gradients.dx)
+    if exact.activation_slope is not None:
+        dbias += total(dz, axes)
+        dweight += total(dz * (magnitude + normalized), axes)
+        dx += np.abs(exact.weight) * exact.invstd * growth * dz
     if exact.training:
         terms = dbias + magnitude * dweight + normalized * (dot_size + dweight)
         dx += np.abs(exact.weight) * exact.invstd * growth * terms / (exact.count - exact.ddof)
     momentum = abs(case.options.get("momentum", 0.1))
     return {
-        "y": np.abs(exact.weight) * normalized,
+        "y": y,
         "mean": mean,
         "invstd": relative * exact.invstd,
         "running_mean": momentum * mean + STEPS * roundoff * size,
@@ -78,4 +84,18 @@ def _losses(case: Case, exact: Reference, one_pass: bool) -> dict[str, Floats]:
         "dx": dx,
         "dweight": dweight,
         "dbias": dbias,
+        "dresidual": dz,
     }
+
+
+def _through_the_activation(case: Case, exact: Reference, z: Floats) -> tuple[Floats, Floats]:
+    """From a bound on the error of the activation's input, those on its value and its slope."""
+    activation = case.options.get("activation")
+    if activation is None:
+        return z, np.zeros(())
+    if activation in reference.SMOOTH:
+        return STEEPEST * z, z
+    below = case.options.get("negative_slope", 0.1) if activation == "leaky_relu" else 0.0
+    # The terms of z may be rounded to x's type before its sign is taken.
+    width = z + float(ml_dtypes.finfo(case.x.dtype).eps) * y_scale(exact)
+    return max(abs(below), 1) * z, np.where(np.abs(exact.z) > width, 0.0, abs(1 - below))

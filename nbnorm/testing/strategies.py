@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu.plan import Family
 from .problem import LAYOUTS, Plan, Problem
+from .reference import SMOOTH
 from .scope import LARGEST, RANKS, Scope
 
 SMALL = tuple(range(1, 10))
@@ -53,12 +54,16 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "eps": (*VALUES["eps"], 1e-12, 0.0),
     "ddof": (0,) * 7 + (1,),
     "running_ddof": (1, 1, 1, 0),
+    "activation": (None,) * 10 + ("relu", "relu", "relu", "leaky_relu", *SMOOTH),
+    "negative_slope": (0.1, 0.1, 0.01, 0.0, 1.0, -0.5, 2.0),
+    "residual": (False,) * 4 + (True,),
     "weight": (True,) * 4 + (False,),
     "bias": (True,) * 4 + (False,),
     "running": (True,) * 4 + (False,),
     "parameter_dtype": (None,) * 12 + tuple(FLOATS),
     "view": ("dense",) * 6 + ("unaligned", "unaligned", "sliced", "reversed"),
     "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
+    "residual_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
     "out": ("new", "given", "given", "in_place"),
 }
 BATCH = 25  # problems in one example, which Hypothesis limits in size
@@ -82,6 +87,8 @@ def plans() -> st.SearchStrategy[Plan]:
         threads=st.sampled_from((None, 32, 32, 64, 128)),
         blocks=st.sampled_from((None, None, 1, 2, 3, 7, 16, 40)),
         lanes=st.sampled_from((None, None, 1, 2, 3, 8)),
+        teams=st.sampled_from((None, None, 1, 2, 5)),
+        held=st.sampled_from((None, None, 0, 1, 3)),
     )
 
 
@@ -100,7 +107,7 @@ def problems(
         max_size: the most elements in x.
         inference: draw inference as well as training.
         plain: keep to what any batch norm takes: dense tensors, channels on axis 1, every
-            parameter present, and a positive eps.
+            parameter present, a positive eps, and no activation or residual.
     """
     return _problems(Scope(dtypes, layouts, ranks, max_size, inference, plain))
 
@@ -158,6 +165,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
         chosen |= {"ddof": scope.ddof, "running_ddof": scope.running_ddof}
     else:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
+        chosen["residual"] &= chosen["activation"] not in SMOOTH
     problem = Problem(shape, **chosen)
     return problem if problem.is_valid else Problem(_two_values(problem, scope.max_size), **chosen)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +11,7 @@ import numpy as np
 from .reference import Floats, Reference, ReferenceGradients, total
 
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-11}
+LARGEST_SQUARES = {"float32": 3e38, "float64": 1.7e308}  # of count * variance
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Bar:
 
     exact: Floats
     allowed: Floats
+    may_be_nan: Any = False  # where NaN is right too
 
     @np.errstate(all="ignore")
     def shares(self, result: Any) -> Floats:
@@ -33,6 +35,7 @@ class Bar:
         overflowed = np.abs(self.exact) + allowed > float(limits.max)
         overflowed &= got == np.copysign(np.inf, self.exact)
         right = overflowed | (got == self.exact) | ~(np.isfinite(self.exact) | np.isfinite(got))
+        right |= self.may_be_nan & np.isnan(got)
         return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
 
     def worst(self, result: Any) -> float:
@@ -79,6 +82,19 @@ def backward_bars(
     if exact.residual is not None:
         bars["dresidual"] = Bar(gradients.dz, u * np.abs(gradients.dz))
     return bars
+
+
+@np.errstate(all="ignore")
+def excuse_nan_past_the_range(bars: dict[str, Bar], exact: Reference, dtype: str) -> dict[str, Bar]:
+    """Where a channel's variance does not fit the arithmetic, its results are right or NaN."""
+    arithmetic = "float64" if dtype == "float64" else "float32"
+    too_wide = exact.training & (exact.count * exact.variance > LARGEST_SQUARES[arithmetic])
+    too_narrow = exact.invstd**-2 < np.finfo(arithmetic).smallest_normal
+    scaled = ("y", "invstd", "dx", "dweight")
+    return {
+        name: replace(bar, may_be_nan=too_wide | too_narrow if name in scaled else too_wide)
+        for name, bar in bars.items()
+    }
 
 
 def y_scale(exact: Reference) -> Floats:

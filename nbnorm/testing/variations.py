@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Case, Results
-from .reference import Floats, total
+from .reference import KINKED, Floats, total
 from .rounding import Standard, Tolerance
 from .tolerances import Bar
 from .transfer import stored_like
@@ -25,7 +25,8 @@ def shifted(case: Case, reduced_axes: tuple[int, ...]) -> Standard:
     shift = np.ldexp(1.0, np.frexp(np.abs(x).max(reduced_axes, keepdims=True))[1])
     far = stored_like(case.x, x + shift)
     near = (np.asarray(far, np.float64) - shift).astype(far.dtype)
-    bars = replace(case, x=near).bars()
+    case = replace(case, x=near).off_the_kink()  # the rounding has moved z
+    bars = case.bars()
     unmoved = {name: bar for name, bar in bars.items() if name not in ("mean", "running_mean")}
     return Standard(replace(case, x=far), unmoved)
 
@@ -47,12 +48,12 @@ def permuted(case: Case, axis: int, seed: int) -> tuple[Case, Callable[[Results]
 
 
 class Step:
-    """A small step either way in x, weight and bias, and what it does to each channel's dy . y."""
+    """A small step either way in each input, and what it does to each channel's dy . y."""
 
     def __init__(self, standard: Standard, seed: int) -> None:
         self._standard, self._axes = standard, standard.exact.reduced_axes
         case, random = standard.case, np.random.default_rng(seed)
-        scales: dict[str, Any] = {"x": 1 / standard.exact.invstd, "weight": 1.0, "bias": 1.0}
+        scales: dict[str, Any] = {"x": 1 / standard.exact.invstd, "weight": 1.0, "bias": 1.0, "residual": 1.0}
         arrays = {name: getattr(case, name) for name in scales if getattr(case, name) is not None}
         steps = {n: STEP * scales[n] * random.uniform(-1, 1, a.shape) for n, a in arrays.items()}
         ahead, behind = (
@@ -64,9 +65,11 @@ class Step:
 
     @np.errstate(all="ignore")
     def predicted(self, gradients: Results) -> Floats:
-        change = total(gradients["dx"] * self._taken["x"], self._axes)
-        for name in self._taken.keys() - {"x"}:
-            change += (gradients[f"d{name}"] * self._taken[name]).reshape(change.shape)
+        change = np.zeros_like(self._standard.exact.mean)
+        for name, taken in self._taken.items():
+            terms = gradients[f"d{name}"] * taken
+            is_tensor = name in ("x", "residual")
+            change += total(terms, self._axes) if is_tensor else terms.reshape(change.shape)
         return change
 
     @np.errstate(all="ignore")
@@ -74,5 +77,16 @@ class Step:
         exact, dy = self._standard.exact, self._standard.case.dy
         scale = (1 + np.abs(exact.weight)) * (1 + np.abs(exact.normalized))
         each = CURVATURE * scale + 4 * self._standard.bars(tolerance)["y"].allowed
+        rise = y_ahead - y_behind
+        if exact.activation_slope is not None:
+            ahead, behind = (case.forward() for case in self.cases)
+            run = ahead.z - behind.z
+            if self._standard.case.options["activation"] in KINKED:
+                # A step across the kink says nothing of the slope, so it gets the tangent's rise.
+                sides = ahead.activation_slope, behind.activation_slope
+                straight = (sides[0] == exact.activation_slope) & (sides[0] == sides[1])
+                rise = np.where(straight, rise, exact.activation_slope * run)
+            else:  # the activation's own curvature
+                each += np.abs(run) * (run**2 + np.abs(ahead.z + behind.z - 2 * exact.z))
         allowed = np.fmin(total(np.abs(dy) * each, self._axes), np.inf)
-        return Bar(total(dy * (y_ahead - y_behind), self._axes), allowed)
+        return Bar(total(dy * rise, self._axes), allowed)
