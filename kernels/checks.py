@@ -1,4 +1,7 @@
-"""Argument checks. Each error names the argument, what was expected and what came."""
+"""Argument checks. Each error names the argument, what was expected and what came.
+
+`x_name` is what the caller calls the tensor that sets the sizes.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 from .activations import IDENTITY, KINKED, NO_ACTIVATION, Activation, activations
-from .arrays import HOST, Array, as_array, share_memory
+from .arrays import HOST, Array, as_array, numpy_view, share_memory
 from .dtypes import FLOATS, INT64
 from .forms import Layout, laid_out_alike, layout_of
 
@@ -21,34 +24,36 @@ def floats(value: Any, name: str) -> Array:
     return array
 
 
-def tensor(value: Any, channel_axis: Any) -> tuple[Array, Layout]:
+def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, Layout]:
     """The argument x, and how it divides into channels."""
-    x = floats(value, "x")
+    x = floats(value, x_name)
     rank = len(x.form.shape)
     if rank < 2:
-        raise ValueError(f"x must have 2 or more axes, got shape {x.form.shape}")
+        raise ValueError(f"{x_name} must have 2 or more axes, got shape {x.form.shape}")
     return x, layout_of(x.form, _channel_axes(channel_axis, rank))
 
 
-def like(value: Any, name: str, x: Array) -> Array:
+def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
     """An array of x's shape, dtype and device."""
     array = as_array(value, name)
     if array.form.dtype is not x.form.dtype:
         expected, got = x.form.dtype.name, array.form.dtype.name
-        raise TypeError(f"{name} must have x's dtype, {expected}, got {got}")
+        raise TypeError(f"{name} must have {x_name}'s dtype, {expected}, got {got}")
     if array.form.shape != x.form.shape:
-        raise ValueError(f"{name} must have x's shape, {x.form.shape}, got {array.form.shape}")
-    return _beside(array, name, x)
+        raise ValueError(
+            f"{name} must have {x_name}'s shape, {x.form.shape}, got {array.form.shape}"
+        )
+    return _beside(array, name, x, x_name)
 
 
-def per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array:
+def per_channel(value: Any, name: str, x: Array, layout: Layout, x_name: str = "x") -> Array:
     array = floats(value, name)
     if array.form.size != layout.channels:
         raise ValueError(
-            f"{name} must have one value for each of x's {layout.channels} channels "
-            f"(x has shape {x.form.shape}), got shape {array.form.shape}"
+            f"{name} must have one value for each of {x_name}'s {layout.channels} channels "
+            f"({x_name} has shape {x.form.shape}), got shape {array.form.shape}"
         )
-    return _beside(array, name, x)
+    return _beside(array, name, x, x_name)
 
 
 def optional_per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array | None:
@@ -64,7 +69,11 @@ def counter(value: Any, name: str, x: Array) -> Array:
         raise ValueError(f"{name} must hold one value, got shape {array.form.shape}")
     if array.address % INT64.itemsize:
         raise ValueError(f"{name} must be aligned to 8 bytes, got address {array.address:#x}")
-    return array if array.device == HOST else _beside(array, name, x)
+    if array.device != HOST:  # reading it would wait for the device
+        return _beside(array, name, x, "x")
+    if (count := numpy_view(array).item()) < 0:
+        raise ValueError(f"{name} must be at least 0, got {count}")
+    return array
 
 
 def finite(value: Any, name: str, least: float = -math.inf) -> float:
@@ -141,10 +150,10 @@ def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> 
         others.append((name, array))
 
 
-def _beside(array: Array, name: str, x: Array) -> Array:
+def _beside(array: Array, name: str, x: Array, x_name: str) -> Array:
     if array.device != x.device:
         raise ValueError(
-            f"{name} must be where x is, on {_where(x)}, got an array on {_where(array)}; "
+            f"{name} must be where {x_name} is, on {_where(x)}, got an array on {_where(array)}; "
             "nbnorm never moves data between devices"
         )
     return array

@@ -53,13 +53,13 @@ def _add(a: Real, b: Real) -> Real:
 def _device_function(source: Any) -> Any:
     function = _specializer.copy(source)
     function.__doc__ = source.__doc__
-    return compiler._device_function(function)
+    return compiler.device_function(function)
 
 
-compiler._load_numba()
+compiler.load_numba()
 # These functions' primitives follow their arguments' types, and ignore the target.
 _fillings = {**primitives.build(primitives.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
-_specializer = Specializer(_fillings, compiler._device_function)
+_specializer = Specializer(_fillings, compiler.device_function)
 
 moments_of = _device_function(_moments_of)
 no_moments = _device_function(_no_moments)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from . import checks
@@ -19,15 +17,6 @@ from .staging import Stage
 NOT_GIVEN = Parameter(0, ABSENT)
 
 
-@contextmanager
-def x_called(name: str) -> Iterator[None]:
-    """`checks` calls the tensor that sets the sizes x. Make its errors use the caller's name."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(re.sub(r"\bx\b", name, str(error))) from None
-
-
 class Operands:
     """Arrays by their argument's name. The first tensor sets the sizes and the memory order.
 
@@ -37,14 +26,13 @@ class Operands:
 
     def __init__(self, tensors: dict[str, Any], per_channel: dict[str, Any], target: str) -> None:
         (leader, x), *others = tensors.items()
-        with x_called(leader):
-            self.x, self.layout = checks.tensor(x, 1)
-            self.arrays = {leader: self.x}
-            for name, value in others:
-                self.arrays[name] = checks.like(value, name, self.x)
-            for name, value in per_channel.items():
-                if value is not None or name != "out":
-                    self.arrays[name] = checks.per_channel(value, name, self.x, self.layout)
+        self.x, self.layout = checks.tensor(x, 1, leader)
+        self.arrays = {leader: self.x}
+        for name, value in others:
+            self.arrays[name] = checks.like(value, name, self.x, leader)
+        for name, value in per_channel.items():
+            if value is not None or name != "out":
+                self.arrays[name] = checks.per_channel(value, name, self.x, self.layout, leader)
         read = {name: array for name, array in self.arrays.items() if name != target}
         checks.outputs({target: self.arrays.get(target)}, {**read})
         self.target, self._tensor_names = target, tuple(tensors)

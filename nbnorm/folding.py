@@ -6,7 +6,6 @@ from typing import Any
 
 from .kernels import checks
 from .kernels.forms import contiguous_form
-from .kernels.operands import x_called
 from .kernels.places import place_of
 
 
@@ -35,9 +34,11 @@ def fold(
     optional = {"conv_bias": conv_bias, "weight": weight, "bias": bias}
     values = {name: value for name, value in optional.items() if value is not None}
     values |= {"running_mean": running_mean, "running_var": running_var}
-    with x_called("conv_weight"):
-        filters, layout = checks.tensor(conv_weight, channel_axis)
-        arrays = {name: checks.per_channel(values[name], name, filters, layout) for name in values}
+    filters, layout = checks.tensor(conv_weight, channel_axis, "conv_weight")
+    arrays = {
+        name: checks.per_channel(value, name, filters, layout, "conv_weight")
+        for name, value in values.items()
+    }
     eps = checks.finite(eps, "eps", 0)
 
     with place_of(filters) as place, place.computing():

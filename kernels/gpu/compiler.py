@@ -44,10 +44,10 @@ def _to_ptx(variant: Variant, arch: int) -> str:
     capability = divmod(arch, 10)
     constants = variant.constants()
     with global_compiler_lock, _compiling_for(capability):
-        _load_numba()
+        load_numba()
         intrinsics = primitives.build(primitives.Target(FLOATS[variant.dtype], variant.width, arch))
         fillings = {**constants, **intrinsics, "cuda": cuda}
-        kernel = Specializer(fillings, _device_function).copy(variant.source())
+        kernel = Specializer(fillings, device_function).copy(variant.source())
         signature = argument_types(variant.source(), constants["step"])
         ptx: str = cuda.compile(
             kernel, signature, device=False, abi="numba", cc=capability, output="ptx"
@@ -56,7 +56,7 @@ def _to_ptx(variant: Variant, arch: int) -> str:
     return ptx.replace(mangled, variant.name)
 
 
-def _device_function(function: Any) -> Any:
+def device_function(function: Any) -> Any:
     return cuda.jit(function, device=True, forceinline=True)
 
 
@@ -72,7 +72,7 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
 
 
 @cache
-def _load_numba() -> None:
+def load_numba() -> None:
     """numba-cuda refers to np.row_stack while it loads, and NumPy 2.5 has removed that."""
     missing = not hasattr(np, "row_stack")
     if missing:
