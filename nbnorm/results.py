@@ -114,7 +114,8 @@ class Saved:
     def __reduce__(self) -> Any:
         raise TypeError(
             "a Saved refers to x by address, so it cannot be copied or pickled; "
-            "keep its mean and invstd, and use Saved.from_statistics"
+            "keep its mean and invstd, and use Saved.from_statistics, with a float64 mean "
+            "if x lies far from zero"
         )
 
     def _statistic(self, row: int) -> Any:

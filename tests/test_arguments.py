@@ -124,3 +124,15 @@ def test_nothing_moves_between_host_and_device(cupy):
         nbnorm.batch_norm(X, None, cupy.ones(3))
     with pytest.raises(nbnorm.BackendError, match="x is on a GPU"):
         nbnorm.batch_norm(cupy.asarray(X), backend="cpu")
+
+
+def test_a_negative_count_is_refused_before_anything_is_written():
+    state = {"running_mean": np.zeros(3), "running_var": np.ones(3)}
+    with pytest.raises(ValueError, match="num_batches_tracked must be at least 0, got -1"):
+        nbnorm.batch_norm(np.eye(3), **state, momentum=None, num_batches_tracked=np.array(-1))
+    assert not state["running_mean"].any()
+
+
+def test_check_overflow_is_a_flag():
+    with pytest.raises(TypeError, match="check_overflow must be True or False, got 'no'"):
+        nbnorm.cudnn.Backend(check_overflow="no")

@@ -8,6 +8,7 @@ from nbnorm.kernels.gpu.variants import all_variants
 
 from nbnorm.backends import CpuBackend
 from nbnorm.cli import main
+from nbnorm.testing.cases import Case
 
 from .support import python, varied
 
@@ -67,6 +68,22 @@ def test_check_takes_saved_activations(capsys, tmp_path, save, options):
     assert {(*row["shape"], row["dtype"]) for row in report["results"]} == {(4, 3, 5, 6, "float16")}
 
 
+def test_nan_is_right_only_past_the_documented_range(capsys, tmp_path):
+    x = varied((8, 2, 9))
+    x[:, 0] *= 1e30
+    np.save(tmp_path / "x.npy", x)
+    assert check(capsys, "--input", tmp_path / "x.npy")[0] == 0
+    bar = Case.around(x).bars()["invstd"]
+    assert list(bar.shares(np.float32([np.nan, np.nan])).flat) == [0, np.inf]
+    assert bar.shares(np.float32([0, 0])).min() > 1
+
+
+def test_a_bad_thread_count_is_named():
+    done = python("-m", "nbnorm", "check", NBNORM_NUM_THREADS="abc")
+    assert done.returncode == 2
+    assert done.stderr.startswith("nbnorm: NBNORM_NUM_THREADS must be a positive integer")
+
+
 def truncated(file):
     np.save(file, np.ones((9, 9)))
     file.truncate(200)
@@ -96,7 +113,13 @@ def test_check_names_what_is_wrong_with_a_file(capsys, tmp_path, write, cause):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["check --shape 4", "check --shape 4,0,2", "check --layout hwcn", "warm --arch sm_50"],
+    [
+        "check --shape 4",
+        "check --shape 99999,99999,99999,9999999",
+        "check --shape 4,0,2",
+        "check --layout hwcn",
+        "warm --arch sm_50",
+    ],
 )
 def test_bad_flags(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):

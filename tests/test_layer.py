@@ -6,9 +6,10 @@ import pytest
 import nbnorm
 from nbnorm import BatchNorm
 from nbnorm.testing import reference
+from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import to_device, to_host
 
-from .support import DTYPES, normal, varied
+from .support import DTYPES, assert_within_bar, normal, varied
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 X = np.array([[1.0], [2], [3], [4]])  # mean 2.5; the squared deviations add up to 5
@@ -205,3 +206,33 @@ def test_a_bad_state_loads_nothing(change, message):
 def test_bad_arguments(misuse, message):
     with pytest.raises((TypeError, ValueError), match=message):
         misuse()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("activation", "residual"), [("mish", False), ("leaky_relu", True)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_activation_and_a_residual(device, activation, residual, training):
+    fusion = {"activation": activation, "negative_slope": 0.3}
+    case = Case.around(varied((6, 3, 5)), residual=residual, training=training, **fusion)
+    layer = BatchNorm(3, device=device, **fusion).train(training)
+    running = ("running_mean", "running_var")
+    layer.load_state_dict({name: getattr(case, name) for name in ("weight", "bias", *running)})
+    added = put(case.residual, device) if residual else None
+    y, saved = layer.forward(put(case.x, device), residual=added)
+    grads = layer.backward(put(case.dy, device), saved)
+    results = {"y": y, "mean": saved.mean, "invstd": saved.invstd}
+    results |= {name: getattr(layer, name) for name in running}
+    results |= {name: getattr(grads, name) for name in ("dx", "dweight", "dbias", "dresidual")}
+    assert (grads.dresidual is not None) == residual
+    assert_within_bar(case, {name: to_host(a) for name, a in results.items() if a is not None})
+
+
+def test_a_bad_fusion_leaves_the_layer_as_it_was():
+    with pytest.raises(ValueError, match=r"activation must be one of.*got 'gelu'"):
+        BatchNorm(1, activation="gelu")
+    with pytest.raises(TypeError, match="got 'residual'"):
+        BatchNorm(1, residual=X)
+    layer = BatchNorm(1, activation="silu")
+    with pytest.raises(ValueError, match="with a residual, got 'silu'"):
+        layer.forward(X, residual=X)
+    assert layer.num_batches_tracked == 0

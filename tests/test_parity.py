@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count, islice
 from math import prod
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from nbnorm.kernels.arrays import numpy_view
@@ -14,6 +15,7 @@ from nbnorm.backends.steps import StepsBackend
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.contestants import Contestant, present
 from nbnorm.testing.parity import Parity
+from nbnorm.testing.rounding import Standard
 from nbnorm.testing.scope import Scope
 from nbnorm.testing.strategies import draw_problems
 
@@ -199,3 +201,51 @@ def test_replay_without_functions_judges_the_back_ends(monkeypatch):
         replay(PROBLEM, backends=["cpu"])
     with pytest.raises(type(failure.value)):
         exec(failure.value.finding.script, {})
+
+
+FUSIONS = [(name, False) for name in ("relu", "leaky_relu", "silu", "mish")]
+FUSIONS += [(name, True) for name in (None, "relu", "leaky_relu")]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("activation", "residual"), FUSIONS)
+def test_every_property_takes_every_fusion(activation, residual, training):
+    fusion = {"activation": activation, "negative_slope": -0.5, "residual": residual}
+    problem = Problem((4000, 3, 5), "float64", training=training, **fusion)
+    report = Report(seed=0)
+    report.add(Parity([CPU, replace(CPU, tolerance="one_pass")])(problem))
+    assert report.findings == []
+    assert {"finite differences", "direct", "crossed"} <= set(report.coverage["checks"])
+    assert ("dresidual" in report.accuracy["cpu", "float64"].worst) == residual
+    assert f"fusion: {'residual + ' * residual}{activation or 'identity'} (1)" in str(report)
+
+
+@pytest.mark.parametrize("tolerance", ["strict", "one_pass"])
+def test_a_wrong_dresidual(tolerance):
+    backend = Tampered(backward=lambda job, _: spoil(job, numpy_view(job.dresidual)))
+    problem = replace(PROBLEM, activation="relu", residual=True)
+    found = kinds(Contestant(backend, tolerance), problem=problem)
+    assert found == [("tampered", "float64", "dresidual")]
+
+
+def test_a_looser_contestant_has_a_wider_kink():
+    problem = Problem((400, 8, 5), activation="relu", offset=1e5, training=False)
+    case = problem.case()
+    z, standard = case.forward().z, Standard(case)
+    flipped = np.where(abs(z) < 1e-2 * abs(case.weight[:, None]), z <= 0, z > 0)
+    dx = (case.dy * flipped * standard.exact.weight * standard.exact.invstd).astype("f")
+    assert standard.bars("one_pass")["dx"].worst(dx) <= 1 < standard.bars("strict")["dx"].worst(dx)
+    assert standard.bars("one_pass")["dx"].worst(case.dy * np.float32(0)) > 1
+
+
+def test_another_back_ends_mask_is_a_counted_refusal():
+    verdict = Parity([CPU, SIMULATOR])(replace(PROBLEM, activation="relu", residual=True))
+    assert verdict.findings == []
+    assert set(verdict.refusals) == {"cpu into simulator", "simulator into cpu"}
+
+
+def test_replay_refuses_a_fusion_that_cannot_be_judged():
+    with pytest.raises(ValueError, match="no residual with silu"):
+        replay(replace(PROBLEM, activation="silu", residual=True))
+    with pytest.raises(ValueError, match="no activation or residual for your functions"):
+        replay(replace(PROBLEM, activation="relu"), lambda x, *_: x)

@@ -1,5 +1,6 @@
 """The strategies reach what they promise, and shrink."""
 
+from dataclasses import replace
 from itertools import islice
 from math import prod
 
@@ -59,6 +60,7 @@ def test_the_recipe_is_followed():
     assert list(np.ptp(case(constant=True).x, axis=(0, 2)) == 0) == [True, False, False, True]
     assert (case(outlier="last").x[-1, :, -1] > 9000).all()
     assert (abs(case(offset=1e4, scale=1e-3).x) > 4).all()
+    assert case(residual=True, residual_view="other_layout").residual.strides == (96, 4, 16)
     assert case(channel_axis=(0, 2)).weight.shape == (50, 6)
 
 
@@ -76,3 +78,12 @@ def test_the_wider_tolerances_are_near_the_bar_for_plain_data(tolerance):
     for name, bar in strict.items():
         assert (bar.allowed <= wider[name].allowed).all()
         assert (wider[name].allowed < 10 * bar.allowed).all()
+
+
+@pytest.mark.parametrize("dy_view", ["like_x", "broadcast"])
+def test_dy_is_zero_on_the_kink_and_keeps_its_view(dy_view):
+    plain = Problem((5, 4, 6), constant=True, bias=False, view="sliced", dy_view=dy_view)
+    dy, before = replace(plain, activation="relu").case().dy, plain.case().dy
+    assert dy.strides == before.strides
+    assert not dy[:, ::3].any()
+    assert np.array_equal(dy[:, 1:3], before[:, 1:3])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
+from ..kernels import checks
 from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.arrays import Array, import_cupy
 from ..kernels.errors import BackendError
@@ -36,7 +37,7 @@ class CudnnBackend(Backend):
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         if mode not in MODES:
             raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
-        self.mode, self.check_overflow = mode, check_overflow
+        self.mode, self.check_overflow = mode, checks.flag(check_overflow, "check_overflow")
 
     def __repr__(self) -> str:
         return f"nbnorm.cudnn.Backend(mode={self.mode!r}, check_overflow={self.check_overflow})"

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..kernels.cpu.pool import thread_count
 from ..kernels.errors import BackendError
 from . import check, fuzz, info, warm
 from .errors import UsageError
@@ -28,9 +29,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 0
     try:
+        _check_environment()
         return int(options.run(options))
     except (UsageError, BackendError, MemoryError) as error:
         print(f"nbnorm: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _check_environment() -> None:
+    try:
+        thread_count()
+    except ValueError as error:
+        raise UsageError(error) from error

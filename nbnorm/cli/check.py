@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
@@ -30,6 +31,7 @@ from .timing import microseconds
 LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (32, 4), (4, 1)
+MOST_ELEMENTS = sys.maxsize // 8  # that NumPy can address in float64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -147,4 +149,9 @@ def _shape(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(
             f"must be two or more positive integers, as 32,64,56,56, got {text!r}"
         )
-    return tuple(map(int, lengths))
+    shape = tuple(map(int, lengths))
+    if prod(shape) > MOST_ELEMENTS:
+        raise argparse.ArgumentTypeError(
+            f"must have at most {MOST_ELEMENTS} elements, got {text!r}"
+        )
+    return shape

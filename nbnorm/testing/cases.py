@@ -10,7 +10,14 @@ import numpy as np
 from ..backends import Choice
 from ..functional import batch_norm, batch_norm_backward
 from . import reference
-from .tolerances import TOLERANCE, Bar, backward_bars, excuse_nan_past_the_range, forward_bars, y_scale
+from .tolerances import (
+    TOLERANCE,
+    Bar,
+    backward_bars,
+    excuse_nan_past_the_range,
+    forward_bars,
+    y_scale,
+)
 from .transfer import stored_like, to_device, to_host
 
 Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses

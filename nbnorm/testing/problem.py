@@ -27,7 +27,16 @@ LAYOUTS: dict[str, Callable[[Any], Any]] = {
     "transposed": np.asfortranarray,
 }
 OUTLIER_SPREADS = 1e4
-OPTIONS = ("training", "momentum", "eps", "channel_axis", "ddof", "running_ddof", "activation", "negative_slope")
+OPTIONS = (
+    "training",
+    "momentum",
+    "eps",
+    "channel_axis",
+    "ddof",
+    "running_ddof",
+    "activation",
+    "negative_slope",
+)
 
 
 class Plan(NamedTuple):

@@ -53,7 +53,12 @@ class Step:
     def __init__(self, standard: Standard, seed: int) -> None:
         self._standard, self._axes = standard, standard.exact.reduced_axes
         case, random = standard.case, np.random.default_rng(seed)
-        scales: dict[str, Any] = {"x": 1 / standard.exact.invstd, "weight": 1.0, "bias": 1.0, "residual": 1.0}
+        scales: dict[str, Any] = {
+            "x": 1 / standard.exact.invstd,
+            "weight": 1.0,
+            "bias": 1.0,
+            "residual": 1.0,
+        }
         arrays = {name: getattr(case, name) for name in scales if getattr(case, name) is not None}
         steps = {n: STEP * scales[n] * random.uniform(-1, 1, a.shape) for n, a in arrays.items()}
         ahead, behind = (
