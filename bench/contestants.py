@@ -109,6 +109,11 @@ class CudnnPersistent(Contestant):
 class CudnnSpatial(CudnnPersistent):
     mode = normalization.SPATIAL
 
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        if self.training and x.stride(1) == 1 and x.numel() > 2**23:
+            raise RuntimeError("on large channels-last tensors it is tens of times slower")
+        return super().forward(x, residual)
+
 
 class TorchNative(Contestant):
     """PyTorch's own kernels, with the add and the ReLU as launches of their own."""

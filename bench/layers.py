@@ -8,7 +8,7 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
-from .contestants import Contestant, Layer, TorchNative
+from .contestants import Contestant, Layer, Ours, TorchNative
 from .suites import Work
 from .timing import device_microseconds, rotating_inputs
 
@@ -34,8 +34,7 @@ class Workload:
             dy = dy.clone().masked_fill_(z.abs() < NEAR_THE_KINK, 0)
         self._checked = x, residual, dy
         self._exact = _results(TorchNative(layer, work), *(t.double() for t in self._checked))
-        t, u = TOLERANCE[dtype], 5 * TOLERANCE["float32"]
-        self._tolerances = t, t, u, u, t
+        self._tolerance = TOLERANCE[dtype]
 
     def floor(self) -> tuple[float, ...]:
         """A copy moves the bytes that a plain forward must, and an add those of a backward."""
@@ -45,12 +44,14 @@ class Workload:
         return copy, device_microseconds(torch.add, self.inputs)
 
     def check(self, contestant: Contestant) -> None:
-        results = _results(contestant, *self._checked)
-        for name, got, exact, t in zip(
-            RESULTS, results, self._exact, self._tolerances, strict=False
+        results, t = _results(contestant, *self._checked), self._tolerance
+        # PyTorch rounds inside its 16-bit sums, and must not escape the comparison by that.
+        u = 5 * (TOLERANCE["float32"] if isinstance(contestant, Ours) else t)
+        for name, got, exact, share in zip(
+            RESULTS, results, self._exact, (t, t, u, u, t), strict=False
         ):
             error = (got - exact).abs().max().item()
-            if not error <= t * exact.abs().max().item():
+            if not error <= share * exact.abs().max().item():
                 raise WrongResultError(f"{name} is off by {error:.2g}")
 
     def time(self, contestant: Contestant) -> tuple[float, ...]:

@@ -10,7 +10,12 @@ from typing import Any
 from nbnorm.cli.report import shape_text
 
 Row = dict[str, Any]
-PEERS = {"cuDNN": "cudnn", "PyTorch native": "torch native", "Inductor": "inductor"}
+PEERS = {
+    "cuDNN, fastest mode": "cudnn",
+    "cuDNN as PyTorch calls it": "cudnn by torch",
+    "PyTorch native": "torch native",
+    "Inductor": "inductor",
+}
 
 
 def fastest(row: Row, prefix: str) -> float:
@@ -40,7 +45,7 @@ def resnet_table(rows: list[Row]) -> str:
     peers = {
         name: prefix for name, prefix in PEERS.items() if name != "Inductor" or _has(rows, prefix)
     }
-    lines = [["ResNet-50, ms", "Floor", "nbnorm", *peers, "Share of floor", "vs cuDNN"]]
+    lines = [["ResNet-50, ms", "Floor", "nbnorm", *peers, "Share of floor", "vs fastest cuDNN"]]
     for label, group in resnet_groups(rows):
         times = [summed(group, prefix) for prefix in ("floor", "nbnorm", *peers.values())]
         floor, ours, cudnn = times[:3]

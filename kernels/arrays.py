@@ -132,7 +132,11 @@ def _describe_torch(value: Any) -> Array:
     form = _form(value.shape, value.stride(), value.dtype)
     # Autograd would not notice the write, and would go on to wrong gradients.
     writable = not (value.requires_grad and sys.modules["torch"].is_grad_enabled())
-    return Array(value, "torch", value.data_ptr(), form, value.get_device(), writable)
+    try:
+        address = value.data_ptr()
+    except RuntimeError:
+        raise _Unusable("a tensor with memory of its own, got one being traced or mapped") from None
+    return Array(value, "torch", address, form, value.get_device(), writable)
 
 
 def _describe_foreign(value: Any) -> Array:

@@ -86,6 +86,6 @@ def native_passes(operands: Operands) -> Passes:
         return CpuPasses(place, layout)
     from .gpu.launch import gpu
     from .gpu.passes import GpuPasses
-    from .gpu.plan import AUTOMATIC
+    from .gpu.policy import AUTOMATIC
 
     return GpuPasses(place, layout, operands.tensors, gpu(place.device), AUTOMATIC)

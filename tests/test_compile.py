@@ -4,14 +4,19 @@ import re
 from collections import Counter
 
 import pytest
-from nbnorm.kernels.gpu.variants import all_variants
+from nbnorm.kernels.dtypes import BFLOAT16
+from nbnorm.kernels.gpu.variants import BUDGETS, all_variants, sweep_variant
 
 VARIANTS = all_variants()
 FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
 
 
 def is_tested(variant):
-    return variant.dtype in ("float16", "float32") or variant.access != "scalar"
+    """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
+    if variant.step:
+        return variant.dtype == "float32"
+    least_fused = "activation" if variant.dtype == "float64" else "plain"
+    return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)
 
 
 def compiled(variant, arch):
@@ -44,9 +49,9 @@ def test_machine_code(variant):
     assert "0 bytes spill stores, 0 bytes spill loads" in report
     assert not re.search(r"[1-9]\d* bytes spill", report)
     assert ".local" not in ptx
-    assert not re.search(r"\b(atom|red)\.", ptx)
+    assert not re.search(r"\b(atom|red)\.(?!global\.(and|or)\.b32)", ptx)  # those set mask bits
     assert int(re.search(r"(\d+) registers", report)[1]) <= variant.budget.registers
-    if variant.step:
+    if variant.kernel not in BUDGETS:
         return
     loops = loops_over_the_tensor(ptx)
     assert loops
@@ -63,9 +68,12 @@ def test_machine_code(variant):
 @pytest.mark.compiler
 @pytest.mark.parametrize(
     "variant",
-    [variant for variant in VARIANTS if (variant.dtype, variant.access) == ("bfloat16", "vector")],
+    [
+        sweep_variant(kernel, BFLOAT16, "vector", "residual")
+        for kernel in ("on_chip.forward", "slabs.backward", "interleaved.normalize")
+    ],
     ids=lambda variant: variant.name,
 )
 def test_the_oldest_card(variant):
-    """It has no instructions for bfloat16."""
+    """It has no instructions for bfloat16, nor for launches that overlap."""
     assert ".target sm_75" in compiled(variant, 75).ptx

@@ -1,24 +1,34 @@
 """Launch policy is pure, so it is tested here at sizes and on cards that are not at hand."""
 
+from typing import get_args
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nbnorm.kernels.dtypes import FLOAT16, FLOAT32, FLOATS
-from nbnorm.kernels.gpu.geometry import COLUMN_THREADS, Planes
-from nbnorm.kernels.gpu.plan import AUTOMATIC, Card, Shape, plan_finish, plan_on_chip, plan_pass
+from nbnorm.kernels.gpu.geometry import COLUMN_THREADS, Planes, Slabs
+from nbnorm.kernels.gpu.plan import plan_finish, plan_one_launch, plan_pass
+from nbnorm.kernels.gpu.policy import AUTOMATIC, Card, Shape
 from nbnorm.kernels.gpu.variants import all_variants
+from nbnorm.kernels.target import Fused
 
 import nbnorm
 from nbnorm.cli.networks import RESNET50, shapes
 
-H100 = Card(90, 132, 2048, 32, 65536, True)
-T4 = Card(75, 40, 1024, 16, 65536, True)
+H100 = Card(90, 132, 2048, 32, 65536, 227 * 1024, 50 * 2**20, True)
+T4 = Card(75, 40, 1024, 16, 65536, 64 * 1024, 4 * 2**20, True)
 PASSES = ["moments", "gradient_sums", "normalize", "input_gradient"]
 VARIANTS = set(all_variants())
 
 lengths = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
 any_shape = st.builds(
-    Shape, lengths, lengths, lengths, st.sampled_from(list(FLOATS.values())), st.booleans()
+    Shape,
+    lengths,
+    lengths,
+    lengths,
+    st.sampled_from(list(FLOATS.values())),
+    st.booleans(),
+    st.sampled_from(get_args(Fused)),
 )
 
 
@@ -29,7 +39,7 @@ any_shape = st.builds(
 )
 def test_every_plan_can_be_launched_and_covers_the_tensor(shape, card):
     one_launch = [
-        plan_on_chip(kernel, shape, card, AUTOMATIC) for kernel in ("forward", "backward")
+        plan_one_launch(kernel, shape, card, AUTOMATIC) for kernel in ("forward", "backward")
     ]
     for sweep in [
         *filter(None, one_launch),
@@ -41,7 +51,7 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, card):
         assert 0 < grid_x < 2**31
         assert 0 < grid_y < 2**16
         assert 0 < threads * variant.budget.registers <= card.registers_per_sm
-        if sweep in one_launch and grid_x > 1:
+        if sweep in one_launch and sweep.records:
             registers = grid_x * grid_y * threads * variant.budget.registers
             assert registers <= card.multiprocessors * card.registers_per_sm
         if isinstance(geometry, Planes):
@@ -50,26 +60,40 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, card):
             assert geometry.multiplier < 2**32
             for slot in (last, geometry.channel_slots - 1, geometry.channel_slots):
                 assert slot * geometry.multiplier >> geometry.shift == slot // geometry.slots
+        elif isinstance(geometry, Slabs):
+            lanes, stack = sweep.block
+            assert geometry.channels <= threads
+            assert -(-stack // 2) * lanes <= COLUMN_THREADS
+            assert geometry.total * geometry.channels >= shape.channels
+            assert grid_x * grid_y <= card.multiprocessors
+            assert sweep.shared_bytes < card.shared_per_block
+            assert_rows_are_covered(geometry.rows, sweep, shape)
         else:
             assert threads <= COLUMN_THREADS
-            assert geometry.rows * geometry.width + geometry.tail == shape.size
-            assert grid_x * sweep.block[0] * variant.width >= geometry.width
-        _, (side_by_side, stack) = plan_finish(sweep.parts, shape.channels)
+            assert grid_x * sweep.block[0] >= geometry.vectors
+            assert_rows_are_covered(geometry, sweep, shape)
+        _, (side_by_side, stack) = plan_finish(sweep.records // shape.channels or 1, shape.channels)
         assert 0 < side_by_side * stack <= COLUMN_THREADS
+
+
+def assert_rows_are_covered(rows, sweep, shape):
+    """Only the last step may pass the end of the tensor."""
+    step = sweep.grid[1] * sweep.block[1] * rows.vectors * sweep.variant.width
+    assert (rows.steps - 1) * step < shape.size <= rows.steps * step
 
 
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_resnet50_stays_on_the_chip_of_an_h100(kernel):
     for batch, channels, height, width in shapes(RESNET50, 128):
         shape = Shape(batch, channels, height * width, FLOAT32, True)
-        assert plan_on_chip(kernel, shape, H100, AUTOMATIC)
+        assert plan_one_launch(kernel, shape, H100, AUTOMATIC)
 
 
 @pytest.mark.parametrize("inner", [1, 49, 4096])
 def test_partials_do_not_grow_with_the_batch(inner):
     small, large = (Shape(2**bits // inner, 64, inner, FLOAT16, True) for bits in (21, 24))
-    parts = [plan_pass("moments", shape, H100, AUTOMATIC).parts for shape in (small, large)]
-    assert parts[1] <= 1.25 * parts[0]
+    records = [plan_pass("moments", shape, H100, AUTOMATIC).records for shape in (small, large)]
+    assert records[1] <= 1.25 * records[0]
 
 
 def test_a_size_past_the_limit_is_refused():

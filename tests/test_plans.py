@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from nbnorm.kernels.gpu.plan import Policy
+from nbnorm.kernels.gpu.policy import Policy
 
 from nbnorm.backends import CudaBackend
 from nbnorm.testing.cases import Case

@@ -1,7 +1,7 @@
 """The simulator can fail."""
 
 import pytest
-from nbnorm.kernels.gpu.plan import Policy
+from nbnorm.kernels.gpu.policy import Policy
 
 from nbnorm.testing.cases import Case
 

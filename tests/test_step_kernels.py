@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbnorm.kernels.gpu.plan import Policy
+from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.kernels.step_kernels import StepKernels
 
 from nbnorm import kernels

@@ -45,6 +45,7 @@ from .tiles import load_tile, nowhere, store_gradients, store_outputs
 def moments(x: int, partials: Partials, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
+    prefetch_band(x, route, 0)
     take_turn()
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)

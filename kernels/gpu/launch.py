@@ -12,7 +12,7 @@ from ..places import Place
 from .cubins import OLDEST_ARCH, cubin
 from .geometry import OVERLAPPING_ARCH
 from .packed import Launch, Packed
-from .plan import Card
+from .policy import Card
 from .variants import Variant
 
 OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap

@@ -24,7 +24,8 @@ from ..records import Coefficients, Fusion, Moments, Partials, Sums
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
 from .launch import Launcher
 from .packed import Launch
-from .plan import Policy, Shape, plan_finish, plan_one_launch, plan_pass
+from .plan import plan_finish, plan_one_launch, plan_pass
+from .policy import Policy, Shape
 from .variants import CLEAR_MAILBOX, step_variant
 
 

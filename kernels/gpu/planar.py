@@ -23,12 +23,14 @@ from .holes import (
 from .order import take_turn
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import block_reduce
-from .tiles import load_tile, nowhere, store_gradients, store_outputs
+from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
 
 
 def moments(x: int, partials: Partials, planes: Planes) -> None:
-    take_turn()
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
+    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, spots)
+    take_turn()
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         anchor, total = first_value(x, planes, channel), no_moments()
         for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..kernels.gpu import passes
 from ..kernels.gpu.launch import gpu
-from ..kernels.gpu.plan import AUTOMATIC, Policy
+from ..kernels.gpu.policy import AUTOMATIC, Policy
 from ..kernels.problem import Backward, Forward
 from .protocol import Backend
 

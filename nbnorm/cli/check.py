@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import BY_NAME, Backend
+from ..backends.cudnn import CudnnBackend
 from ..backends.steps import StepsBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
@@ -64,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     facts = gather()
-    backends = [backend for name, backend in BY_NAME.items() if name not in facts["missing"]]
+    fastest = BY_NAME | {"cudnn": CudnnBackend("persistent")}
+    backends = [backend for name, backend in fastest.items() if name not in facts["missing"]]
     with_gpu = "cuda" not in facts["missing"]
     backends.append(StepsBackend(on_host=not with_gpu))
     given = None if options.input is None else _given(options.input, options.channel_axis)

@@ -13,7 +13,7 @@ from ..backends.cuda import CudaBackend
 from ..backends.steps import StepsBackend
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels.errors import BackendError
-from ..kernels.gpu.plan import Policy
+from ..kernels.gpu.policy import Policy
 from .arena import Arena
 from .cases import Case, Results
 from .problem import Out

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from ..backends import Backend
-from ..kernels.gpu.plan import Policy
+from ..kernels.gpu.policy import Policy
 from . import variations
 from .cases import Case, Results
 from .contestants import Contestant, run_guarded

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ..kernels.dtypes import FLOATS
-from ..kernels.gpu.plan import Family
+from ..kernels.gpu.policy import Family
 from .cases import Case
 from .reference import SMOOTH
 from .transfer import channels_last, stored_like

@@ -17,7 +17,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from ..kernels.dtypes import FLOATS
-from ..kernels.gpu.plan import Family
+from ..kernels.gpu.policy import Family
 from .problem import LAYOUTS, Plan, Problem
 from .reference import SMOOTH
 from .scope import LARGEST, RANKS, Scope

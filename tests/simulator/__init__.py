@@ -8,7 +8,7 @@ cooperative.
 import random
 
 from nbnorm.kernels.gpu import passes
-from nbnorm.kernels.gpu.plan import AUTOMATIC, Card
+from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
 from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
 
 from nbnorm.backends import Backend

@@ -1,0 +1,122 @@
+"""Launch plans for the kernels that see the tensor as a matrix."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from ..records import Coefficients, Moments, Sums
+from .geometry import COLUMN_THREADS, SLAB_CHANNELS, SLAB_THREADS, VECTOR_BYTES, Rows, Slabs
+from .holes import WARP
+from .policy import (
+    GRID_Y_LIMIT,
+    LONGEST_RUN,
+    Card,
+    Policy,
+    Shape,
+    Sweep,
+    ceil_div,
+    even_share,
+    resident_blocks,
+    takes_vectors,
+    variant_for,
+    within_limit,
+)
+from .variants import Access, Variant
+
+LINE = 8  # vectors in a 128-byte cache line
+
+
+def _matrix(shape: Shape, width: int) -> tuple[int, int]:
+    """The rows, and the vectors of `width` lanes in each."""
+    sample = shape.channels * shape.inner
+    vectors = sample // gcd(sample, width)
+    within_limit(vectors * width, "elements in a row")
+    return ceil_div(shape.size, vectors * width), vectors
+
+
+def _rows(shape: Shape, variant: Variant, steps: int) -> Rows:
+    bands = ceil_div(steps, variant.budget.depth)
+    within_limit(bands, "bands of rows")
+    _, vectors = _matrix(shape, variant.width)
+    return Rows(
+        shape.channels, shape.inner, vectors, *divmod(shape.size, variant.width), steps, bands
+    )
+
+
+def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
+    access: Access = "ragged" if shape.size % shape.width else "vector"
+    access = access if takes_vectors(shape, policy) else "scalar"
+    variant = variant_for(f"interleaved.{kernel}", shape, access, policy)
+    (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
+
+    # A narrow block leaves few partials, but it should read whole cache lines.
+    narrow = reduces and access != "scalar" and vectors % LINE == 0
+    lanes = policy.lanes or (
+        LINE if narrow else even_share(vectors, WARP) if vectors < 4 * WARP else WARP
+    )
+    threads = policy.threads or COLUMN_THREADS
+    stack = max(min(threads // lanes, ceil_div(rows, depth)), 1)
+    lanes = min(max(lanes, threads // stack // lanes * lanes), vectors)
+    slabs, bands = ceil_div(vectors, lanes), ceil_div(rows, stack * depth)
+
+    splits = max(resident_blocks(variant, lanes * stack, card, policy) // slabs, 1)
+    if reduces:
+        splits = max(splits, ceil_div(bands, LONGEST_RUN))
+    splits = min(splits, bands, GRID_Y_LIMIT)
+    geometry = _rows(shape, variant, ceil_div(rows, stack * splits))
+    return Sweep(
+        variant, (slabs, splits), (lanes, stack), geometry, splits * vectors * variant.width
+    )
+
+
+def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+    if not takes_vectors(shape, policy) or shape.size % shape.width:
+        return None
+    rows, vectors = _matrix(shape, shape.width)
+    repeats = vectors * shape.width // shape.channels
+    blocks = min(card.multiprocessors, policy.blocks or card.multiprocessors)
+    lanes = _slab_lanes(shape, vectors, repeats, blocks, policy)
+    if not lanes:
+        return None
+    slabs, channels = ceil_div(vectors, lanes), lanes * shape.width // repeats
+
+    variant = variant_for(f"slabs.{kernel}", shape, "vector", policy)
+    cell, depth = VECTOR_BYTES * (1 if kernel == "forward" else 2), variant.budget.depth
+    room = _room_for_rows(kernel, shape, card)
+    # As many slabs at once as the chip holds, counting the share of the L2 cache that was best on
+    # an H100. Each further round would cost a reduction, and each further slab a second read.
+    capacity = blocks * (room + depth * SLAB_THREADS * cell) + card.l2_bytes * 2 // 5
+    teams = even_share(
+        slabs, min(policy.teams or max(capacity // (rows * lanes * cell), 1), blocks)
+    )
+
+    tallest = 2 * max((policy.threads or SLAB_THREADS) // 2 // lanes, 1)
+    members = min(blocks // teams, ceil_div(rows, 2 * tallest))
+    stack = max(min(tallest, ceil_div(rows, members)), ceil_div(channels, lanes))
+    steps, step_bytes = ceil_div(rows, members * stack), lanes * stack * cell
+    if steps > LONGEST_RUN * depth:
+        return None
+    held = min(max(steps - depth, 0), room // step_bytes)
+    held = held if policy.held is None else min(held, policy.held)
+    geometry = Slabs(_rows(shape, variant, steps), slabs, channels, repeats, held)
+    records = slabs * members * channels if members > 1 else 0
+    return Sweep(variant, (teams, members), (lanes, stack), geometry, records, held * step_bytes)
+
+
+def _slab_lanes(shape: Shape, vectors: int, repeats: int, blocks: int, policy: Policy) -> int:
+    """The vectors across a slab of whole channels, or 0 if a block is too narrow for any."""
+    # A row of several samples has every channel in each of them.
+    least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
+    widest = min(COLUMN_THREADS, SLAB_CHANNELS * repeats // shape.width, vectors) // least * least
+    # Narrow slabs fit on the chip. But half a cache line across was 45% slower on an H100.
+    lines_straddle_rows = vectors % LINE and vectors <= 4 * LINE
+    wanted = vectors if lines_straddle_rows else max(LINE, ceil_div(vectors, blocks))
+    return min(ceil_div(policy.lanes or wanted, least) * least, widest)
+
+
+def _room_for_rows(kernel: str, shape: Shape, card: Card) -> int:
+    """The bytes of shared memory that the kernel's board and table of coefficients leave."""
+    record = Moments if kernel == "forward" else Sums
+    board = COLUMN_THREADS * shape.width * len(record._fields)
+    table = SLAB_CHANNELS * len(Coefficients._fields)
+    return card.shared_per_block - (board + table) * shape.dtype.real.itemsize

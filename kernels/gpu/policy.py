@@ -1,0 +1,112 @@
+"""What a launch plan is made from and made of, and the sums that every planner does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..dtypes import Dtype
+from ..errors import BackendError
+from ..target import Fused
+from .geometry import VECTOR_BYTES, Planes, Rows, Slabs
+from .holes import WARP
+from .variants import Access, Budget, Variant, sweep_variant
+
+Family = Literal["on_chip", "slabs", "planar", "interleaved"]
+
+GRID_Y_LIMIT = 65535
+INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
+LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
+
+
+class Card(NamedTuple):
+    arch: int
+    multiprocessors: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    registers_per_sm: int
+    shared_per_block: int
+    l2_bytes: int
+    cooperative: bool  # blocks may wait for one another
+
+
+class Shape(NamedTuple):
+    outer: int
+    channels: int
+    inner: int
+    dtype: Dtype
+    aligned: bool  # every tensor starts on a 16-byte boundary
+    fused: Fused = "plain"
+
+    @property
+    def size(self) -> int:
+        return self.outer * self.channels * self.inner
+
+    @property
+    def width(self) -> int:
+        """Elements in a 16-byte vector."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Overrides, with which tests and tuning reach any path with any input. None leaves it open.
+
+    What a one-launch family cannot take goes to the passes that see the tensor as it does.
+    """
+
+    family: Family | None = None
+    scalar: bool = False  # as if the tensors were unaligned
+    threads: int | None = None  # in a block
+    blocks: int | None = None  # that the card holds at once
+    lanes: int | None = None  # vectors across a slab
+    teams: int | None = None  # slabs in progress at once
+    held: int | None = None  # the most steps of a slab that wait in shared memory
+    budget: Budget | None = None
+
+
+AUTOMATIC = Policy()
+
+
+class Sweep(NamedTuple):
+    """One launch over the tensor."""
+
+    variant: Variant
+    grid: tuple[int, int]
+    block: tuple[int, int]
+    geometry: Planes | Rows | Slabs
+    records: int  # that a reducing pass leaves, or that the mailbox of a one-launch kernel holds
+    shared_bytes: int = 0
+
+
+def takes_vectors(shape: Shape, policy: Policy) -> bool:
+    # Vector kernels index with 32 bits, and scalar ones with 64.
+    return shape.aligned and not policy.scalar and shape.size // shape.width < 2 * INDEX_LIMIT
+
+
+def variant_for(kernel: str, shape: Shape, access: Access, policy: Policy) -> Variant:
+    variant = sweep_variant(kernel, shape.dtype, access, shape.fused)
+    return variant._replace(budget=policy.budget or variant.budget)
+
+
+def resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:
+    """Never more than the card holds at once, so that a cooperative launch of them succeeds."""
+    # Each of an SM's four schedulers has a quarter of the registers, and a warp lives in one.
+    by_registers = 4 * (card.registers_per_sm // 4 // (WARP * variant.budget.registers))
+    warps = min(by_registers, card.threads_per_sm // WARP)
+    blocks = card.multiprocessors * min(warps // ceil_div(threads, WARP), card.blocks_per_sm)
+    return min(blocks, policy.blocks or blocks)
+
+
+def even_share(items: int, workers: int) -> int:
+    """The fewest workers that get through `items` in as few rounds as `workers` would."""
+    return ceil_div(items, ceil_div(items, workers))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def within_limit(count: int, what: str) -> None:
+    if count >= INDEX_LIMIT:
+        raise BackendError(f"the cuda back end takes fewer than {INDEX_LIMIT} {what}, got {count}")
