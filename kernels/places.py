@@ -94,7 +94,10 @@ class Place(ABC):
 
     def copy(self, target: Array, source: Array) -> None:
         with self.computing() as xp:
-            xp.copyto(self.view(target), self.view(source), casting="unsafe")
+            into, values = self.view(target), self.view(source)
+            if into.dtype == values.dtype:  # CuPy compiles a copy of 16-bit floats slowly
+                into, values = (view.view(f"u{view.itemsize}") for view in (into, values))
+            xp.copyto(into, values, casting="unsafe")
 
 
 class NumPyPlace(Place):

@@ -23,6 +23,7 @@ WIDTH = constant("WIDTH")  # lanes in a vector
 VECTOR_SIZE = constant("VECTOR_SIZE")  # WIDTH * ITEMSIZE
 BLOCK_LANES = constant("BLOCK_LANES")  # COLUMN_THREADS * WIDTH
 DEPTH = constant("DEPTH")  # vectors that a thread loads from a tensor before it uses the first
+POLLS = constant("POLLS")  # mailbox records that a thread asks for at once
 RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 
 

@@ -46,10 +46,12 @@ def moments(x: int, partials: Partials, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
     prefetch_band(x, route, 0)
+    prefetch_band(x, route, 1)
     take_turn()
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector)
+        prefetch_band(x, route, band + 2)  # LOOP
         add_band_moments(totals, xs, spots)
     store_partials(totals, merge_moments, no_moments(), partials, rows)
 

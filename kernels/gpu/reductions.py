@@ -9,6 +9,7 @@ from typing import Any
 
 from .holes import (
     BLOCK_LANES,
+    POLLS,
     WARP,
     Registers,
     Shared,
@@ -28,7 +29,6 @@ from .holes import (
 Combine = Callable[[Any, Any], Any]
 
 MOST_WARPS = 32
-POLLS = 8
 
 
 def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:

@@ -86,6 +86,7 @@ class Variant(NamedTuple):
             "VECTOR_SIZE": self.width * dtype.itemsize,
             "BLOCK_LANES": COLUMN_THREADS * self.width,
             "DEPTH": self.budget.depth,
+            "POLLS": 32 // dtype.real.itemsize,
             "RAGGED": self.access == "ragged",
         }
 

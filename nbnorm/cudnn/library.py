@@ -69,7 +69,7 @@ class Library:
         if status:
             message = f"{name} returned {self.status_name(status)}"
             refused = status // 1000 in (BAD_PARAM, NOT_SUPPORTED)
-            raise BackendError(message) if refused else CudnnError(message)
+            raise BackendError(f"{message}; use 'cuda'") if refused else CudnnError(message)
 
     def fetch(self, name: str, kind: Any, *arguments: Any) -> int:
         """Call a function whose last parameter receives its result."""

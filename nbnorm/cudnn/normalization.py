@@ -143,15 +143,15 @@ class Normalization:
         return self._place.temporary(contiguous_form((nbytes,), BYTE))
 
     def _launch(self, name: str, *arguments: object) -> None:
-        try:
-            self._library.call(name, *arguments)
-        except BackendError as error:
-            mode = "per-activation" if self._mode == PER_ACTIVATION else "spatial"
-            direction = "inference" if name.endswith("Inference") else "training"
-            limit = TALLEST_BATCH.get((mode, direction), MOST_ELEMENTS)
-            why = f"its {mode} {direction} takes a batch of at most {limit}, got {self._batch}; "
-            why = why if self._batch > limit else ""
-            raise BackendError(f"{error}; {why}backend='cuda' takes this") from None
+        mode = "per-activation" if self._mode == PER_ACTIVATION else "spatial"
+        direction = "inference" if name.endswith("Inference") else "training"
+        limit = TALLEST_BATCH.get((mode, direction), MOST_ELEMENTS)
+        if self._batch > limit:
+            raise BackendError(
+                f"cuDNN's {mode} {direction} takes a batch of at most {limit}, got {self._batch}; "
+                "use 'cuda'"
+            )
+        self._library.call(name, *arguments)
 
 
 @lru_cache(maxsize=512)
