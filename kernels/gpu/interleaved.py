@@ -51,7 +51,6 @@ def moments(x: int, partials: Partials, rows: Rows) -> None:
     for band in strided(0, rows.bands, 1):
         locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector)
-        prefetch_band(x, route, band + 2)  # LOOP
         add_band_moments(totals, xs, spots)
     store_partials(totals, merge_moments, no_moments(), partials, rows)
 

@@ -3,14 +3,15 @@
 from ..dtypes import INT64
 from ..target import store_scalar
 from .holes import cuda, strided
-from .order import take_turn
+from .holes import await_previous, let_next_start
 
 I64 = INT64.code
 
 
 def clear(mailbox: int, words: int) -> None:
     """`words` counts 64 bits each."""
-    take_turn()
+    let_next_start()
+    await_previous()
     first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     for word in strided(first, words, cuda.gridDim.x * cuda.blockDim.x):
         store_scalar(mailbox, word, I64, -1)

@@ -32,7 +32,7 @@ from .holes import (
     registers,
     strided,
 )
-from .order import start_team
+from .order import take_turn
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import team_reduce
 from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
@@ -40,7 +40,9 @@ from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_out
 
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    start_team(mailbox)
+    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, spots)
+    take_turn()
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, spots, load_vector_once)
@@ -66,7 +68,10 @@ def backward(
 ) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    start_team(mailbox)
+    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, spots)
+    prefetch_tile(dy, spots)
+    take_turn()
     for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(spots, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, spots, load_vector_once)

@@ -71,7 +71,6 @@ def team_reduce(record: Any, combine: Combine, empty: Any, mailbox: int, channel
     members = cuda.gridDim.x
     if members == 1:
         return record
-    await_previous()  # which clears the mailbox
     if cuda.threadIdx.x == 0:
         post(mailbox, channel * members + cuda.blockIdx.x, record)
     # Every block adds up the same records in the same order, so they agree to the bit.
@@ -118,7 +117,6 @@ def team_reduce_columns(
     """
     members, thread = cuda.gridDim.y, thread_in_block()
     first = slab * members * columns
-    await_previous()  # which clears the mailbox
     if thread < columns:
         post(mailbox, first + cuda.blockIdx.y * columns + thread, board[spread(thread)])
     height = min(divide(min(threads_in_block(), BLOCK_LANES), columns)[0], members)

@@ -50,7 +50,7 @@ from .holes import (
     unstash,
 )
 from .interleaved import locate_channels
-from .order import start_team
+from .order import take_turn
 from .reductions import (
     Combine,
     reduce_columns,
@@ -65,7 +65,8 @@ from .tiles import load_spot, load_tile, nowhere, store_gradients, store_outputs
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: Slabs) -> None:
     rows = slabs.rows
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    start_team(mailbox)
+    prefetch_band(x, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
+    take_turn()
     for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
         route = locate_route(rows, slab)
         totals = registers(WIDTH, no_moments())
@@ -108,7 +109,9 @@ def backward(
 ) -> None:
     rows, spots = slabs.rows, registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    start_team(mailbox)
+    prefetch_band(x, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
+    prefetch_band(dy, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
+    take_turn()
     for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
         channels, forward = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
         locate_channels(channels, rows, slab)
