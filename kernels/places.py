@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import HOST, Array, cupy_stream, import_cupy, numpy_view
+from .cpu.pages import advise_huge_pages
 from .dtypes import BYTE
 from .forms import Form, contiguous_form
 
@@ -132,6 +133,8 @@ class TorchPlace(Place):
             dtype=getattr(torch, form.dtype.name),
             device="cpu" if self.device == HOST else self.device,
         )
+        if self.device == HOST:
+            advise_huge_pages(native.data_ptr(), form.span[1])
         return Array(native, "torch", native.data_ptr(), form, self.device)
 
     def native_view(self, array: Array) -> Any:
