@@ -22,7 +22,7 @@ from numba.core import event
 count, scratch = np.array(41), np.empty(4, np.float32)
 with event.install_recorder("numba:compile") as compilations:
     kernel = compiled("per_channel.each_channel", FLOAT32, "count_batch")
-kernel(0, 1, scratch.ctypes.data, count.ctypes.data)
+kernel.entry_point(0, 1, scratch.ctypes.data, count.ctypes.data)
 print(count, bool(compilations.buffer))
 """
 

@@ -29,7 +29,7 @@ OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contr
 @remember
 def compiled(
     kernel: str, dtype: Dtype, step_name: str = "", fused: Fused = "plain", kind: int = IDENTITY
-) -> Any:
+) -> CompileResult:
     """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
     module, function = kernel.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
@@ -52,7 +52,9 @@ def compiled(
     }
     dispatcher = jit(Specializer(fillings, helper).copy(source), nogil=True)
     dispatcher._cache = _DiskCache(name)
-    return dispatcher.compile(argument_types(source, step))
+    signature = argument_types(source, step)
+    dispatcher.compile(signature)
+    return dispatcher.overloads[signature]
 
 
 class _DiskCache(NullCache):  # type: ignore[misc]

@@ -22,3 +22,23 @@ def stack_array(length: int, like: Any) -> Any:
 @primitive
 def add_in_any_order(total: Any, term: Any) -> Any:
     """An addition that the compiler may regroup, so that a sum can use vector registers."""
+
+
+@primitive
+def atomic_read(address: int) -> int:
+    """An int64 that other threads write. All threads see the atomic operations in one order."""
+
+
+@primitive
+def atomic_swap(address: int, value: int) -> int:
+    """Returns what was there."""
+
+
+@primitive
+def atomic_add(address: int, value: int) -> int:
+    """Returns what was there."""
+
+
+@primitive
+def call(function: int, arguments: tuple[int, ...]) -> None:
+    """Call the C function at an address, with integers or pointers."""

@@ -16,9 +16,10 @@ from .pool import run_shared, thread_count
 
 SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
 SHORTEST_ROW = 256
-LEAST_PART = 1 << 17  # elements: about the 50 microseconds that waking a thread takes
-LEAST_CHANNELS = 1 << 13  # likewise, for a per-channel step
-MOST_PARTS = 64
+LEAST_PART = 1 << 15  # elements: some ten microseconds of work, several times a hand-off
+LEAST_CHANNELS = 1 << 13  # for a per-channel step to be worth waking a thread
+LEAST_MERGES = 1 << 9  # of partials, for a thread that the reducing pass has left awake
+ENOUGH_PARTS, MOST_PARTS = 16, 64
 
 
 @lru_cache(maxsize=4096)
@@ -30,18 +31,25 @@ def plan(layout: Layout) -> tuple[str, int, Parts]:
     sample, size = layout.channels * layout.inner, layout.working.size
     interleaved = layout.inner < SHORTEST_PLANE
     width = sample * -(-SHORTEST_ROW // sample) if interleaved else 1
-    # Each part leaves a record for each channel, so it should hold many values of each.
-    wanted = max(min(size // LEAST_PART, layout.count // 16, MOST_PARTS), 1)
-    part_size = width * -(-size // (wanted * width))
+    part_size = width * -(-size // (_wanted_parts(size, layout.count) * width))
     geometry = Parts(layout.channels, layout.inner, size, part_size, width)
     return "interleaved" if interleaved else "planar", -(-size // part_size), geometry
+
+
+def _wanted_parts(size: int, count: int) -> int:
+    """A power of two, as most numbers of cores and most batch sizes are."""
+    # Each part leaves a record for each channel, so it should hold many values of each.
+    affordable = min(size // LEAST_PART, count // 16)
+    cheap = affordable // 8
+    wanted = max(min(affordable, ENOUGH_PARTS), min(cheap, MOST_PARTS), 1)
+    return 1 << (wanted.bit_length() - 1)
 
 
 class CpuPasses:
     def __init__(self, place: Place, layout: Layout) -> None:
         self._place, self._dtype = place, layout.working.dtype
         self._family, self._parts, self._geometry = plan(layout)
-        self._threads = thread_count()
+        self._threads = min(thread_count(), MOST_PARTS)
         self._calls: list[tuple[Any, ...]] = []
 
     def moments(self, x: int) -> Partials:
@@ -59,10 +67,11 @@ class CpuPasses:
         self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
-        return self._step(step, partials.channels, (partials,), job)
+        grain = LEAST_MERGES // partials.parts if partials.parts > 1 else LEAST_CHANNELS
+        return self._step(step, partials.channels, grain, (partials,), job)
 
     def each_channel(self, step: Step, count: int, job: Any) -> int:
-        return self._step(step, count, (), job)
+        return self._step(step, count, LEAST_CHANNELS, (), job)
 
     def run(self) -> None:
         for call in self._calls:
@@ -79,12 +88,11 @@ class CpuPasses:
         function = compiled(
             f"{self._family}.{kernel}", self._dtype, "", fused_by(fusion), fusion.kind
         )
-        self._calls.append((function, self._parts, self._threads, *arguments, self._geometry))
+        self._calls.append((function, self._parts, 1, self._threads, *arguments, self._geometry))
 
-    def _step(self, step: Step, count: int, inputs: tuple[Any, ...], job: Any) -> int:
+    def _step(self, step: Step, count: int, grain: int, inputs: tuple[Any, ...], job: Any) -> int:
         real = self._dtype.real
         coefficients = self._place.scratch(count * len(Coefficients._fields) * real.itemsize)
         function = compiled(kernel_for(step), real, step.__name__)
-        threads = min(self._threads, -(-count // LEAST_CHANNELS))
-        self._calls.append((function, count, threads, *inputs, coefficients, job))
+        self._calls.append((function, count, grain, self._threads, *inputs, coefficients, job))
         return coefficients

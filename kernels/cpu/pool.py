@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .entries import Entry
+    from .workers import Workers
+
+_WORKERS: dict[int, Workers] = {}
+_ENTRIES: dict[Any, Entry] = {}
 
 
 @cache
@@ -20,31 +25,36 @@ def thread_count() -> int:
     return int(chosen)
 
 
-def run_shared(kernel: Callable[..., None], items: int, threads: int, *arguments: Any) -> None:
-    """Call `kernel(first, last, *arguments)` on ranges that together cover `items`."""
-    threads = min(threads, items)
-    handed_over: list[Future[None]] = []
-    own_last = items
-    try:
-        for share in range(threads - 1, 0, -1):
-            first = items * share // threads
-            try:
-                handed_over.append(_pool().submit(kernel, first, own_last, *arguments))
-            except RuntimeError:  # the interpreter is shutting down, so this thread does the rest
-                break
-            own_last = first
-        kernel(0, own_last, *arguments)
-    finally:
-        if handed_over:  # even when interrupted: the workers hold bare addresses
-            wait(handed_over)
-    for future in handed_over:
-        future.result()
+def run_shared(kernel: Any, count: int, grain: int, threads: int, *arguments: Any) -> None:
+    """Call `kernel(first, last, *arguments)` on ranges of `grain` that together cover `count`.
+
+    The sharing is one native call, so no interrupt can end it while workers hold bare addresses.
+    """
+    if threads == 1 or count <= grain:
+        kernel.entry_point(0, count, *arguments)
+        return
+    workers, entry = _workers(threads), _entry(kernel)
+    packed = entry.pack(arguments)
+    workers.lead(workers.board, entry.address, packed.buffer_info()[0], count, grain)
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(thread_count() - 1, 1), thread_name_prefix="nbnorm")
+def _workers(threads: int) -> Workers:
+    if threads not in _WORKERS:
+        from .workers import Workers  # it imports Numba, which `thread_count` can do without
+
+        fresh = Workers(threads)
+        if _WORKERS.setdefault(threads, fresh) is fresh:  # unless another caller was quicker
+            fresh.start()
+    return _WORKERS[threads]
+
+
+def _entry(kernel: Any) -> Entry:
+    if kernel.entry_point not in _ENTRIES:
+        from .entries import Entry
+
+        _ENTRIES.setdefault(kernel.entry_point, Entry(kernel))
+    return _ENTRIES[kernel.entry_point]
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_WORKERS.clear)

@@ -16,7 +16,8 @@ from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 Value = Any  # an llvmlite value
 Builder = Any
 
-I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
 COMPUTED_AS = {
     FLOAT16.code: types.float32,
     BFLOAT16.code: types.float32,
@@ -163,6 +164,39 @@ def store_bits(_: Any, address: Any, value: Any, which: Any) -> Any:
     return types.void(types.int64, types.uint8, types.uint8), lower
 
 
+def atomic_read(_: Any, address: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        return b.load_atomic(b.inttoptr(values[0], I64.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), lower
+
+
+def atomic_swap(_: Any, address: Any, value: Any) -> Any:
+    return _atomic("xchg")
+
+
+def atomic_add(_: Any, address: Any, value: Any) -> Any:
+    return _atomic("add")
+
+
+def _atomic(operation: str) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        word = b.inttoptr(values[0], I64.as_pointer())
+        return b.atomic_rmw(operation, word, values[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), lower
+
+
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        words = cgutils.unpack_tuple(b, values[1], len(arguments))
+        b.call(b.inttoptr(values[0], kind.as_pointer()), words)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), lower
+
+
 def exponential(_: Any, a: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         return _exp_float32(b, values[0]) if a is types.float32 else _call(b, "exp", values[0])
@@ -206,5 +240,9 @@ PRIMITIVES = {
         inverse_root,
         exponential,
         store_bits,
+        atomic_read,
+        atomic_swap,
+        atomic_add,
+        call,
     )
 }
