@@ -12,7 +12,7 @@ from .holes import atomic_add, atomic_read, atomic_swap, call
 LINE = 128  # bytes: threads that write to different lanes do not share a cache line
 BUSY, UNDONE, ENTRY, ARGUMENTS, COUNT, GRAIN = range(0, 48, 8)  # in the header
 UNCLAIMED, END, ASLEEP, LOCK = range(0, 32, 8)  # in a lane
-PATIENCE = 2500  # yields before a worker sleeps: under a millisecond, enough to span two calls
+PATIENCE = 1500  # yields before a worker sleeps: 0.9 ms on an EPYC, enough to span two calls
 
 
 class Board(NamedTuple):
