@@ -10,6 +10,24 @@ BY_COLUMN = constant("BY_COLUMN")  # the kernel is an interleaved one
 
 
 @primitive
+def load_input(address: int, index: int, code: int) -> Any:
+    """`load_scalar`, which the compiler may move past a `store_output`."""
+
+
+@primitive
+def load_stacked(array: Any, index: int) -> Any:
+    """The same for a `stack_array`. One plain load in a loop undoes what `store_output` gains."""
+
+
+@primitive
+def store_output(address: int, index: int, code: int, value: Any) -> None:
+    """`store_scalar` that keeps a loop vectorised when it works in place.
+
+    It may overwrite only an input that `value` was computed from, since that orders the two.
+    """
+
+
+@primitive
 def store_bits(address: int, value: int, which: int) -> None:
     """Store some bits of a byte, while other threads may store the rest."""
 

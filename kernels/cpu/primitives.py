@@ -85,28 +85,61 @@ def _pointer(b: Builder, arguments: Any, kind: Any) -> Value:
 
 
 def load_scalar(_: Any, address: Any, index: Any, code: Any) -> Any:
+    return _load(code)
+
+
+def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+    return _store(code)
+
+
+def load_input(_: Any, address: Any, index: Any, code: Any) -> Any:
+    return _load(code, "input")
+
+
+def store_output(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+    return _store(code, "output")
+
+
+def load_stacked(_: Any, array: Any, index: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        value = b.load(b.gep(values[0], [values[1]], inbounds=True))
+        _mark(b.module, value, "input")
+        return value
+
+    return array.dtype(array, types.int64), lower
+
+
+def _load(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
     result, half = COMPUTED_AS[code.literal_value], HALVES.get(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = b.load(_pointer(b, values, I16 if half else context.get_value_type(result)))
+        _mark(b.module, stored, role)
         return half[0](b, stored) if half else stored
 
     return result(types.int64, types.int64, code), lower
 
 
-def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+def _store(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
     half = HALVES.get(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = half[1](b, values[3]) if half else values[3]
-        b.store(stored, _pointer(b, values, stored.type))
+        _mark(b.module, b.store(stored, _pointer(b, values, stored.type)), role)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, code, COMPUTED_AS[code.literal_value]), lower
+
+
+def _mark(module: Any, access: Value, role: str) -> None:
+    """LLVM takes accesses in different roles to be independent, and checks nothing at run time."""
+    if role:
+        kind = module.add_metadata([role, module.add_metadata(["tensor"]), I64(0)])
+        access.set_metadata("tbaa", module.add_metadata([kind, kind, I64(0)]))
 
 
 def load_record(_: Any, address: Any, index: Any, like: Any) -> Any:
@@ -232,6 +265,9 @@ PRIMITIVES = {
     for definition in (
         load_scalar,
         store_scalar,
+        load_input,
+        store_output,
+        load_stacked,
         load_record,
         store_record,
         stack_array,

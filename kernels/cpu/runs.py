@@ -21,7 +21,7 @@ from ..formulas import input_gradient, normalized
 from ..records import Coefficients, Fusion, Real
 from ..target import RESIDUAL, real
 from .geometry import STRIP
-from .holes import BY_COLUMN, KIND, stack_array
+from .holes import BY_COLUMN, KIND, load_stacked, stack_array
 from .masks import FLAGS, pack_flags, unpack_flags
 from .sums import element, set_element
 
@@ -34,7 +34,12 @@ def set_entry(table: Any, j: int, coefficients: Coefficients) -> None:
 
 def entry(table: Any, j: int) -> Coefficients:
     j = j if BY_COLUMN else 0
-    return Coefficients(table[j], table[STRIP + j], table[2 * STRIP + j], table[3 * STRIP + j])
+    return Coefficients(
+        load_stacked(table, j),
+        load_stacked(table, STRIP + j),
+        load_stacked(table, 2 * STRIP + j),
+        load_stacked(table, 3 * STRIP + j),
+    )
 
 
 def write_outputs(x: int, y: int, start: int, length: int, table: Any, fusion: Fusion) -> None:

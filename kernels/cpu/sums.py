@@ -6,19 +6,19 @@ import numpy as np
 
 from ..formulas import add_sums, merge_moments, moments_about
 from ..records import Moments, Partials, Real, Sums
-from ..target import load_record, load_scalar, store_record, store_scalar
-from .holes import CODE
+from ..target import load_record, store_record
+from .holes import CODE, load_input, store_output
 
 NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
 NO_SUMS = Sums(0.0, 0.0)
 
 
 def element(tensor: int, index: int) -> Real:
-    return load_scalar(tensor, index, CODE)
+    return load_input(tensor, index, CODE)
 
 
 def set_element(tensor: int, index: int, value: Real) -> None:
-    store_scalar(tensor, index, CODE, value)
+    store_output(tensor, index, CODE, value)
 
 
 def wide_element(tensor: int, index: int) -> Any:
