@@ -1,9 +1,15 @@
 """What is particular to the CPU back end, and to importing the package."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+from nbnorm.kernels.cpu.compiler import compiled
+from nbnorm.kernels.cpu.pool import run_shared
+from nbnorm.kernels.dtypes import FLOAT32
+from nbnorm.kernels.records import Table
 
 import nbnorm
 from nbnorm.testing.cases import Case
@@ -52,9 +58,84 @@ def test_the_bits_are_the_same_in_any_number_of_threads_after_a_fork_and_at_exit
         "if os.fork(): os.wait()\n"
         "else: print(digest(), flush=True); os._exit(0)\n"
     )
-    digests = [python("-c", script, NBNORM_NUM_THREADS=n).stdout.split() for n in (1, 3)]
-    assert digests[0] == digests[1] == digests[0][:1] * 3
+    digests = [python("-c", script, NBNORM_NUM_THREADS=n).stdout.split() for n in (1, 3, 40)]
+    assert digests[0] == digests[1] == digests[2] == digests[0][:1] * 3
     assert len(digests[0]) == 3
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_shared_work_is_whole_and_in_bounds_when_the_call_returns(threads):
+    kernel = compiled("per_channel.each_channel", FLOAT32, "differentiate_frozen")
+
+    def call_often(seed):
+        random = np.random.default_rng(seed)
+        table = random.random((6, 3000), np.float32)
+        saved = Table(table.ctypes.data, table.strides[0])
+        for count, grain in random.integers(1, (3000, 200), (300, 2)).tolist():
+            alone, shared = np.full((2, 3200, 4), -1, np.float32)
+            run_shared(kernel, count, grain, 1, alone.ctypes.data, saved)
+            run_shared(kernel, count, grain, threads, shared.ctypes.data, saved)
+            assert (shared == alone).all()
+            assert (shared[:, 1] >= 0).sum() == count
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(call_often, range(3)))
+
+
+def test_an_interrupt_leaves_the_workers_usable():
+    script = DIGEST + (
+        "import signal\n"
+        "signal.signal(signal.SIGALRM, signal.default_int_handler)\n"
+        "print(digest())\n"
+        "for trial in range(1, 40):\n"
+        "    try:\n"
+        "        signal.setitimer(signal.ITIMER_REAL, trial * 5e-5)\n"
+        "        while True: nbnorm.batch_norm(x)\n"
+        "    except KeyboardInterrupt: print(digest())\n"
+    )
+    done = python("-c", script, NBNORM_NUM_THREADS=4)
+    digests = done.stdout.split()
+    assert digests == digests[:1] * 40
+    assert (len(digests), done.returncode) == (40, 0), done.stderr
+
+
+def test_idle_workers_go_to_sleep_and_a_call_wakes_them():
+    script = DIGEST + (
+        "import ctypes, time\n"
+        "from nbnorm.kernels.cpu import board, pool\n"
+        "digest()\n"
+        "shared = pool._WORKERS[4].board\n"
+        "flags = [ctypes.c_int64.from_address(board.lane_of(shared, seat) + board.ASLEEP)\n"
+        "         for seat in (1, 2, 3)]\n"
+        "while not all(flag.value for flag in flags): time.sleep(0.01)\n"
+        "while all(flag.value for flag in flags): nbnorm.batch_norm(x)\n"
+        "while not all(flag.value for flag in flags): time.sleep(0.01)\n"
+        "print('asleep again')\n"
+    )
+    done = python("-c", script, NBNORM_NUM_THREADS=4)
+    assert done.stdout == "asleep again\n", done.stderr
+
+
+@pytest.mark.parametrize("shape", [(8, 5, 67, 67), (999, 301)])
+def test_working_in_place_gives_the_same_bits(shape):
+    x, dy = varied(shape), varied(shape, seed=2)
+    y, saved = nbnorm.batch_norm(x)
+    dx = nbnorm.batch_norm_backward(dy, saved).dx
+    nbnorm.batch_norm_backward(dy, saved, out=dy)
+    nbnorm.batch_norm(x, out=x)
+    assert_same_bits({"y": x, "dx": dy}, {"y": y, "dx": dx})
+
+
+def test_a_big_output_for_pytorch_asks_for_huge_pages(torch):
+    y, _ = nbnorm.batch_norm(torch.rand(8, 4, 512, 512))
+    middle = y.data_ptr() + y.nbytes // 2
+    maps = Path("/proc/self/smaps")
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps.read_text() if maps.exists() else "", re.M | re.S
+    )
+    advised = [(int(low, 16), int(high, 16)) for low, high, flags in mappings if " hg" in flags]
+    has_huge_pages = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    assert any(low <= middle < high for low, high in advised) or not has_huge_pages
 
 
 def test_a_bad_thread_count_is_named():
