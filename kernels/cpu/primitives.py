@@ -16,7 +16,8 @@ from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 Value = Any  # an llvmlite value
 Builder = Any
 
-I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
 COMPUTED_AS = {
     FLOAT16.code: types.float32,
     BFLOAT16.code: types.float32,
@@ -84,28 +85,61 @@ def _pointer(b: Builder, arguments: Any, kind: Any) -> Value:
 
 
 def load_scalar(_: Any, address: Any, index: Any, code: Any) -> Any:
+    return _load(code)
+
+
+def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+    return _store(code)
+
+
+def load_input(_: Any, address: Any, index: Any, code: Any) -> Any:
+    return _load(code, "input")
+
+
+def store_output(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+    return _store(code, "output")
+
+
+def load_stacked(_: Any, array: Any, index: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        value = b.load(b.gep(values[0], [values[1]], inbounds=True))
+        _mark(b.module, value, "input")
+        return value
+
+    return array.dtype(array, types.int64), lower
+
+
+def _load(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
     result, half = COMPUTED_AS[code.literal_value], HALVES.get(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = b.load(_pointer(b, values, I16 if half else context.get_value_type(result)))
+        _mark(b.module, stored, role)
         return half[0](b, stored) if half else stored
 
     return result(types.int64, types.int64, code), lower
 
 
-def store_scalar(_: Any, address: Any, index: Any, code: Any, value: Any) -> Any:
+def _store(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
     half = HALVES.get(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = half[1](b, values[3]) if half else values[3]
-        b.store(stored, _pointer(b, values, stored.type))
+        _mark(b.module, b.store(stored, _pointer(b, values, stored.type)), role)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, code, COMPUTED_AS[code.literal_value]), lower
+
+
+def _mark(module: Any, access: Value, role: str) -> None:
+    """LLVM takes accesses in different roles to be independent, and checks nothing at run time."""
+    if role:
+        kind = module.add_metadata([role, module.add_metadata(["tensor"]), I64(0)])
+        access.set_metadata("tbaa", module.add_metadata([kind, kind, I64(0)]))
 
 
 def load_record(_: Any, address: Any, index: Any, like: Any) -> Any:
@@ -163,6 +197,39 @@ def store_bits(_: Any, address: Any, value: Any, which: Any) -> Any:
     return types.void(types.int64, types.uint8, types.uint8), lower
 
 
+def atomic_read(_: Any, address: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        return b.load_atomic(b.inttoptr(values[0], I64.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), lower
+
+
+def atomic_swap(_: Any, address: Any, value: Any) -> Any:
+    return _atomic("xchg")
+
+
+def atomic_add(_: Any, address: Any, value: Any) -> Any:
+    return _atomic("add")
+
+
+def _atomic(operation: str) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        word = b.inttoptr(values[0], I64.as_pointer())
+        return b.atomic_rmw(operation, word, values[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), lower
+
+
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        words = cgutils.unpack_tuple(b, values[1], len(arguments))
+        b.call(b.inttoptr(values[0], kind.as_pointer()), words)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), lower
+
+
 def exponential(_: Any, a: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         return _exp_float32(b, values[0]) if a is types.float32 else _call(b, "exp", values[0])
@@ -198,6 +265,9 @@ PRIMITIVES = {
     for definition in (
         load_scalar,
         store_scalar,
+        load_input,
+        store_output,
+        load_stacked,
         load_record,
         store_record,
         stack_array,
@@ -206,5 +276,9 @@ PRIMITIVES = {
         inverse_root,
         exponential,
         store_bits,
+        atomic_read,
+        atomic_swap,
+        atomic_add,
+        call,
     )
 }
