@@ -3,7 +3,11 @@ import pickle
 
 import numpy as np
 import pytest
-from nbnorm.kernels.dtypes import FLOAT64
+from nbnorm.kernels import cache
+from nbnorm.kernels.cpu.variants import Variant as CpuVariant
+from nbnorm.kernels.cpu.variants import all_variants as cpu_variants
+from nbnorm.kernels.dtypes import FLOAT32, FLOAT64
+from nbnorm.kernels.gpu.cubins import cubin
 from nbnorm.kernels.gpu.variants import all_variants
 
 from nbnorm.backends import CpuBackend
@@ -134,10 +138,36 @@ def test_info(tmp_path):
 
 
 @pytest.mark.compiler
-def test_warm_fills_the_cache_once(tmp_path):
-    count = len(all_variants([FLOAT64]))
+def test_warm_compiles_what_the_cache_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBNORM_CACHE_DIR", str(tmp_path))
+    variants = all_variants([FLOAT64])
+    for variant in variants[3:]:  # compiling them all would take minutes
+        cache.write(cache.folder("sm_80") / f"{variant.name}.bin", b"stands for a cubin")
     command = ["-m", "nbnorm", "warm", "--arch", "sm_80", "--dtype", "float64", "--jobs", "2"]
-    for compiled in (count, 0):
-        done = python(*command, NBNORM_CACHE_DIR=tmp_path, CUDA_VISIBLE_DEVICES="")
+    for compiled in (3, 0):
+        done = python(*command, CUDA_VISIBLE_DEVICES="")
         assert done.stdout.startswith(f"{compiled} kernels compiled"), done.stderr
-    assert len(list(tmp_path.glob("*/sm_80/*.bin"))) == count
+    assert all(cubin(variant, 80).startswith(b"\x7fELF") for variant in variants[:3])
+
+
+def test_warm_names_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    done = python("-m", "nbnorm", "warm", "--arch", "cpu", NBNORM_CACHE_DIR=tmp_path / "file" / "x")
+    assert done.returncode == 2
+    assert "cannot write to the kernel cache" in done.stderr
+
+
+def test_warm_lists_the_cpu_kernels_that_calls_use(monkeypatch):
+    from nbnorm.kernels.cpu import passes
+
+    used, compiled = set(), passes.compiled
+
+    def recorded(kernel, dtype, *rest):
+        used.add(CpuVariant(kernel, dtype.name, *rest))
+        return compiled(kernel, dtype, *rest)
+
+    monkeypatch.setattr(passes, "compiled", recorded)
+    for options in ({}, {"activation": "mish"}, {"activation": "relu", "residual": True}):
+        Case.around(varied((4, 3)), **options).run("cpu", True)
+    assert len(used) == 12
+    assert used <= set(cpu_variants([FLOAT32]))

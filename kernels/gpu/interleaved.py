@@ -1,7 +1,6 @@
 """The four passes for channels-last data and for small planes. No block waits for another.
 
-A block takes one slab. The elementwise passes go upwards: the bottom of the matrix is what the L2
-cache still holds.
+A block takes one slab, and some of its rows.
 """
 
 from typing import Any
@@ -79,12 +78,12 @@ def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> 
     channels, own = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
     route = locate_route(rows, cuda.blockIdx.x)
-    prefetch_band(x, route, rows.bands - 1)
+    prefetch_band(x, route, 0)
     await_previous()
     for j in unrolled(WIDTH):
         own[j] = load_record(coefficients, channels[j], own[j])
-    for bands_after in strided(0, rows.bands, 1):
-        locate_band(spots, route, rows.bands - 1 - bands_after)
+    for band in strided(0, rows.bands, 1):
+        locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector_once)
         store_outputs(y, xs, spots, own, fusion)
 
@@ -95,14 +94,14 @@ def input_gradient(x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, 
     own, forward = registers(WIDTH, no_coefficients()), registers(WIDTH, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
     route = locate_route(rows, cuda.blockIdx.x)
-    prefetch_band(x, route, rows.bands - 1)
-    prefetch_band(dy, route, rows.bands - 1)
+    prefetch_band(x, route, 0)
+    prefetch_band(dy, route, 0)
     await_previous()
     for j in unrolled(WIDTH):
         own[j] = load_record(coefficients, channels[j], own[j])
         forward[j] = forward_beside(own[j], channels[j], fusion)
-    for bands_after in strided(0, rows.bands, 1):
-        locate_band(spots, route, rows.bands - 1 - bands_after)
+    for band in strided(0, rows.bands, 1):
+        locate_band(spots, route, band)
         load_tile(xs, x, spots, load_vector_once)
         load_tile(dys, dy, spots, load_vector_once)
         store_gradients(dx, xs, dys, spots, own, forward, fusion)
@@ -128,7 +127,9 @@ def store_partials(
 
 
 def partial_index(rows: Rows, column: int) -> int:
+    own_parts = cuda.blockIdx.y * rows.vectors * WIDTH
+    if rows.inner == 1:
+        return own_parts + column
     plane, position = divide(column, rows.inner)
     sample, channel = divide(plane, rows.channels)
-    own_parts = cuda.blockIdx.y * rows.vectors * WIDTH
     return own_parts + (sample * rows.inner + position) * rows.channels + channel

@@ -2,15 +2,14 @@
 
 from ..dtypes import INT64
 from ..target import store_scalar
-from .holes import cuda, strided
-from .holes import await_previous, let_next_start
+from .holes import await_previous, cuda, let_next_start, strided
 
 I64 = INT64.code
 
 
 def clear(mailbox: int, words: int) -> None:
     """`words` counts 64 bits each."""
-    let_next_start()
+    let_next_start()  # that kernel takes its turn before it touches memory
     await_previous()
     first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     for word in strided(first, words, cuda.gridDim.x * cuda.blockDim.x):

@@ -12,10 +12,3 @@ def take_turn() -> None:
     """
     await_previous()
     let_next_start()
-
-
-def start_team(mailbox: int) -> None:
-    """A one-launch kernel is its call's first, unless one that clears its mailbox comes before."""
-    if not mailbox:
-        await_previous()
-    let_next_start()

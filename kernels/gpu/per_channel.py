@@ -18,7 +18,7 @@ from .holes import (
     unrolled,
 )
 from .order import take_turn
-from .reductions import Combine, reduce_columns, spread, thread_in_block
+from .reductions import Combine, reduce_columns, reduce_registers, spread, thread_in_block
 
 
 def after_moments(partials: Partials, coefficients: int, job: Any) -> None:
@@ -59,6 +59,5 @@ def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) ->
             if first + k < partials.parts:
                 index = (first + k) * partials.channels + channel
                 batch[k] = load_record(partials.address, index, empty)
-        for k in unrolled(DEPTH):
-            total = combine(total, batch[k])
+        total = combine(total, reduce_registers(batch, DEPTH, combine))
     return total

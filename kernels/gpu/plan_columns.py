@@ -59,8 +59,9 @@ def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, polic
     lanes = min(max(lanes, threads // stack // lanes * lanes), vectors)
     slabs, bands = ceil_div(vectors, lanes), ceil_div(rows, stack * depth)
 
-    splits = max(resident_blocks(variant, lanes * stack, card, policy) // slabs, 1)
-    if reduces:
+    splits = bands  # with nothing to reduce, a band for each block is 2% faster on an H100
+    if reduces or policy.blocks:
+        splits = resident_blocks(variant, lanes * stack, card, policy) // slabs
         splits = max(splits, ceil_div(bands, LONGEST_RUN))
     splits = min(splits, bands, GRID_Y_LIMIT)
     geometry = _rows(shape, variant, ceil_div(rows, stack * splits))

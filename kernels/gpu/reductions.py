@@ -13,7 +13,6 @@ from .holes import (
     WARP,
     Registers,
     Shared,
-    await_previous,
     cuda,
     divide,
     narrow,
@@ -29,6 +28,14 @@ from .holes import (
 Combine = Callable[[Any, Any], Any]
 
 MOST_WARPS = 32
+
+
+def reduce_registers(records: Registers, count: int, combine: Combine) -> Any:
+    """The total of a thread's 4 or 8 records, in pairs, so that the merges can overlap."""
+    total = combine(combine(records[0], records[1]), combine(records[2], records[3]))
+    if count == 4:
+        return total
+    return combine(total, combine(combine(records[4], records[5]), combine(records[6], records[7])))
 
 
 def warp_reduce(record: Any, combine: Combine, threads: int) -> Any:
@@ -102,7 +109,7 @@ def reduce_columns(board: Shared, height: int, columns: int, combine: Combine, e
             for k in unrolled(4):
                 if narrow(entry + k * step) < end:
                     four[k] = board[spread(entry + k * step)]
-            board[spread(entry)] = combine(combine(four[0], four[1]), combine(four[2], four[3]))
+            board[spread(entry)] = reduce_registers(four, 4, combine)
         cuda.syncthreads()
         height = kept
 
@@ -125,8 +132,7 @@ def team_reduce_columns(
         total, batch = empty, registers(POLLS, empty)
         for entry in strided(thread, end, POLLS * step):
             wait_for_all(batch, mailbox, first + entry, step, narrow(end - entry), empty)
-            for k in unrolled(POLLS):
-                total = combine(total, batch[k])
+            total = combine(total, reduce_registers(batch, POLLS, combine))
         board[spread(thread)] = total
     reduce_columns(board, narrow(height), columns, combine, empty)
 

@@ -37,7 +37,7 @@ BUDGETS = {  # plain, and fused. On an H100, deep tiles beat many threads in eve
     "interleaved.normalize": (Budget(8, 128), Budget(8, 128)),
     "interleaved.input_gradient": (Budget(4, 128), Budget(4, 128)),
 }
-PER_CHANNEL_BUDGET = Budget(4, 128)
+PER_CHANNEL_BUDGET = Budget(8, 128)
 ACCESSES: dict[str, tuple[Access, ...]] = {
     "on_chip": ("vector", "ragged"),
     "slabs": ("vector",),

@@ -1,22 +1,28 @@
-"""Compile the GPU kernels into the cache ahead of time. Needs no GPU."""
+"""Compile kernels into the cache ahead of time. Needs no GPU."""
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
 import re
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 
 from ..backends.protocol import require_gpu
 from ..kernels.arrays import import_cupy
 from ..kernels.cache import cache_root
 from ..kernels.cpu.pool import thread_count
+from ..kernels.cpu.variants import all_variants as cpu_variants
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..kernels.gpu.cubins import OLDEST_ARCH, add_to_cache, is_cached
-from ..kernels.gpu.variants import Variant, all_variants
+from ..kernels.gpu.variants import all_variants
 from .display import progress_bar
 from .errors import UsageError
+
+CPU = 0  # in place of a GPU's architecture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--arch",
         type=_arch,
         action="append",
-        help="as sm_90; may be repeated (default: this GPU's)",
+        help="as sm_90, or cpu for this processor; may be repeated (default: this GPU's)",
     )
     parser.add_argument(
         "--dtype", choices=FLOATS, action="append", help="may be repeated (default: all four)"
@@ -35,21 +41,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.jobs is not None and options.jobs < 1:
         raise UsageError(f"--jobs must be at least 1, got {options.jobs}")
-    variants = all_variants(FLOATS[name] for name in options.dtype or FLOATS)
-    wanted = [(v, arch) for arch in set(options.arch or [_present_arch()]) for v in variants]
-    absent = [entry for entry in wanted if not is_cached(*entry)]
-    if absent:
-        _compile(absent, options.jobs or thread_count())
-    print(f"{len(absent)} kernels compiled, {len(wanted) - len(absent)} already in {cache_root()}")
+    dtypes = [FLOATS[name] for name in options.dtype or FLOATS]
+    archs = set(options.arch or [_present_arch()])
+    wanted = [(variant, arch) for arch in archs - {CPU} for variant in all_variants(dtypes)]
+    absent = [partial(add_to_cache, *entry) for entry in wanted if not is_cached(*entry)]
+    on_cpu = [variant.add_to_cache for variant in cpu_variants(dtypes)] if CPU in archs else []
+    if absent or on_cpu:
+        _compile([*absent, *on_cpu], options.jobs or thread_count())
+    if wanted:
+        print(
+            f"{len(absent)} kernels compiled, {len(wanted) - len(absent)} already in {cache_root()}"
+        )
+    if on_cpu:
+        print(f"{len(on_cpu)} kernels for this CPU are in {cache_root()}")
     return 0
 
 
-def _compile(entries: list[tuple[Variant, int]], jobs: int) -> None:
+def _compile(entries: list[Callable[[], None]], jobs: int) -> None:
     # A forked child could not use CUDA's libraries if this process has touched them.
     pool = ProcessPoolExecutor(min(jobs, len(entries)), multiprocessing.get_context("spawn"))
     try:
         with progress_bar() as progress:
-            futures = [pool.submit(add_to_cache, *entry) for entry in entries]
+            futures = [pool.submit(_strictly, entry) for entry in entries]
             for future in progress.track(
                 as_completed(futures), len(futures), description="compiling"
             ):
@@ -63,7 +76,16 @@ def _compile(entries: list[tuple[Variant, int]], jobs: int) -> None:
         pool.shutdown(cancel_futures=True)
 
 
+def _strictly(entry: Callable[[], None]) -> None:
+    """Here, a cache that cannot be written is an error."""
+    cache_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_root()):
+        entry()
+
+
 def _arch(text: str) -> int:
+    if text == "cpu":
+        return CPU
     match = re.fullmatch(r"(?:sm_?)?(\d{2,3})", text)
     if not match or int(match[1]) < OLDEST_ARCH:
         raise argparse.ArgumentTypeError(f"must be sm_{OLDEST_ARCH} or later, as sm_90, got {text}")
