@@ -46,7 +46,7 @@ class ForwardCall:
         self.running_ddof = checks.degrees_of_freedom(running_ddof, "running_ddof")
         self.activation = checks.activation(activation, negative_slope, residual is not None)
         self.in_place = out is not None and checks.same_elements(out, x)
-        self.counts_on_host = self.training and counter is not None and counter.device != x.device
+        self.counter_on_host = counter is not None and counter.device != x.device
         self._check_statistics()
         self._check_overlap()
 
@@ -71,7 +71,7 @@ class ForwardCall:
             _fill(place, statistics.array, math.nan)
             return candidates[0].name, None
         momentum, host_count = self.momentum, None
-        if self.counter is not None and self.counts_on_host:
+        if self.training and self.counter is not None and self.counter_on_host:
             host_count = _host_count(self.counter, place)
             momentum = 1 / (host_count.item() + 1) if momentum is None else momentum
         stage = Stage(place, self.layout)

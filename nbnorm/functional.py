@@ -90,7 +90,7 @@ def batch_norm(
         results = [] if call.out else [place.empty(call.layout.result)]
         statistics = Statistics.empty(place, call.layout)
         name, reserve = call.run(place, candidates, call.out or results[0], statistics)
-        if name == candidates[0].name == "cuda" and not call.counts_on_host:
+        if name == candidates[0].name == "cuda" and not call.counter_on_host:
             notes = call.layout, settings, reserve is not None
             replay.keep(key, place, addresses, results, notes)
     return results[0].native if results else out, Saved(source, statistics, settings, reserve, name)

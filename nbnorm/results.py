@@ -92,7 +92,7 @@ class Saved:
         if training:
             checks.enough_values(tensor, layout, ddof, "ddof")
 
-        with place_of(tensor) as place, place.computing():
+        with place_of(tensor) as place, place.computing() as xp:
             stage, statistics = Stage(place, layout), Statistics.empty(place, layout)
 
             def flat(array: Array) -> Any:
@@ -101,7 +101,9 @@ class Saved:
 
             table, given = place.view(statistics.array)[:, : layout.channels], flat(means)
             table[MEAN], table[INVSTD] = given, flat(invstds)
-            table[MEAN_LOW] = given - table[MEAN] if given.itemsize > table.itemsize else 0
+            table[MEAN_LOW] = 0
+            if given.itemsize > table.itemsize:
+                xp.subtract(given, table[MEAN], out=table[MEAN_LOW])
             table[BIAS] = 0
             table[WEIGHT] = 1 if scales is None else flat(scales)
         settings = Settings(form_or_none(scales), form_or_none(biases), training, ddof)

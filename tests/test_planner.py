@@ -96,6 +96,12 @@ def test_partials_do_not_grow_with_the_batch(inner):
     assert records[1] <= 1.25 * records[0]
 
 
+@pytest.mark.parametrize("sizes", [(16, 255, 169), (64, 1023, 225), (32, 50257, 1)])
+def test_odd_samples_leave_fewer_bytes_of_partials_than_the_tensor_has(sizes):
+    shape = Shape(*sizes, FLOAT16, True)
+    assert 16 * plan_pass("moments", shape, H100, AUTOMATIC).records < shape.size
+
+
 def test_a_size_past_the_limit_is_refused():
     with pytest.raises(nbnorm.BackendError, match=r"fewer than \d+ vectors in a channel"):
         plan_pass("moments", Shape(2**20, 2, 2**14, FLOAT16, True), H100, AUTOMATIC)

@@ -30,7 +30,7 @@ PLANS = {  # by the family and access that it must reach: policy, shape and layo
     ),
     "interleaved ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
     "interleaved ragged, one short row": (Policy(), (3, 5), "nchw"),
-    "interleaved ragged, planes": (Policy(blocks=4, threads=32), (67, 5, 3), "nchw"),
+    "interleaved ragged, planes": (Policy("interleaved", blocks=4, threads=32), (67, 5, 3), "nchw"),
     "slabs vector, one block": (Policy(), (5, 16), "nchw"),
     "slabs vector, teams": (SLABS, (12, 40, 7, 7), "nhwc"),
     "slabs vector, odd teams": (SLABS, (16, 3, 13, 13), "nhwc"),

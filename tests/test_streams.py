@@ -152,7 +152,12 @@ def test_work_follows_torchs_stream(torch, case):
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
-def test_a_captured_step_equals_eager_steps(cupy, case, momentum):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_captured_step_equals_eager_steps(cupy, case, momentum, backend):
+    if backend == "cudnn":  # persistent mode's bits vary
+        backend = nbnorm.cudnn.Backend("spatial")
+    options = {"momentum": momentum, "backend": backend}
+
     def fresh_state():
         mean, variance = cupy.zeros(SHAPE[1], "float32"), cupy.ones(SHAPE[1], "float32")
         return {"running_mean": mean, "running_var": variance, "num_batches_tracked": cupy.array(0)}
@@ -160,21 +165,18 @@ def test_a_captured_step_equals_eager_steps(cupy, case, momentum):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, *others = on_device(case)
         eager, replayed = fresh_state(), fresh_state()
-        step(x, *others, **fresh_state(), momentum=momentum)
+        step(x, *others, **fresh_state(), **options)
         stream.begin_capture()
-        outputs = step(x, *others, **replayed, momentum=momentum)
+        outputs = step(x, *others, **replayed, **options)
         graph = stream.end_capture()
         bystanders = [cupy.zeros(size, "uint8") for size in (512, 1024, 4096, 65536) * 8]
         for _ in range(10):
-            x *= 1.125
-            x += 1
+            nbnorm.kernels.add_bias(x, others[1])
             graph.launch(stream)
-            assert_same_bits(
-                on_host(outputs), on_host(step(x, *others, **eager, momentum=momentum))
-            )
+            assert_same_bits(on_host(outputs), on_host(step(x, *others, **eager, **options)))
         assert_same_bits(on_host(replayed), on_host(eager))
-        assert replayed["num_batches_tracked"] == 10
-        assert not any(array.any() for array in bystanders)
+        assert replayed["num_batches_tracked"].get() == 10
+        assert not any(array.get().any() for array in bystanders)
 
 
 def test_a_capture_refuses_a_counter_on_the_host(cupy):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from math import gcd
 
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
 from .plan_columns import plan_interleaved, plan_slabs
@@ -54,4 +55,7 @@ def _family(shape: Shape, policy: Policy) -> Family:
         return policy.family
     plane = shape.inner * shape.dtype.itemsize
     small = plane <= (SMALL_RAGGED_PLANE if plane % VECTOR_BYTES else SMALL_PLANE)
-    return "slabs" if shape.inner == 1 or (small and shape.outer >= 16) else "on_chip"
+    # Each column leaves a record, so there must be rows enough; odd samples share a row.
+    samples_in_row = shape.width // gcd(shape.channels * shape.inner, shape.width)
+    tall = shape.outer >= (16 if samples_in_row == 1 else 64 * samples_in_row)
+    return "slabs" if shape.inner == 1 or (small and tall) else "on_chip"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import gcd
+from math import gcd, isqrt
 
 from ..records import Coefficients, Moments, Sums
 from .geometry import COLUMN_THREADS, SLAB_CHANNELS, SLAB_THREADS, VECTOR_BYTES, Rows, Slabs
@@ -45,7 +45,11 @@ def _rows(shape: Shape, variant: Variant, steps: int) -> Rows:
 
 def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
     access: Access = "ragged" if shape.size % shape.width else "vector"
-    access = access if takes_vectors(shape, policy) else "scalar"
+    rows, vectors = _matrix(shape, shape.width)
+    # A row of several samples leaves partials for each, which a few long rows do not repay.
+    folded = vectors * shape.width > shape.channels * shape.inner
+    wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
+    access = access if takes_vectors(shape, policy) and not wasteful else "scalar"
     variant = variant_for(f"interleaved.{kernel}", shape, access, policy)
     (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
 
@@ -76,7 +80,7 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels
     blocks = min(card.multiprocessors, policy.blocks or card.multiprocessors)
-    lanes = _slab_lanes(shape, vectors, repeats, blocks, policy)
+    lanes = _slab_lanes(shape, vectors, repeats, blocks, card, policy)
     if not lanes:
         return None
     slabs, channels = ceil_div(vectors, lanes), lanes * shape.width // repeats
@@ -92,7 +96,10 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
     )
 
     tallest = 2 * max((policy.threads or SLAB_THREADS) // 2 // lanes, 1)
-    members = min(blocks // teams, ceil_div(rows, 2 * tallest))
+    # Each member reads its share of the slab and a record from every other: balance the two.
+    record = len(_record(kernel)._fields) * shape.dtype.real.itemsize
+    balanced = isqrt(4 * rows * lanes * cell // (channels * record)) + 1
+    members = min(blocks // teams, ceil_div(rows, 2 * tallest), balanced)
     stack = max(min(tallest, ceil_div(rows, members)), ceil_div(channels, lanes))
     steps, step_bytes = ceil_div(rows, members * stack), lanes * stack * cell
     if steps > LONGEST_RUN * depth:
@@ -104,20 +111,27 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
     return Sweep(variant, (teams, members), (lanes, stack), geometry, records, held * step_bytes)
 
 
-def _slab_lanes(shape: Shape, vectors: int, repeats: int, blocks: int, policy: Policy) -> int:
+def _slab_lanes(
+    shape: Shape, vectors: int, repeats: int, blocks: int, card: Card, policy: Policy
+) -> int:
     """The vectors across a slab of whole channels, or 0 if a block is too narrow for any."""
     # A row of several samples has every channel in each of them.
     least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
     widest = min(COLUMN_THREADS, SLAB_CHANNELS * repeats // shape.width, vectors) // least * least
     # Narrow slabs fit on the chip. But half a cache line across was 45% slower on an H100.
-    lines_straddle_rows = vectors % LINE and vectors <= 4 * LINE
-    wanted = vectors if lines_straddle_rows else max(LINE, ceil_div(vectors, blocks))
+    # Where lines straddle slabs, those must be read together, which is sure only if all fit.
+    large = shape.size * shape.dtype.itemsize > card.l2_bytes // 2
+    whole_row = vectors % LINE and vectors <= (4 * LINE if large else 3 * LINE // 2)
+    wanted = vectors if whole_row else max(LINE, ceil_div(vectors, blocks))
     return min(ceil_div(policy.lanes or wanted, least) * least, widest)
+
+
+def _record(kernel: str) -> type[Moments] | type[Sums]:
+    return Moments if kernel == "forward" else Sums
 
 
 def _room_for_rows(kernel: str, shape: Shape, card: Card) -> int:
     """The bytes of shared memory that the kernel's board and table of coefficients leave."""
-    record = Moments if kernel == "forward" else Sums
-    board = COLUMN_THREADS * shape.width * len(record._fields)
+    board = COLUMN_THREADS * shape.width * len(_record(kernel)._fields)
     table = SLAB_CHANNELS * len(Coefficients._fields)
     return card.shared_per_block - (board + table) * shape.dtype.real.itemsize

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 from ..kernels import checks
 from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.arrays import Array, import_cupy
+from ..kernels.dtypes import FLOAT64
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
 from ..kernels.problem import Backward, Forward
@@ -228,11 +229,12 @@ def _train(call: _Call, job: Forward) -> None:
 
     counter = None if job.counter is None else job.place.view(job.counter).reshape(())
     if batch is not None and means is not None and variances is not None:
-        share = 1 / (counter + 1) if job.momentum is None and counter is not None else job.momentum
+        seen = counter if job.momentum is None else -1
         count = job.layout.count
-        _blend(call.view(means), call.view(batch[0]), share)
-        rescaled = call.view(batch[1]).astype(float) * ((count - 1) / (count - job.running_ddof))
-        _blend(call.view(variances), rescaled, share)
+        for running, values, factor in zip(
+            (means, variances), batch, (1.0, (count - 1) / (count - job.running_ddof)), strict=True
+        ):
+            _blend(call, job, running, values, factor, seen)
     if counter is not None:
         counter += 1
 
@@ -263,10 +265,21 @@ def _save_parameters(call: _Call, job: Forward) -> None:
     )
 
 
-def _blend(running: Any, batch: Any, share: Any) -> None:
-    running[...] = (1 - share) * running.astype(float) + share * batch.astype(float)
+def _blend(
+    call: _Call, job: Forward, running: Array, batch: Array, factor: float, seen: Any
+) -> None:
+    """CuPy's own intermediates would go back to its pool while a captured graph still uses them."""
+    wide = call.view(job.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
+    wide[...] = call.view(running)
+    _kernel(
+        "T batch, float64 factor, float64 momentum, int64 seen",
+        "float64 running",
+        "double share = seen < 0 ? momentum : 1.0 / (seen + 1);"
+        "running = (1 - share) * running + share * factor * batch",
+    )(call.view(batch), factor, job.momentum or 0.0, seen, wide)
+    call.view(running)[...] = wide
 
 
 @cache
 def _kernel(inputs: str, outputs: str, operation: str) -> Any:
-    return import_cupy().ElementwiseKernel(inputs, outputs, operation, "nbnorm_save")
+    return import_cupy().ElementwiseKernel(inputs, outputs, operation, "nbnorm_cudnn")
