@@ -231,10 +231,10 @@ def _train(call: _Call, job: Forward) -> None:
     if batch is not None and means is not None and variances is not None:
         seen = counter if job.momentum is None else -1
         count = job.layout.count
-        for running, values, factor in zip(
+        for tracked, values, factor in zip(
             (means, variances), batch, (1.0, (count - 1) / (count - job.running_ddof)), strict=True
         ):
-            _blend(call, job, running, values, factor, seen)
+            _blend(call, job, tracked, values, factor, seen)
     if counter is not None:
         counter += 1
 
