@@ -249,3 +249,15 @@ def test_replay_refuses_a_fusion_that_cannot_be_judged():
         replay(replace(PROBLEM, activation="silu", residual=True))
     with pytest.raises(ValueError, match="no activation or residual for your functions"):
         replay(replace(PROBLEM, activation="relu"), lambda x, *_: x)
+
+
+def test_the_far_side_of_a_wide_kink_may_be_rounded():
+    """cuDNN took that side here, and rounding dbias to float16 carried it past the whole of dy."""
+    options = {"activation": "relu", "parameter_dtype": "float16", "offset": 1e3, "constant": True}
+    case = Problem((2, 1, 111, 48, 1), channel_axis=(1, 2, 3, 4), **options).case()
+    standard, channel = Standard(case), (0, 43, 39, 0)
+    dbias = standard.bars("strict")["dbias"].exact[0].astype(np.float16)
+    dbias[channel] = case.dy.sum(axis=0)[channel]
+    assert dbias[channel] == 1.45703125
+    assert standard.bars("strict")["dbias"].worst(dbias) > 1
+    assert standard.bars("one_pass")["dbias"].worst(dbias) <= 1

@@ -35,6 +35,12 @@ class Standard:
     def bars(self, tolerance: Tolerance) -> dict[str, Bar]:
         if tolerance not in self._bars:
             losses = _losses(self.case, self.exact, tolerance == "one_pass")
+            # The strict bar allows for rounding the exact value; what is lost gets rounded too.
+            case = self.case
+            like = {"y": case.x, "dx": case.x, "dweight": case.weight, "dbias": case.bias}
+            for name, array in (like | {"dresidual": case.residual}).items():
+                if array is not None:
+                    losses[name] = losses[name] * (1 + float(ml_dtypes.finfo(array.dtype).eps))
             self._bars[tolerance] = {
                 name: replace(bar, allowed=np.fmin(bar.allowed + losses.get(name, 0.0), np.inf))
                 for name, bar in self._bars["strict"].items()
