@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
-from nbnorm.kernels import checks
-from nbnorm.kernels.places import place_of
 
 import nbnorm
 from nbnorm.backends import Choice
 from nbnorm.cudnn import normalization
+from nbnorm.kernels import checks
+from nbnorm.kernels.places import place_of
 
 from .suites import Work
 

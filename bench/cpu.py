@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from nbnorm.kernels.cpu.pool import thread_count
 
 from nbnorm.cli.networks import RESNET50, shapes
+from nbnorm.kernels.cpu.pool import thread_count
 
 from .contestants import Contestant, Layer, Ours, TorchNative
 from .suites import LAYOUTS

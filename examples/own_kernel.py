@@ -6,8 +6,9 @@ It needs a GPU. From a checkout: python -m examples.own_kernel
 from typing import Any
 
 import numpy as np
-from nbnorm.kernels.device import block_reduce, merge_moments, moments_of, no_moments
 from numba import cuda
+
+from nbnorm.kernels.device import block_reduce, merge_moments, moments_of, no_moments
 
 THREADS = 128  # whole warps
 EPS, MINUS_HALF = np.float32(1e-5), np.float32(-0.5)  # Python floats would promote to float64

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from nbnorm.kernels import cache
 
 from .support import ROOT, python

@@ -3,15 +3,15 @@ import pickle
 
 import numpy as np
 import pytest
+
+from nbnorm.backends import CpuBackend
+from nbnorm.cli import main
 from nbnorm.kernels import cache
 from nbnorm.kernels.cpu.variants import Variant as CpuVariant
 from nbnorm.kernels.cpu.variants import all_variants as cpu_variants
 from nbnorm.kernels.dtypes import FLOAT32, FLOAT64
 from nbnorm.kernels.gpu.cubins import cubin
 from nbnorm.kernels.gpu.variants import all_variants
-
-from nbnorm.backends import CpuBackend
-from nbnorm.cli import main
 from nbnorm.testing.cases import Case
 
 from .support import python, varied

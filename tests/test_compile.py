@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import pytest
+
 from nbnorm.kernels.dtypes import BFLOAT16
 from nbnorm.kernels.gpu.variants import BUDGETS, all_variants, sweep_variant
 

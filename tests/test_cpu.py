@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import nbnorm
 from nbnorm.kernels.cpu.compiler import compiled
 from nbnorm.kernels.cpu.pool import run_shared
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.records import Table
-
-import nbnorm
 from nbnorm.testing.cases import Case
 
 from .support import assert_same_bits, python, varied

@@ -14,8 +14,9 @@ REALS = ["float32", "float64"]
 
 
 def sums_kernel():
-    from nbnorm.kernels.device import add, block_reduce, warp_reduce
     from numba import cuda
+
+    from nbnorm.kernels.device import add, block_reduce, warp_reduce
 
     @cuda.jit
     def sums(x, y):
@@ -40,8 +41,9 @@ def layer_norm_kernel():
 @pytest.mark.parametrize("make", [sums_kernel, layer_norm_kernel])
 def test_a_users_kernel_compiles_in_its_own_precision(make, dtype):
     kernel = make()
-    from nbnorm.kernels.gpu.compiler import _compiling_for
     from numba import cuda, types
+
+    from nbnorm.kernels.gpu.compiler import _compiling_for
 
     matrix = getattr(types, dtype)[:, ::1]
     with _compiling_for((7, 5)):

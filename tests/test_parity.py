@@ -7,11 +7,11 @@ from math import prod
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from nbnorm.kernels.arrays import numpy_view
 
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
 from nbnorm.backends.steps import StepsBackend
+from nbnorm.kernels.arrays import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.contestants import Contestant, present
 from nbnorm.testing.parity import Parity

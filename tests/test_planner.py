@@ -5,15 +5,15 @@ from typing import get_args
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import nbnorm
+from nbnorm.cli.networks import RESNET50, shapes
 from nbnorm.kernels.dtypes import FLOAT16, FLOAT32, FLOATS
 from nbnorm.kernels.gpu.geometry import COLUMN_THREADS, Planes, Slabs
 from nbnorm.kernels.gpu.plan import plan_finish, plan_one_launch, plan_pass
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Card, Shape
 from nbnorm.kernels.gpu.variants import all_variants
 from nbnorm.kernels.target import Fused
-
-import nbnorm
-from nbnorm.cli.networks import RESNET50, shapes
 
 H100 = Card(90, 132, 2048, 32, 65536, 227 * 1024, 50 * 2**20, True)
 T4 = Card(75, 40, 1024, 16, 65536, 64 * 1024, 4 * 2**20, True)

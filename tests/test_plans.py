@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from nbnorm.kernels.gpu.policy import Policy
 
 from nbnorm.backends import CudaBackend
+from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS
 

@@ -1,8 +1,8 @@
 """The simulator can fail."""
 
 import pytest
-from nbnorm.kernels.gpu.policy import Policy
 
+from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.testing.cases import Case
 
 from .simulator import Fault, Simulator

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.kernels.step_kernels import StepKernels
 
 from nbnorm import kernels
+from nbnorm.kernels.gpu.policy import Policy
+from nbnorm.kernels.step_kernels import StepKernels
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from .simulator import Simulator

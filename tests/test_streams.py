@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from nbnorm.kernels.gpu.launch import gpu
 
 import nbnorm
+from nbnorm.kernels.gpu.launch import gpu
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 

@@ -9,7 +9,7 @@ I64 = INT64.code
 
 def clear(mailbox: int, words: int) -> None:
     """`words` counts 64 bits each."""
-    let_next_start()  # that kernel takes its turn before it touches memory
+    let_next_start()
     await_previous()
     first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     for word in strided(first, words, cuda.gridDim.x * cuda.blockDim.x):

@@ -1,14 +1,13 @@
-"""How launches follow one another. On cards that allow it, each may start before its turn."""
+"""How launches follow one another. On cards that allow it, each may start before its turn.
+
+So every block calls `await_previous`, or `take_turn`, before it touches memory. A prefetch may come
+first, since the L2 cache is never stale.
+"""
 
 from .holes import await_previous, let_next_start
 
 
 def take_turn() -> None:
-    """Every block of a launch that can be a call's first must call this before it touches memory.
-
-    A prefetch may come first, since the L2 cache is never stale.
-    The call's later launches can then read its inputs at once, and need only `await_previous`
-    before they touch what an earlier one writes.
-    """
+    """Wait, and then let the next launch take what room there is on the card."""
     await_previous()
     let_next_start()

@@ -41,7 +41,7 @@ def finish(partials: Partials, combine: Combine, empty: Any, coefficients: int, 
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     inside = channel < partials.channels
     board = shared(COLUMN_THREADS, empty)
-    let_next_start()  # the pass before this has taken its turn
+    let_next_start()
     prefetch_parameters(job, min(channel, partials.channels - 1))
     await_previous()
     own = own_parts(partials, channel, combine, empty) if inside else empty

@@ -1,7 +1,6 @@
 """The four passes for channels-first data. No block waits for another.
 
-Blocks along x of the grid share a channel's pieces, and those along y share the channels. The
-elementwise passes go through the tensor backwards: its end is what the L2 cache still holds.
+Blocks along x of the grid share a channel's pieces, and those along y share the channels.
 """
 
 from ..channels import forward_beside, recompute
@@ -62,13 +61,14 @@ def gradient_sums(
 
 def normalize(x: int, y: int, coefficients: int, fusion: Fusion, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        channel = planes.channels - 1 - channels_after
-        for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
-            locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
+    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, spots)
+    await_previous()
+    for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
+        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
+        for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
+            locate_tile(spots, planes, channel, piece)
             load_tile(xs, x, spots, load_vector_once)
-            await_previous()
-            own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
             store_outputs(y, xs, spots, own, fusion)
 
 
@@ -77,13 +77,12 @@ def input_gradient(
 ) -> None:
     spots = registers(DEPTH, nowhere())
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    for channels_after in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        channel = planes.channels - 1 - channels_after
-        for pieces_after in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
-            locate_tile(spots, planes, channel, planes.pieces - 1 - pieces_after)
+    await_previous()
+    for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
+        own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
+        forward = registers(WIDTH, forward_beside(own[0], channel, fusion))
+        for piece in strided(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
+            locate_tile(spots, planes, channel, piece)
             load_tile(xs, x, spots, load_vector_once)
             load_tile(dys, dy, spots, load_vector_once)
-            await_previous()
-            own = registers(WIDTH, load_record(coefficients, channel, no_coefficients()))
-            forward = registers(WIDTH, forward_beside(own[0], channel, fusion))
             store_gradients(dx, xs, dys, spots, own, forward, fusion)

@@ -1,17 +1,16 @@
 """Runs the GPU kernels' own source on a CPU, one greenlet a thread.
 
 It faults on what a GPU may let pass: an access outside an array or misaligned, a write to an input,
-an index too wide for its type, a barrier that not all reach, and a wait in a launch that is not
-cooperative.
+an access before the launch's turn, an index too wide for its type, a barrier that not all reach, and
+a wait in a launch that is not cooperative.
 """
 
 import random
 
+from nbnorm.backends import Backend
 from nbnorm.kernels.gpu import passes
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
 from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
-
-from nbnorm.backends import Backend
 
 from .machine import Machine
 from .memory import Fault, Memory

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from greenlet import getcurrent, greenlet
+
 from nbnorm.kernels.template import Specializer
 
 from .memory import Fault
@@ -52,7 +53,6 @@ class Machine:
         if not (0 < grid_x < 2**31 and 0 < grid_y < 2**16 and 0 < block_x * block_y <= 1024):
             raise Fault(f"no GPU launches {self.launch.grid} blocks of {self.launch.block}")
         self._scheduler = getcurrent()
-        self.memory.begin_launch()
         indices = _indices(self.launch.grid)
         self._random.shuffle(indices)
         # Only a cooperative launch promises that blocks are alive together.

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+
 from nbnorm.kernels.dtypes import FLOATS, INT64, KNOWN
 
 from .memory import Fault
