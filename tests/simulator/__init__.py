@@ -1,8 +1,8 @@
 """Runs the GPU kernels' own source on a CPU, one greenlet a thread.
 
 It faults on what a GPU may let pass: an access outside an array or misaligned, a write to an input,
-an access before the launch's turn, an index too wide for its type, a barrier that not all reach, and
-a wait in a launch that is not cooperative.
+an access before the launch's turn, an index too wide for its type, a barrier that not all reach,
+and a wait in a launch that is not cooperative.
 """
 
 import random
