@@ -1,6 +1,8 @@
 """Batch normalization for NVIDIA GPUs in numba.cuda, beside cuDNN and a CPU path."""
 
+import importlib as _importlib
 import os as _os
+import typing as _typing
 
 # Installed, `kernels` lies inside this package. In a checkout it lies beside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
@@ -28,3 +30,11 @@ __all__ = [
     "kernels",
 ]
 __version__ = "0.1.0"
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any attribute
+
+    def __getattr__(name: str) -> object:
+        if name == "torch":  # optional, and slow to import
+            return _importlib.import_module(".torch", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

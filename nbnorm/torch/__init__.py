@@ -1,0 +1,17 @@
+"""PyTorch's batch norm layers on nbnorm's kernels: `model = nbnorm.torch.convert(model)`."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "nbnorm.torch needs PyTorch 2.11 or later; install nbnorm-cuda's [torch] extra",
+        name="torch",
+    ) from _error
+
+from .conversion import convert, revert
+from .functional import batch_norm
+from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "batch_norm", "convert", "revert"]

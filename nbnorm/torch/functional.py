@@ -1,0 +1,45 @@
+"""`torch.nn.functional.batch_norm` on our kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .autograd import normalize
+from .dispatch import served, warn_of_refusal
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Takes the arguments of `torch.nn.functional.batch_norm`, and raises its errors."""
+    refusal = None
+    if momentum is not None and served(
+        input, weight, bias, running_mean, running_var, training, eps
+    ):
+        try:
+            return normalize(
+                input,
+                weight,
+                bias,
+                running_mean=running_mean,
+                running_var=running_var,
+                training=training,
+                momentum=momentum,
+                eps=eps,
+            )
+        except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
+            refusal = str(error)
+    y = torch.nn.functional.batch_norm(
+        input, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+    if refusal is not None:
+        warn_of_refusal(refusal)
+    return y
