@@ -10,8 +10,16 @@ except ModuleNotFoundError as _error:
         name="torch",
     ) from _error
 
-from .conversion import convert, revert
+from .conversion import convert, fusions, revert
 from .functional import batch_norm
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "batch_norm", "convert", "revert"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "batch_norm",
+    "convert",
+    "fusions",
+    "revert",
+]

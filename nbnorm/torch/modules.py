@@ -26,33 +26,43 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self._compiled_forward(input)
-        self._check_input_dim(input)
+        try:
+            y = self._on_our_kernels(input)
+        except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
+            refusal = str(error)
+        else:
+            return super().forward(input) if y is None else y
+        y = super().forward(input)
+        warn_of_refusal(refusal)
+        return y
+
+    def _on_our_kernels(
+        self, x: Tensor, residual: Tensor | None = None, **activation: Any
+    ) -> Tensor | None:
+        """None if the call is one for torch."""
+        self._check_input_dim(x)
         weight, bias = self.weight, self.bias
-        mean = var = counter = refusal = None
+        mean = var = counter = None
         if self.track_running_stats or not self.training:
             mean, var = self.running_mean, self.running_var
         if self.track_running_stats and self.training:
             counter = self.num_batches_tracked
         training = self.training or (mean is None and var is None)
-        if served(input, weight, bias, mean, var, training, self.eps):
-            try:
-                return normalize(
-                    input,
-                    weight,
-                    bias,
-                    running_mean=mean,
-                    running_var=var,
-                    training=training,
-                    momentum=0.0 if self.momentum is None and counter is None else self.momentum,
-                    num_batches_tracked=counter,
-                    eps=self.eps,
-                )
-            except (TypeError, ValueError) as error:  # nothing is written yet; torch words it
-                refusal = str(error)
-        y = super().forward(input)
-        if refusal is not None:
-            warn_of_refusal(refusal)
-        return y
+        if not served(x, weight, bias, mean, var, training, self.eps):
+            return None
+        return normalize(
+            x,
+            weight,
+            bias,
+            residual,
+            running_mean=mean,
+            running_var=var,
+            training=training,
+            momentum=0.0 if self.momentum is None and counter is None else self.momentum,
+            num_batches_tracked=counter,
+            eps=self.eps,
+            **activation,
+        )
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """torch's forward, except that a cumulative average does not read the counter back."""
@@ -82,3 +92,10 @@ class BatchNorm2d(OnOurKernels, nn.BatchNorm2d):  # type: ignore[misc]
 
 class BatchNorm3d(OnOurKernels, nn.BatchNorm3d):  # type: ignore[misc]
     """`torch.nn.BatchNorm3d` on nbnorm's kernels."""
+
+
+STOCK_CLASSES: dict[type, type] = {
+    BatchNorm1d: nn.BatchNorm1d,
+    BatchNorm2d: nn.BatchNorm2d,
+    BatchNorm3d: nn.BatchNorm3d,
+}

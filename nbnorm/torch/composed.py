@@ -1,0 +1,61 @@
+"""The backward in torch's operators, which unlike our kernels can be differentiated and batched."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..functional import batch_norm_backward
+from ..results import Saved
+
+
+def composed_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    saved: Saved,
+    activation: str | None,
+    negative_slope: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """dx, dweight, dbias and dresidual. Autograd rounds each to its input's dtype."""
+    settings = saved._settings
+    axes = [0, *range(2, x.dim())]
+    per_channel = [-1] + [1] * (x.dim() - 2)
+    working = torch.promote_types(x.dtype, torch.float32)
+    centred = x.to(working) - saved.mean.reshape(per_channel)
+    if settings.training:
+        # This gives the mean both its gradient and its low part.
+        centred = centred - centred.mean(axes, keepdim=True)
+        invstd = (centred.square().mean(axes, keepdim=True) + settings.eps).rsqrt()
+    else:
+        invstd = saved.invstd.reshape(per_channel)
+    normalized = centred * invstd
+    scale = 1 if weight is None else weight.reshape(per_channel)
+
+    dy, dresidual = dy.to(working), None
+    if settings.had_residual:  # only the kernels can read their mask
+        dy = dresidual = dy * batch_norm_backward(torch.ones_like(x), saved).dresidual
+    elif activation is not None:
+        shift = 0 if bias is None else bias.reshape(per_channel)
+        dy = dy * _slope(normalized * scale + shift, activation, negative_slope)
+
+    dbias, dweight = dy.sum(axes, keepdim=True), (dy * normalized).sum(axes, keepdim=True)
+    if settings.training:
+        dy = dy - (dbias + normalized * dweight) / (x.numel() // x.shape[1])
+    return (
+        dy * (invstd * scale),
+        None if settings.weight is None else dweight.reshape(settings.weight.shape),
+        None if settings.bias is None else dbias.reshape(settings.bias.shape),
+        dresidual,
+    )
+
+
+def _slope(z: Tensor, activation: str, negative_slope: float) -> Tensor:
+    if activation in ("relu", "leaky_relu"):
+        return torch.ones_like(z).masked_fill(z <= 0, 0 if activation == "relu" else negative_slope)
+    sigmoid = z.sigmoid()
+    if activation == "silu":
+        return sigmoid * (1 + z * (1 - sigmoid))
+    tanh = torch.nn.functional.softplus(z).tanh()
+    return tanh + z * sigmoid * (1 - tanh.square())
