@@ -53,7 +53,7 @@ def step(layer, x, dy):
 
 
 def assert_same_step(layer, exact, x, tolerance=2e-5):
-    dy = torch.randn_like(x)
+    dy = torch.randn_like(x, device="cpu").to(x.device)  # the same values on every device
     results = step(layer, x, dy)
     expected = step(exact, x.cpu().double().contiguous(), dy.cpu().double().contiguous())
     for got, want in zip(results, expected, strict=True):

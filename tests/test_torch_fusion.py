@@ -77,7 +77,7 @@ def test_a_residual_block(device):
     assert list(model.state_dict()) == list(exact.state_dict())
     assert ours.fusions(model) == {"bn1": "relu", "bn2": "add+relu"}
     for training in (True, False):
-        x = torch.randn(SHAPE, device=device)
+        x = torch.randn(SHAPE).to(device)
         y, *_ = assert_same_step(model.train(training), exact.train(training), x)
         assert on_our_kernels(y)
 
