@@ -52,7 +52,12 @@ def resnet_table(rows: list[Row]) -> str:
         # A residual adds a trip each way, which the floor does not count.
         share = "-" if "add" in label else f"{floor / ours:.0%}"
         lines.append(
-            [label, *(f"{time / 1e3:.2f}" for time in times), share, f"{cudnn / ours:.2f}x"]
+            [
+                label,
+                *(f"{time / 1e3:.2f}".replace("nan", "-") for time in times),
+                share,
+                f"{cudnn / ours:.2f}x",
+            ]
         )
     return _markdown(lines)
 

@@ -44,3 +44,13 @@ def test_the_mean_is_corrected():
 def test_a_bar_allows_one_last_place_and_no_stray_nan(exact, result, right):
     bar = Bar(np.float64([exact]), np.zeros(1))
     assert (bar.worst(np.float16([result])) <= 1) == right
+
+
+def test_one_wrong_element_shows_anywhere_in_a_large_result():
+    exact = normal((3, 7, 1001), "float64")
+    bar = Bar(exact, np.full((1, 7, 1), 1e-3))
+    for where in [(0, 0, 0), (1, 3, 500), (2, 6, 1000)]:
+        result = np.asfortranarray(exact)
+        result[where] += 0.5
+        assert bar.worst(result) == pytest.approx(500)
+        assert bar.largest_error(result) == pytest.approx(0.5)

@@ -31,7 +31,7 @@ from .timing import microseconds
 
 LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
-BATCHES_WITH_GPU, BATCHES_WITHOUT = (32, 4), (4, 1)
+BATCHES_WITH_GPU, BATCHES_WITHOUT = (16, 2), (4, 1)
 MOST_ELEMENTS = sys.maxsize // 8  # that NumPy can address in float64
 
 

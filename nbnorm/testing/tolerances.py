@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from .reference import Floats, Reference, ReferenceGradients, total
 
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-11}
 LARGEST_SQUARES = {"float32": 3e38, "float64": 1.7e308}  # of count * variance
+BLOCK = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,27 @@ class Bar:
         return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
 
     def worst(self, result: Any) -> float:
-        return float(self.shares(result).max(initial=0.0))
+        return max(float(bar.shares(got).max(initial=0.0)) for bar, got in self._blocks(result))
 
     @np.errstate(all="ignore")
     def largest_error(self, result: Any) -> float:
         """Over the elements that are finite in float64."""
-        errors = np.abs(np.asarray(result, np.float64).reshape(self.exact.shape) - self.exact)
-        return float(errors.max(initial=0.0, where=np.isfinite(self.exact)))
+        errors = [
+            np.abs(got - bar.exact).max(initial=0.0, where=np.isfinite(bar.exact))
+            for bar, got in self._blocks(result)
+        ]
+        return float(np.max(errors))
+
+    def _blocks(self, result: Any) -> Iterator[tuple[Bar, Any]]:
+        """This bar and the result in pieces whose intermediates stay in the processor's cache."""
+        whole = self.exact, self.allowed, self.may_be_nan, result.reshape(self.exact.shape)
+        if self.exact.size <= BLOCK:
+            yield self, whole[-1]
+            return
+        flat = [np.broadcast_to(array, self.exact.shape).reshape(-1) for array in whole]
+        for start in range(0, self.exact.size, BLOCK):
+            *bar, got = (array[start : start + BLOCK] for array in flat)
+            yield Bar(*bar), got
 
 
 @np.errstate(all="ignore")
