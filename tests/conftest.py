@@ -53,6 +53,11 @@ def runner(request):
     return Runner(BY_NAME[request.param])
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def cupy():
     import cupy

@@ -20,11 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error:torch's batch norm ran")
 SHAPE = (4, 6, 5, 3)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

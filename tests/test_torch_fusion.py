@@ -17,11 +17,6 @@ assert_close = torch.testing.assert_close
 pytestmark = pytest.mark.filterwarnings("error:torch's batch norm ran")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
