@@ -59,7 +59,7 @@ def resnet_table(rows: list[Row]) -> str:
                 f"{cudnn / ours:.2f}x",
             ]
         )
-    return _markdown(lines)
+    return markdown(lines)
 
 
 def shapes_table(rows: list[Row]) -> str:
@@ -73,13 +73,13 @@ def shapes_table(rows: list[Row]) -> str:
     lines = [
         [shape, *(line.get(column, "") for column in columns)] for shape, line in cells.items()
     ]
-    return _markdown([["Shape", *columns], *lines])
+    return markdown([["Shape", *columns], *lines])
 
 
 def _has(rows: list[Row], prefix: str) -> bool:
     return any(prefix in row["times"] for row in rows)
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def markdown(lines: list[list[str]]) -> str:
     ruled = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
     return "\n".join(f"| {' | '.join(line)} |" for line in ruled)

@@ -142,6 +142,8 @@ def write_parameter_gradients(channel: int, sums: Sums, statistics: Saved, job: 
 
 def track(channel: int, moments: Moments, running: Running) -> None:
     """Blend the batch statistics into the running ones."""
+    if running.tally and channel == 0:
+        count_batch(channel, running.tally)
     if running.mean.code == ABSENT:
         return
     momentum = running.momentum

@@ -66,8 +66,8 @@ def queue_forward(passes: Passes, job: Forward, fusion: Fusion) -> None:
 
 
 def queue_count(passes: Passes, job: Forward) -> None:
-    """Last of all, since the update of the running statistics reads the count."""
-    if job.counter is not None:
+    """Last of all, where the running statistics read the count. Otherwise `track` counts."""
+    if job.counter is not None and job.momentum is None:
         passes.each_channel(channels.count_batch, 1, job.counter.address)
 
 
@@ -117,13 +117,14 @@ def _fusion(job: Forward | Backward, residual: Array | None) -> Fusion:
 
 def training_of(job: Forward) -> Training:
     count = job.layout.count
-    cumulative = job.momentum is None and job.counter is not None
+    counter = job.counter.address if job.counter else 0
     running = Running(
         _parameter(job.running_mean),
         _parameter(job.running_var),
         0.0 if job.running_var is None else 1 / (count - job.running_ddof),
         job.momentum or 0.0,
-        job.counter.address if cumulative and job.counter else 0,
+        counter if job.momentum is None else 0,
+        0 if job.momentum is None else counter,
     )
     weight, bias = _parameter(job.weight), _parameter(job.bias)
     return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)

@@ -140,7 +140,7 @@ class TorchPlace(Place):
         torch = sys.modules["torch"]
         native = torch.empty_strided(
             form.shape,
-            _element_strides(form),
+            element_strides(form),
             dtype=getattr(torch, form.dtype.name),
             device="cpu" if self.device == HOST else self.device,
         )
@@ -150,7 +150,7 @@ class TorchPlace(Place):
 
     def native_view(self, array: Array) -> Any:
         offset = (array.address - array.native.data_ptr()) // array.form.dtype.itemsize
-        return array.native.as_strided(array.form.shape, _element_strides(array.form), offset)
+        return array.native.as_strided(array.form.shape, element_strides(array.form), offset)
 
     def _current_stream(self) -> Any:
         handle = sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
@@ -167,7 +167,7 @@ def _torch_stream(handle: int, device: int) -> Any:
     return cupy_stream(handle) if handle else import_cupy().cuda.Stream.null
 
 
-def _element_strides(form: Form) -> list[int]:
+def element_strides(form: Form) -> list[int]:
     return [stride // form.dtype.itemsize for stride in form.strides]
 
 

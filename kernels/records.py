@@ -85,6 +85,7 @@ class Running(NamedTuple):
     per_m2: float  # 1 / (count - running_ddof)
     momentum: float
     counter: int  # if not 0, the address of the batches seen so far, which sets the momentum
+    tally: int  # if not 0, the address of a count that nothing reads, for channel 0 to raise
 
 
 class Training(NamedTuple):

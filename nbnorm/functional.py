@@ -4,24 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import backends, replay
 from .backends import Choice
-from .calls import BackwardCall, ForwardCall
-from .kernels.arrays import as_array
-from .kernels.places import place_of
-from .kernels.problem import Mask, Statistics
+from .execution import run_backward, run_forward
 from .results import Gradients, Saved
-
-_NAMES = (
-    "x",
-    "out",
-    "weight",
-    "bias",
-    "running_mean",
-    "running_var",
-    "num_batches_tracked",
-    "residual",
-)
 
 
 def batch_norm(
@@ -69,31 +54,9 @@ def batch_norm(
         BackendError: no back end asked for is present and takes the problem.
     """
     given = x, out, weight, bias, running_mean, running_var, num_batches_tracked, residual
-    arrays = [
-        None if a is None else as_array(a, name) for a, name in zip(given, _NAMES, strict=True)
-    ]
-    source = arrays[0] or as_array(x, "x")
     options = training, momentum, eps, channel_axis, ddof, running_ddof, activation, negative_slope
-    key, addresses = replay.identify(arrays, (options, tuple(map(type, options)), backend))
-    if recipe := replay.find(key):
-        with place_of(source) as place:
-            results, temporaries = recipe.follow(place, addresses)
-        layout, settings, masked = recipe.notes
-        mask = Mask(temporaries[1]) if masked else None
-        saved = Saved(source, Statistics(temporaries[0], layout), settings, mask, "cuda")
-        return results[0].native if results else out, saved
-
-    call = ForwardCall(arrays, *options)
-    candidates = backends.candidates(backend, source)
-    settings = call.settings(backend)
-    with place_of(source) as place:
-        results = [] if call.out else [place.empty(call.layout.result)]
-        statistics = Statistics.empty(place, call.layout)
-        name, reserve = call.run(place, candidates, call.out or results[0], statistics)
-        if name == candidates[0].name == "cuda" and not call.counter_on_host:
-            notes = call.layout, settings, reserve is not None
-            replay.keep(key, place, addresses, results, notes)
-    return results[0].native if results else out, Saved(source, statistics, settings, reserve, name)
+    y, saved, _ = run_forward(given, options, backend)
+    return y, saved
 
 
 def batch_norm_backward(
@@ -109,24 +72,4 @@ def batch_norm_backward(
     """
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be batch_norm's second result, got {type(saved).__name__}")
-    x, statistics, settings, reserve = saved._x, saved._statistics, saved._settings, saved._reserve
-    incoming, dx = as_array(dy, "dy"), None if out is None else as_array(out, "out")
-    choice = settings.choice if backend is None else backend
-    arrays = incoming, dx, x, statistics.array, reserve.bits if type(reserve) is Mask else None
-    key, addresses = replay.identify(arrays, (settings, statistics.layout, choice))
-    if recipe := replay.find(key):
-        with place_of(x) as place:
-            results, _ = recipe.follow(place, addresses)
-        names = recipe.notes
-    else:
-        call = BackwardCall(incoming, dx, x, statistics, settings, reserve)
-        candidates = backends.candidates(choice, x)
-        with place_of(x) as place:
-            made = {name: place.empty(form) for name, form in call.result_forms().items()}
-            names, results = list(made), list(made.values())
-            if call.run(place, candidates, made) == candidates[0].name == "cuda":
-                replay.keep(key, place, addresses, results, names)
-    gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None}
-    for name, array in zip(names, results, strict=True):
-        gradients[name] = array.native
-    return Gradients(**gradients)
+    return Gradients(**run_backward(dy, saved, out, backend)[0])

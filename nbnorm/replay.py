@@ -41,14 +41,20 @@ class Recipe(NamedTuple):
         return results, temporaries
 
 
-class _Book(threading.local):
+class Book(threading.local):
     """A recipe's launches hold their arguments, so threads cannot share one."""
 
     def __init__(self) -> None:
-        self.recipes: dict[Key, Recipe] = {}
+        self.recipes: dict[Key, Any] = {}
+
+    def enter(self, key: Key, recipe: Any) -> None:
+        if len(self.recipes) >= MOST_RECIPES:
+            del self.recipes[next(iter(self.recipes))]
+        with contextlib.suppress(TypeError, ValueError):  # see `find`
+            self.recipes[key] = recipe
 
 
-_BOOK = _Book()
+_BOOK = Book()
 
 
 def identify(arrays: Sequence[Array | None], options: Key) -> tuple[Key | None, list[int]]:
@@ -87,10 +93,10 @@ def find(key: Key | None) -> Recipe | None:
 
 def keep(
     key: Key | None, place: Place, addresses: list[int], results: list[Array], notes: Any
-) -> None:
+) -> Recipe | None:
     """Call it inside the place. It keeps a recipe if launches were all that the call did there."""
     if key is None or place.computed or not place.launched:
-        return
+        return None
     addresses = addresses + [array.address for array in results + place.temporaries]
     recipe = Recipe(
         [array.form for array in results],
@@ -98,8 +104,5 @@ def keep(
         [(launch, launch.find(addresses)) for launch in place.launched],
         notes,
     )
-    recipes = _BOOK.recipes
-    if len(recipes) >= MOST_RECIPES:
-        del recipes[next(iter(recipes))]
-    with contextlib.suppress(TypeError, ValueError):
-        recipes[key] = recipe
+    _BOOK.enter(key, recipe)
+    return recipe

@@ -43,9 +43,7 @@ class Chain:
         if fits and type(layer) in STOCK_CLASSES and not _observed(self.modules):
             slope = getattr(self.activate, "negative_slope", 0.0)
             try:
-                y = layer._on_our_kernels(
-                    x, residual, activation=self.activation, negative_slope=slope
-                )
+                y = layer._on_our_kernels(x, residual, self.activation, slope)
             except (TypeError, ValueError):  # the layer will meet it again, and report it
                 y = None
             if y is not None:

@@ -40,7 +40,7 @@ def in_memory(tensor: Any) -> bool:
 
 def served(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: float) -> bool:
     """Whether to try our kernels. What only torch refuses must also go to torch, to be refused."""
-    if torch_is_watching() or not in_memory(x) or x.numel() == 0 or (training and eps == 0):
+    if not in_memory(x) or x.numel() == 0 or (training and eps == 0):
         return False
     dtypes = _PARAMETER_DTYPES.get(x.dtype, ())
     for tensor in (weight, bias, mean, var):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .autograd import normalize
-from .dispatch import served, warn_of_refusal
+from .dispatch import warn_of_refusal
 
 
 def batch_norm(
@@ -21,20 +21,11 @@ def batch_norm(
 ) -> Tensor:
     """Takes the arguments of `torch.nn.functional.batch_norm`, and raises its errors."""
     refusal = None
-    if momentum is not None and served(
-        input, weight, bias, running_mean, running_var, training, eps
-    ):
+    if momentum is not None:
+        tensors = input, weight, bias, running_mean, running_var, None, None
         try:
-            return normalize(
-                input,
-                weight,
-                bias,
-                running_mean=running_mean,
-                running_var=running_var,
-                training=training,
-                momentum=momentum,
-                eps=eps,
-            )
+            if (y := normalize(tensors, (training, momentum, eps, None, 0.0))) is not None:
+                return y
         except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
             refusal = str(error)
     y = torch.nn.functional.batch_norm(

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from . import operators
 from .autograd import normalize
-from .dispatch import served, warn_of_refusal
+from .dispatch import warn_of_refusal
 
 
 class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
     """Goes before a class of torch's among the bases."""
+
+    keep_when_compiled = False
+    """Under `torch.compile`, run our kernels as a custom operator rather than step aside."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # torch.fx keeps only torch's own layers whole. Traced through, this one would have its
@@ -37,48 +41,50 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         return y
 
     def _on_our_kernels(
-        self, x: Tensor, residual: Tensor | None = None, **activation: Any
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        negative_slope: float = 0.0,
     ) -> Tensor | None:
         """None if the call is one for torch."""
         self._check_input_dim(x)
-        weight, bias = self.weight, self.bias
+        mean, var, counter, training, momentum = self._statistics_in_use()
+        tensors = x, self.weight, self.bias, mean, var, counter, residual
+        return normalize(tensors, (training, momentum, self.eps, activation, negative_slope))
+
+    def _statistics_in_use(self) -> tuple[Any, Any, Any, bool, float | None]:
+        """The running mean, variance and counter; whether to use the batch's; the momentum."""
         mean = var = counter = None
         if self.track_running_stats or not self.training:
             mean, var = self.running_mean, self.running_var
         if self.track_running_stats and self.training:
             counter = self.num_batches_tracked
-        training = self.training or (mean is None and var is None)
-        if not served(x, weight, bias, mean, var, training, self.eps):
-            return None
-        return normalize(
-            x,
-            weight,
-            bias,
-            residual,
-            running_mean=mean,
-            running_var=var,
-            training=training,
-            momentum=0.0 if self.momentum is None and counter is None else self.momentum,
-            num_batches_tracked=counter,
-            eps=self.eps,
-            **activation,
-        )
+        momentum = 0.0 if self.momentum is None and counter is None else self.momentum
+        return mean, var, counter, self.training or (mean is None and var is None), momentum
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
-        """torch's forward, except that a cumulative average does not read the counter back."""
-        state = self.running_mean, self.running_var, self.num_batches_tracked
-        averaging = self.momentum is None and self.training and self.track_running_stats
-        if not averaging or any(tensor is None for tensor in state):
-            return super().forward(x)
+        """Unlike torch's forward, a cumulative average does not read the counter back."""
         self._check_input_dim(x)
-        mean, var, counter = state
-        batch_mean, batch_var = mean.clone(), var.clone()  # an empty batch leaves them as they are
-        y = nn.functional.batch_norm(
-            x, batch_mean, batch_var, self.weight, self.bias, True, 1.0, self.eps
-        )
-        counter.add_(1)
-        mean.add_((batch_mean - mean) / counter)
-        var.add_((batch_var - var) / counter)
+        mean, var, counter, training, momentum = self._statistics_in_use()
+        if self.keep_when_compiled and not torch.compiler.is_exporting() and x.numel():
+            frozen: tuple[Any, Any] = (None, None) if training else (mean, var)
+            y, batch_mean, batch_var = operators.normalize(
+                x, self.weight, self.bias, *frozen, self.eps
+            )
+        elif momentum is None and mean is not None and var is not None:
+            batch_mean, batch_var = mean.clone(), var.clone()  # an empty batch leaves them so
+            y = nn.functional.batch_norm(
+                x, batch_mean, batch_var, self.weight, self.bias, True, 1.0, self.eps
+            )
+        else:
+            return super().forward(x)
+        if counter is not None:
+            counter.add_(1)
+        if training and mean is not None:
+            for running, batch in (mean, batch_mean), (var, batch_var):
+                gap = batch - running
+                running.add_(gap / counter if momentum is None else gap * momentum)
         return y
 
 

@@ -1,0 +1,91 @@
+"""Our kernels as custom operators, which a compiled graph can hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional import batch_norm, batch_norm_backward
+from ..kernels import checks
+from ..kernels.arrays import as_array
+from ..kernels.problem import Statistics
+from ..kernels.records import M2, MEAN, STATISTICS_ROWS
+from ..results import Saved, Settings
+
+
+def normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """y. If no statistics are given, the other two are the batch's mean and unbiased variance."""
+    y, table = torch.ops.nbnorm.batch_norm(x, weight, bias, mean, var, eps)
+    return y, table[MEAN], table[M2] / (x.numel() // x.shape[1] - 1)
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """It writes to no argument, or it could have no derivative."""
+    y, table = _forward_results(x)
+    training = mean is None
+    _, saved = batch_norm(
+        x, weight, bias, running_mean=mean, running_var=var, training=training, eps=eps, out=y
+    )
+    table.copy_(saved._statistics.array.native[:, : x.shape[1]])
+    if not training:
+        table[M2] = 0
+    return y, table
+
+
+def _backward(dy: Tensor, x: Tensor, table: Tensor, training: bool) -> tuple[Tensor, ...]:
+    """The parameters' gradients have the table's dtype; autograd rounds them to their own."""
+    source, layout = checks.tensor(x, 1)
+    statistics = Statistics(as_array(table.contiguous(), "table"), layout)
+    row = statistics.row(MEAN).form
+    saved = Saved(source, statistics, Settings(row, row, training, ddof=0), None, None)
+    gradients = batch_norm_backward(dy, saved, out=torch.empty_like(x))
+    return gradients.dx, gradients.dweight, gradients.dbias
+
+
+def _forward_results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    real = torch.promote_types(x.dtype, torch.float32)
+    return torch.empty_like(x), x.new_empty((STATISTICS_ROWS, x.shape[1]), dtype=real)
+
+
+def _backward_results(dy: Tensor, x: Tensor, table: Tensor, training: bool) -> tuple[Tensor, ...]:
+    return torch.empty_like(x), table.new_empty(x.shape[1]), table.new_empty(x.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, _, _, mean, _, _ = inputs
+    ctx.training = mean is None
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(x, output[1])
+
+
+def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = torch.ops.nbnorm.batch_norm_backward(dy, *ctx.saved_tensors, ctx.training)
+    wanted = zip(gradients, ctx.needs_input_grad, strict=False)
+    return *(gradient if needed else None for gradient, needed in wanted), None, None, None
+
+
+_FORWARD = torch.library.custom_op("nbnorm::batch_norm", _forward, mutates_args=())
+_FORWARD.register_fake(_forward_results)
+_FORWARD.register_autograd(_differentiate, setup_context=_save)
+torch.library.custom_op(
+    "nbnorm::batch_norm_backward",
+    _backward,
+    mutates_args=(),
+    schema="(Tensor dy, Tensor x, Tensor table, bool training) -> (Tensor, Tensor, Tensor)",
+).register_fake(_backward_results)
