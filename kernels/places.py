@@ -15,9 +15,7 @@ from .arrays import HOST, Array, cupy_stream, import_cupy, numpy_view
 from .cpu.pages import advise_huge_pages
 from .dtypes import BYTE
 from .forms import Form, contiguous_form
-
-# CuPy's pool does not know that a captured graph still uses a block, and would hand it out again.
-_HELD_BY_GRAPHS: list[Any] = []
+from .gpu.graphs import hold_for_graph
 
 
 class Place(ABC):
@@ -130,8 +128,8 @@ class CuPyPlace(Place):
         return Array(memory, "cupy", memory.ptr, form, self.device)
 
     def __exit__(self, *error: object) -> None:
-        if error[0] is None and self.capturing():
-            _HELD_BY_GRAPHS.extend(self.temporaries)
+        if error[0] is None and self.temporaries and self.capturing():
+            hold_for_graph(self.stream.ptr, self.temporaries.copy())
         super().__exit__(*error)
 
 

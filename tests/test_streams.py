@@ -179,6 +179,20 @@ def test_a_captured_step_equals_eager_steps(cupy, case, momentum, backend):
         assert not any(array.get().any() for array in bystanders)
 
 
+def test_a_graphs_temporaries_go_when_the_graph_has(cupy):
+    x, pool = cupy.ones((64, 8, 64, 64), "float32")[::2], cupy.get_default_memory_pool()
+    used = []
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        nbnorm.batch_norm(x, out=x)  # x is not dense, so each call makes two copies of it
+        for _ in range(100):
+            stream.begin_capture()
+            nbnorm.batch_norm(x, out=x)
+            stream.end_capture().launch(stream)
+            stream.synchronize()
+            used.append(pool.used_bytes())
+    assert min(used[-10:]) - used[0] < 20 * x.nbytes
+
+
 def test_a_capture_refuses_a_counter_on_the_host(cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x = cupy.ones((4, 2))

@@ -333,3 +333,42 @@ def test_a_captured_step_replays_as_eager_steps(momentum):
         graph.replay()
         assert_close(results, step(eager, x, dy))
     assert captured.num_batches_tracked == 10
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_is_not_planned_again_unless_its_tensors_differ(monkeypatch):
+    from nbnorm.torch import autograd
+
+    layer, exact = pair("cuda")
+    storage = torch.randn(361, device="cuda")
+    aligned, shifted = storage[:360].view(SHAPE), storage[1:361].view(SHAPE)
+    inputs = [aligned, shifted, aligned.to(memory_format=torch.channels_last), aligned.half()]
+    for planned in (True, False):
+        if not planned:
+            monkeypatch.delattr(autograd, "run_forward")
+            monkeypatch.delattr(autograd, "run_backward")
+        for x in inputs:
+            for training in (True, False):
+                exact.load_state_dict(layer.state_dict())
+                dy = torch.randn_like(x)
+                results = step(layer.train(training), x, dy)
+                expected = step(exact.train(training), x.cpu().double(), dy.cpu().double())
+                tolerance = 2e-3 if x.dtype == torch.float16 else 2e-5
+                assert_close(
+                    results,
+                    expected,
+                    rtol=tolerance,
+                    atol=tolerance,
+                    check_device=False,
+                    check_dtype=False,
+                )
+
+
+def test_frozen_parameters_get_no_gradient(device):
+    layer, exact = pair(device)
+    x, dy = torch.randn(2, *SHAPE, device=device)
+    for training in (True, False):
+        _, dx, *gradients = step(layer.requires_grad_(False).train(training), x, dy)[:4]
+        expected = step(exact.train(training), x.cpu().double(), dy.cpu().double())[1]
+        assert_close(dx.cpu().double(), expected, rtol=2e-5, atol=2e-5)
+        assert gradients == [None, None]

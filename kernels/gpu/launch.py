@@ -18,6 +18,10 @@ from .variants import Variant
 OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
 
+# Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
+_ENVIRONMENT = vars(os.environ)["_data"]
+_COOPERATIVE, _NO = os.environ.encodekey("NBNORM_COOPERATIVE"), os.environ.encodevalue("0")
+
 
 class Launcher(Protocol):
     """A GPU, or the tests' simulator."""
@@ -87,4 +91,4 @@ def gpu(device: int) -> Gpu:
 
 
 def may_cooperate() -> bool:
-    return os.environ.get("NBNORM_COOPERATIVE") != "0"
+    return _ENVIRONMENT.get(_COOPERATIVE) != _NO

@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-from ..arrays import import_cupy
 from ..errors import BackendError
+from .driver import check, driver
 from .variants import Variant
 
 COOPERATIVE, MAY_START_EARLY = 2, 6  # CUlaunchAttributeID
@@ -48,7 +46,7 @@ class Packed:
             CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(flags))
         )
         self._call = self._config, ctypes.c_void_p(function), pointers, None
-        self._launch = _driver().cuLaunchKernelEx
+        self._launch = driver().cuLaunchKernelEx
 
     def find(self, addresses: Sequence[int]) -> list[tuple[int, int]]:
         """Which of its parameters are which of these addresses."""
@@ -72,12 +70,7 @@ class Packed:
                     "this process may use only part of the GPU, too little for a cooperative "
                     "launch; set NBNORM_COOPERATIVE=0"
                 )
-            raise import_cupy().cuda.driver.CUDADriverError(status)
-
-
-@cache
-def _driver() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+            check(status)
 
 
 def _words(packed: bytes) -> Any:

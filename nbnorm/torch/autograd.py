@@ -10,7 +10,6 @@ from torch import Tensor
 from ..execution import NO_GRADIENTS, run_backward, run_forward
 from ..kernels.arrays import as_array
 from ..kernels.problem import Mask, Statistics
-from ..replay import Key
 from ..results import Saved
 from . import repeats
 from .composed import composed_backward
@@ -18,44 +17,47 @@ from .dispatch import in_memory, served, torch_is_watching
 
 Tensors = tuple[Any, ...]  # x, weight, bias, running mean, running variance, counter, residual
 Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
-Call = tuple[Tensors, Options, Key | None, list[int], repeats.Repeat | None]
+
+
+class Notes:
+    """What a backward needs to know of its forward. All repeats of a call share one."""
+
+    def __init__(self, saved: Saved, options: Options) -> None:
+        self.layout, self.settings = saved._statistics.layout, saved._settings
+        self.activation, self.negative_slope = options[3:]
+        self.masked = saved._reserve is not None
 
 
 def normalize(tensors: Tensors, options: Options) -> Tensor | None:
     """`nbnorm.batch_norm`'s y, with a gradient, or None if the call is one for torch."""
     if torch_is_watching():
         return None
-    key, addresses = repeats.identify(tensors, options)
-    repeat = repeats.find(key)
     x, weight, bias, mean, var, _, residual = tensors
-    if repeat is None and not served(x, weight, bias, mean, var, options[0], options[2]):
+    if found := repeats.find(tensors, options):
+        repeat, addresses = found
+        made, notes = repeat.run(addresses), repeat.notes
+    elif served(x, weight, bias, mean, var, residual, options[0], options[2]):
+        made, notes = _forward(tensors, options)
+    else:
         return None
-    call = tensors, options, key, addresses, repeat
-    if torch.is_grad_enabled():
-        return _apply(x, weight, bias, residual, call)
-    return _forward(*call)[0]
+    return _attach(x, weight, bias, residual, made, notes) if torch.is_grad_enabled() else made[0]
 
 
-def _forward(
-    tensors: Tensors,
-    options: Options,
-    key: Key | None,
-    addresses: list[int],
-    repeat: repeats.Repeat | None,
-) -> tuple[Tensor, Tensor, Tensor | None, Any]:
-    """y, the table of statistics, the mask, and the layout and settings."""
-    if repeat is not None:
-        made, (layout, settings, masked) = repeat.run(addresses), repeat.notes
-        return made[0], made[1], made[2] if masked else None, (layout, settings)
+def _forward(tensors: Tensors, options: Options) -> tuple[list[Tensor], Notes]:
+    """Like a repeat, it returns y, the table of statistics, and the mask if there is one."""
     (x, *others), (training, momentum, eps, activation, slope) = tensors, options
-    options = training, momentum, eps, 1, 0, 1, activation, slope
-    y, saved, recipe = run_forward((x, None, *others), options, "auto")
-    repeats.keep(key, recipe, x)
-    statistics, bits = saved._statistics, saved._reserve and saved._reserve.bits.native
-    return y, statistics.array.native, bits, (statistics.layout, saved._settings)
+    y, saved, recipe = run_forward(
+        (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
+    )
+    notes = Notes(saved, options)
+    repeats.keep(tensors, options, recipe and recipe._replace(notes=notes))
+    mask = [saved._reserve.bits.native] if notes.masked else []
+    return [y, saved._statistics.array.native, *mask], notes
 
 
 class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
+    """Its forward only records work that has been started: the GPU need not wait for that."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -63,37 +65,41 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: Call,
+        made: list[Tensor],
+        notes: Notes,
     ) -> Tensor:
-        y, ctx.table, bits, ctx.notes = _forward(*call)
-        ctx.activation = activation = call[1][3:]
+        ctx.table, ctx.notes = made[1], notes
         # Not a `Saved`: it would keep x alive behind the back of checkpointing and offloading.
-        ctx.save_for_backward(x, weight, bias if activation[0] else None, bits)
-        return y
+        ctx.save_for_backward(
+            x, weight, bias if notes.activation else None, made[2] if notes.masked else None
+        )
+        return made[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, bits = ctx.saved_tensors
+        notes = ctx.notes
         if not (torch.is_grad_enabled() or torch_is_watching()):
-            options = ctx.notes, ctx.needs_input_grad
-            key, addresses = repeats.identify((dy, x, ctx.table, bits), options)
-            if repeat := repeats.find(key):
+            tensors, options = (dy, x, ctx.table, bits), (notes, ctx.needs_input_grad)
+            if found := repeats.find(tensors, options):
+                repeat, addresses = found
                 gradients = NO_GRADIENTS.copy()
                 gradients.update(zip(repeat.notes, repeat.run(addresses), strict=False))
-                return *gradients.values(), None
+                return *gradients.values(), None, None
             if in_memory(dy):
                 gradients, recipe = run_backward(dy, _saved(ctx, x, bits), None, None)
-                repeats.keep(key, recipe, x)
-                return *gradients.values(), None
-        return *composed_backward(dy, x, weight, bias, _saved(ctx, x, bits), *ctx.activation), None
+                repeats.keep(tensors, options, recipe)
+                return *gradients.values(), None, None
+        saved, activation = _saved(ctx, x, bits), (notes.activation, notes.negative_slope)
+        return *composed_backward(dy, x, weight, bias, saved, *activation), None, None
 
 
 # `Function.apply` less its preparations for torch.func, whose calls never come here.
-_apply = super(torch.autograd.Function, NbnormBatchNorm).apply
+_attach = super(torch.autograd.Function, NbnormBatchNorm).apply
 
 
 def _saved(ctx: Any, x: Tensor, bits: Tensor | None) -> Saved:
-    layout, settings = ctx.notes
+    layout, settings = ctx.notes.layout, ctx.notes.settings
     if not any(ctx.needs_input_grad[1:3]):  # with frozen statistics too, that spares a reduction
         settings = settings._replace(weight=None, bias=None)
     statistics = Statistics(as_array(ctx.table, "statistics"), layout)

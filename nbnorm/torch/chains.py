@@ -12,7 +12,6 @@ import torch
 from torch import fx, nn
 from torch.nn.modules import module as all_modules
 
-from .dispatch import in_memory
 from .modules import STOCK_CLASSES
 
 _ACTIVATIONS = {
@@ -39,7 +38,7 @@ class Chain:
 
     def run(self, x: Any, residual: Any = None) -> Any:
         layer = self.modules[0]
-        fits = self.add is None or _alike(x, residual)
+        fits = self.add is None or residual is not None
         if fits and type(layer) in STOCK_CLASSES and not _observed(self.modules):
             slope = getattr(self.activate, "negative_slope", 0.0)
             try:
@@ -52,14 +51,6 @@ class Chain:
             if module is not self.activate:
                 x = module(x)
         return self.activate(x if self.add is None else self.add(x, residual))
-
-
-def _alike(x: Any, residual: Any) -> bool:
-    return (
-        in_memory(x)
-        and in_memory(residual)
-        and (x.shape, x.dtype, x.device) == (residual.shape, residual.dtype, residual.device)
-    )
 
 
 def _observed(modules: list[nn.Module]) -> bool:

@@ -38,15 +38,23 @@ def in_memory(tensor: Any) -> bool:
     )
 
 
-def served(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: float) -> bool:
+def served(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, residual: Any, training: bool, eps: float
+) -> bool:
     """Whether to try our kernels. What only torch refuses must also go to torch, to be refused."""
     if not in_memory(x) or x.numel() == 0 or (training and eps == 0):
+        return False
+    if residual is not None and not (in_memory(residual) and _kind(residual) == _kind(x)):
         return False
     dtypes = _PARAMETER_DTYPES.get(x.dtype, ())
     for tensor in (weight, bias, mean, var):
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.dtype not in dtypes):
             return False
     return mean is None or var is None or not (mean.requires_grad or var.requires_grad)
+
+
+def _kind(tensor: Any) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def warn_of_refusal(reason: str) -> None:

@@ -2,6 +2,9 @@
 
 A call whose tensors look like an earlier one's goes straight to that one's allocations and
 launches. Like torch's batch norm, it does not look for overlap between its arguments.
+
+It checks and allocates with the functions that torch's compiled code calls. Between two
+convolutions, with the processor's caches cold, the public spellings take several times as long.
 """
 
 from __future__ import annotations
@@ -15,66 +18,64 @@ from ..kernels.gpu.launch import may_cooperate
 from ..kernels.places import element_strides
 from ..replay import Book, Key, Recipe
 
+MOST_ALIKE = 8  # repeats under one key: they differ in dtypes, strides, autocast and the like
+
 _BOOK = Book()
+_RUNTIME = torch._C._dynamo.guards
 
 
 class Repeat:
-    """A recipe for the current device."""
+    """A recipe, for tensors like these on the current device."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, tensors: list[Tensor]) -> None:
         self.notes, self._launches = recipe.notes, recipe.launches
+        self.fits = _RUNTIME.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        self.alignments = [tensor.data_ptr() & 15 for tensor in tensors]
         self._device = torch.cuda.current_device()
         self._forms = [
             (form.shape, tuple(element_strides(form)), getattr(torch, form.dtype.name))
             for form in recipe.results + recipe.temporaries
         ]
-        # What Inductor's code calls: the public spellings take three times as long.
-        self._empty = torch._C._dynamo.guards._empty_strided_cuda
-        self._stream = torch._C._cuda_getCurrentRawStream
 
     def run(self, addresses: list[int]) -> list[Tensor]:
         """Returns the new results, then the temporaries."""
-        empty, made = self._empty, []
+        empty, made = _RUNTIME._empty_strided_cuda, []
         for form in self._forms:
             made.append(tensor := empty(*form))
             addresses.append(tensor.data_ptr())
-        stream = self._stream(self._device)
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
         for launch, found in self._launches:
             launch.start(stream, found, addresses)
         return made
 
 
-def identify(tensors: tuple[Any, ...], options: Any) -> tuple[Key | None, list[int]]:
-    """The key and the addresses, given the tensors in the order of `replay.identify`'s arrays."""
-    addresses: list[int] = []
+def find(tensors: tuple[Any, ...], options: Any) -> tuple[Repeat, list[int]] | None:
+    """A repeat and its addresses, given the tensors in the order of the recipe's arrays."""
+    if not _BOOK.recipes:  # so CUDA is not started here
+        return None
+    present = [tensor for tensor in tensors if tensor is not None]
     try:
-        if not tensors[0].is_cuda:
-            return None, addresses
-        key = [options, torch._C._cuda_getDevice(), may_cooperate()]
-        for tensor in tensors:
-            if tensor is None:
-                key.append(None)
-                continue
-            addresses.append(address := tensor.data_ptr())
-            key += (
-                type(tensor),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.get_device(),
-                tensor.requires_grad,
-                tensor.is_neg(),
-                address & 15 if address else None,
-            )
-    except (AttributeError, RuntimeError):  # not a tensor, or one without plain memory
-        return None, addresses
-    return tuple(key), addresses
+        repeats = _BOOK.recipes.get(_key(tensors, options), ())
+    except (AttributeError, RuntimeError):  # it has no shape: the slow way reports that
+        return None
+    for repeat in repeats:
+        if repeat.fits(*present):
+            addresses = [tensor.data_ptr() for tensor in present]
+            if [address & 15 for address in addresses] == repeat.alignments:
+                return repeat, addresses
+    return None
 
 
-def find(key: Key | None) -> Repeat | None:
-    return _BOOK.recipes.get(key)  # type: ignore[arg-type]
+def keep(tensors: tuple[Any, ...], options: Any, recipe: Recipe | None) -> None:
+    """Call it where `find` was called: autocast and the like are part of what must fit."""
+    if recipe is not None and tensors[0].get_device() == torch.cuda.current_device():
+        key = _key(tensors, options)
+        repeat = Repeat(recipe, [tensor for tensor in tensors if tensor is not None])
+        _BOOK.enter(key, (repeat, *_BOOK.recipes.get(key, ()))[:MOST_ALIKE])
 
 
-def keep(key: Key | None, recipe: Recipe | None, x: Tensor) -> None:
-    if key is not None and recipe is not None and x.get_device() == torch.cuda.current_device():
-        _BOOK.enter(key, Repeat(recipe))
+def _key(tensors: tuple[Any, ...], options: Any) -> Key:
+    device = torch._C._cuda_getDevice()
+    return options, tensors[0].shape, device, may_cooperate(), *map(type, tensors)
