@@ -6,7 +6,7 @@ import ctypes
 import sys
 import threading
 import weakref
-from ctypes import c_char_p, c_double, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
@@ -20,9 +20,11 @@ INSTALL = (
 
 # Statuses come in families of a thousand. Those of these two mean that nothing was launched.
 BAD_PARAM, NOT_SUPPORTED = 2, 3
+MOST_ELEMENTS = 2**31 - 1
 
-_CTYPES = {"p": c_void_p, "i": c_int, "d": c_double, "z": c_size_t}
-_ARGUMENTS = {  # pointer, int, double, size_t
+_CTYPES = {"p": c_void_p, "i": c_int, "q": c_int64, "f": c_float, "d": c_double, "z": c_size_t}
+_ARGUMENTS = {  # pointer, int, int64, float, double, size_t
+    "cudnnGetLastErrorString": "pz",
     "cudnnCreate": "p",
     "cudnnDestroy": "p",
     "cudnnSetStream": "pp",
@@ -41,6 +43,28 @@ _ARGUMENTS = {  # pointer, int, double, size_t
     "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize": "pii ppp p p p",
     "cudnnGetBatchNormalizationBackwardExWorkspaceSize": "pii ppppp p p p",
     "cudnnGetBatchNormalizationTrainingExReserveSpaceSize": "pii p p p",
+    "cudnnBackendCreateDescriptor": "ip",
+    "cudnnBackendDestroyDescriptor": "p",
+    "cudnnBackendSetAttribute": "p iiq p",
+    "cudnnBackendGetAttribute": "p iiq pp",
+    "cudnnBackendFinalize": "p",
+    "cudnnBackendExecute": "ppp",
+    "cudnnSetTensorNdDescriptor": "p ii pp",
+    "cudnnCreateDropoutDescriptor": "p",
+    "cudnnDestroyDropoutDescriptor": "p",
+    "cudnnSetDropoutDescriptor": "pp f pz q",
+    "cudnnCreateRNNDescriptor": "p",
+    "cudnnDestroyRNNDescriptor": "p",
+    "cudnnSetRNNDescriptor_v8": "p iiiii iii iiii p i",
+    "cudnnCreateRNNDataDescriptor": "p",
+    "cudnnDestroyRNNDataDescriptor": "p",
+    "cudnnSetRNNDataDescriptor": "p ii iii pp",
+    "cudnnGetRNNWeightSpaceSize": "pp p",
+    "cudnnGetRNNWeightParams": "pp i zp i pp pp",
+    "cudnnGetRNNTempSpaceSizes": "pp ip pp",
+    "cudnnRNNForward": "pp ip pp pp ppp ppp zp zp zp",
+    "cudnnRNNBackwardData_v8": "pp p ppp pp pppp pppp zp zp zp",
+    "cudnnRNNBackwardWeights_v8": "pp ip pp pp pp zp zp zp",
 }
 
 
@@ -67,9 +91,10 @@ class Library:
     def call(self, name: str, *arguments: Any) -> None:
         status = getattr(self._binary, name)(*arguments)
         if status:
-            message = f"{name} returned {self.status_name(status)}"
+            message = f"{name} returned {self.status_name(status)}{self._last_reason()}"
             refused = status // 1000 in (BAD_PARAM, NOT_SUPPORTED)
-            raise BackendError(f"{message}; use 'cuda'") if refused else CudnnError(message)
+            cure = "; use 'cuda'" if "BatchNormalization" in name else ""
+            raise BackendError(message + cure) if refused else CudnnError(message)
 
     def fetch(self, name: str, kind: Any, *arguments: Any) -> int:
         """Call a function whose last parameter receives its result."""
@@ -79,6 +104,11 @@ class Library:
 
     def status_name(self, status: int) -> str:
         return str(self._binary.cudnnGetErrorString(status).decode())
+
+    def _last_reason(self) -> str:
+        text = ctypes.create_string_buffer(512)
+        self._binary.cudnnGetLastErrorString(text, len(text))
+        return f" ({text.value.decode(errors='replace').strip()})" if text.value else ""
 
     def handle(self, place: Place) -> int:
         """This thread's handle for the place's device, set to its stream."""
@@ -96,8 +126,8 @@ class Library:
 class Owned:
     """A cuDNN object that is destroyed with this one."""
 
-    def __init__(self, library: Library, create: str, destroy: str) -> None:
-        self.pointer = library.fetch(create, c_void_p)
+    def __init__(self, library: Library, create: str, destroy: str, *arguments: int) -> None:
+        self.pointer = library.fetch(create, c_void_p, *arguments)
         # At exit the CUDA context may be gone already, and takes the object with it.
         weakref.finalize(self, library.call, destroy, self.pointer).atexit = False
 

@@ -16,12 +16,11 @@ from ..kernels.errors import BackendError
 from ..kernels.forms import Layout, contiguous_form
 from ..kernels.places import Place
 from .descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
-from .library import load
+from .library import MOST_ELEMENTS, load
 
 PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
 PLAIN, RELU, ADD_RELU = 0, 1, 2  # what persistent mode fuses
 WAIT_FOR_THE_DEVICE = 2
-MOST_ELEMENTS = 2**31 - 1
 TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
     ("per-activation", "training"): 131070,
     ("per-activation", "inference"): 262136,
