@@ -10,7 +10,7 @@ from .arguments import Shape, integer
 
 
 class Geometry(NamedTuple):
-    """The shapes of the input, the filters and the output, and the options for each spatial axis."""
+    """The shapes of input, filters and output, and the options for each spatial axis."""
 
     x: Shape
     w: Shape
