@@ -43,7 +43,7 @@ def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
         raise ValueError(
             f"{name} must have {x_name}'s shape, {x.form.shape}, got {array.form.shape}"
         )
-    return _beside(array, name, x, x_name)
+    return beside(array, name, x, x_name)
 
 
 def per_channel(value: Any, name: str, x: Array, layout: Layout, x_name: str = "x") -> Array:
@@ -53,7 +53,7 @@ def per_channel(value: Any, name: str, x: Array, layout: Layout, x_name: str = "
             f"{name} must have one value for each of {x_name}'s {layout.channels} channels "
             f"({x_name} has shape {x.form.shape}), got shape {array.form.shape}"
         )
-    return _beside(array, name, x, x_name)
+    return beside(array, name, x, x_name)
 
 
 def optional_per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array | None:
@@ -70,7 +70,7 @@ def counter(value: Any, name: str, x: Array) -> Array:
     if array.address % INT64.itemsize:
         raise ValueError(f"{name} must be aligned to 8 bytes, got address {array.address:#x}")
     if array.device != HOST:  # reading it would wait for the device
-        return _beside(array, name, x, "x")
+        return beside(array, name, x, "x")
     if (count := numpy_view(array).item()) < 0:
         raise ValueError(f"{name} must be at least 0, got {count}")
     return array
@@ -126,6 +126,12 @@ def enough_values(x: Array, layout: Layout, ddof: int, name: str) -> None:
         raise ValueError(f"{name} must be below the {layout.count} values per channel, got {ddof}")
 
 
+def together(running_mean: Array | None, running_var: Array | None) -> None:
+    if (running_mean is None) != (running_var is None):
+        given = "running_var" if running_mean is None else "running_mean"
+        raise ValueError(f"running_mean and running_var must come together, got only {given}")
+
+
 def same_elements(a: Array, b: Array) -> bool:
     return a.address == b.address and (
         a.form.strides == b.form.strides or laid_out_alike(a.form, b.form)
@@ -150,7 +156,7 @@ def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> 
         others.append((name, array))
 
 
-def _beside(array: Array, name: str, x: Array, x_name: str) -> Array:
+def beside(array: Array, name: str, x: Array, x_name: str) -> Array:
     if array.device != x.device:
         raise ValueError(
             f"{name} must be where {x_name} is, on {_where(x)}, got an array on {_where(array)}; "

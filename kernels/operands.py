@@ -8,9 +8,9 @@ from typing import Any
 from . import checks
 from .arrays import HOST, Array
 from .dtypes import ABSENT
-from .forms import contiguous_form
+from .forms import Layout, contiguous_form
 from .passes import Passes
-from .places import place_of
+from .places import Place, place_of
 from .records import Parameter
 from .staging import Stage
 
@@ -78,8 +78,11 @@ Engine = Callable[[Operands], Passes]
 
 
 def native_passes(operands: Operands) -> Passes:
-    """Those of the device that holds the arrays."""
-    place, layout = operands.place, operands.layout
+    return device_passes(operands.place, operands.layout, operands.tensors)
+
+
+def device_passes(place: Place, layout: Layout, tensors: tuple[Array, ...]) -> Passes:
+    """Those of the device that holds the tensors."""
     if place.device == HOST:
         from .cpu.passes import CpuPasses  # it imports Numba, which is slow
 
@@ -88,4 +91,4 @@ def native_passes(operands: Operands) -> Passes:
     from .gpu.passes import GpuPasses
     from .gpu.policy import AUTOMATIC
 
-    return GpuPasses(place, layout, operands.tensors, gpu(place.device), AUTOMATIC)
+    return GpuPasses(place, layout, tensors, gpu(place.device), AUTOMATIC)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from . import channels
 from .activations import IDENTITY, NO_ACTIVATION
 from .arrays import Array
-from .dtypes import ABSENT, BYTE
+from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
 from .forms import contiguous_form
 from .problem import Backward, Forward, Mask
@@ -35,6 +35,8 @@ class Passes(Protocol):
 
     Compiling and allocating happen while queueing, so a failure there leaves nothing half done.
     """
+
+    partials_dtype: Dtype  # of the fields of the records in a `Partials`
 
     def moments(self, x: int) -> Partials: ...
 
@@ -119,31 +121,31 @@ def training_of(job: Forward) -> Training:
     count = job.layout.count
     cumulative = job.momentum is None and job.counter is not None
     running = Running(
-        _parameter(job.running_mean),
-        _parameter(job.running_var),
+        parameter_of(job.running_mean),
+        parameter_of(job.running_var),
         0.0 if job.running_var is None else 1 / (count - job.running_ddof),
         job.momentum or 0.0,
         job.counter.address if cumulative and job.counter else 0,
     )
-    weight, bias = _parameter(job.weight), _parameter(job.bias)
+    weight, bias = parameter_of(job.weight), parameter_of(job.bias)
     return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
 
 
 def inference_of(job: Forward) -> Inference:
-    weight, bias = _parameter(job.weight), _parameter(job.bias)
-    mean, variance = _parameter(job.running_mean), _parameter(job.running_var)
+    weight, bias = parameter_of(job.weight), parameter_of(job.bias)
+    mean, variance = parameter_of(job.running_mean), parameter_of(job.running_var)
     return Inference(weight, bias, job.statistics.table, mean, variance, job.eps)
 
 
 def gradients_of(job: Backward) -> Gradients:
     count = job.layout.count
     per_m2 = 1 / (count - job.ddof) if job.training else 0.0
-    dweight, dbias = _parameter(job.dweight), _parameter(job.dbias)
+    dweight, dbias = parameter_of(job.dweight), parameter_of(job.dbias)
     return Gradients(dweight, dbias, job.statistics.table, 1 / count, per_m2)
 
 
 _NOT_GIVEN = Parameter(0, ABSENT)
 
 
-def _parameter(array: Array | None) -> Parameter:
+def parameter_of(array: Array | None) -> Parameter:
     return _NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)

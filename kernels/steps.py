@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import channels, step_channels
+from . import channels, step_channels, sync_channels
 from .records import Moments, Sums
 
 STEPS: dict[str, Any] = {
@@ -20,6 +20,10 @@ STEPS: dict[str, Any] = {
         step_channels.rounded_mean,
         step_channels.affine_map,
         step_channels.delta_map,
+        sync_channels.share_moments,
+        sync_channels.train_jointly,
+        sync_channels.share_sums,
+        sync_channels.differentiate_jointly,
     )
 }
 

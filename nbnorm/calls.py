@@ -102,9 +102,7 @@ class ForwardCall:
 
     def _check_statistics(self) -> None:
         tracked = self.running_mean is not None
-        if tracked != (self.running_var is not None):
-            given = "running_mean" if tracked else "running_var"
-            raise ValueError(f"running_mean and running_var must come together, got only {given}")
+        checks.together(self.running_mean, self.running_var)
         if not self.training:
             if not tracked:
                 raise ValueError("running_mean and running_var must be given when training=False")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+from ..dtypes import FLOAT64
 from ..forms import Layout
 from ..passes import NO_FUSION, Step, fused_by
 from ..places import Place
@@ -46,6 +47,8 @@ def _wanted_parts(size: int, count: int) -> int:
 
 
 class CpuPasses:
+    partials_dtype = FLOAT64
+
     def __init__(self, place: Place, layout: Layout) -> None:
         self._place, self._dtype = place, layout.working.dtype
         self._family, self._parts, self._geometry = plan(layout)

@@ -70,6 +70,7 @@ class GpuPasses:
         self._place, self._layout, self._dtype = place, layout, layout.working.dtype
         self._launcher, self._card, self._policy = launcher, launcher.card, policy
         self._launches: list[Launch] = []
+        self.partials_dtype = self._dtype.real
 
     def one_launch(
         self, kernel: str, record: Any, tensors: tuple[int, ...], fusion: Fusion, job: Any

@@ -44,7 +44,7 @@ def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
 
 def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
-    stack = min(ceil_div(parts, PER_CHANNEL_BUDGET.depth), COLUMN_THREADS)
+    stack = min(ceil_div(max(parts, 1), PER_CHANNEL_BUDGET.depth), COLUMN_THREADS)
     # A small block fits beside those of the pass before it, and is ready when they end.
     side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
     return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)
