@@ -13,11 +13,13 @@ except ModuleNotFoundError as _error:
 from .conversion import convert, fusions, revert
 from .functional import batch_norm
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .sync import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "SyncBatchNorm",
     "batch_norm",
     "convert",
     "fusions",

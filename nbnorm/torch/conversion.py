@@ -6,26 +6,50 @@ Only a layer's class changes, so whatever refers to the layer or its tensors sta
 from __future__ import annotations
 
 import logging
-from typing import TypeVar
+import warnings
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from . import classes
 from .fusion import FusedForward
 from .modules import STOCK_CLASSES
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
 _LOG = logging.getLogger("nbnorm.torch")
 
 
-def convert(model: Model, *, fuse: bool = False) -> Model:
-    """Make each `torch.nn.BatchNorm1d`, `2d` and `3d` ours, in place, and return the model.
+def convert(
+    model: Model, *, fuse: bool = False, sync: bool = False, process_group: Any = None
+) -> Model:
+    """Make each of torch's batch norm layers ours, in place, and return the model.
 
-    Instances of their subclasses are left alone. With `fuse`, a layer also does the activation,
-    or the add and the activation, that follow it in its parent's forward; see `fusions`.
+    A layer with a forward of its own is left alone. With `fuse`, a layer also does the activation,
+    or the add and the activation, that follow it in its parent's forward; see `fusions`. With
+    `sync`, each becomes a `SyncBatchNorm` over `process_group`, and those are never fused.
     """
-    _swap_classes(model, _OUR_CLASSES)
+    _check(model)
+    if process_group is not None and not sync:
+        raise ValueError("process_group goes with sync=True, got sync=False")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
+    obstacles = {name: why for name, m in layers.items() if (why := classes.obstacle(m))}
+    if sync:
+        for name, why in obstacles.items():
+            if not isinstance(layers[name], nn.SyncBatchNorm):
+                message = f"{name or 'the model'} stays unsynchronised: it {why}"
+                warnings.warn(message, stacklevel=2)
+        _unfuse(model)
+    for name, layer in layers.items():
+        if name in obstacles:
+            continue
+        if sync:
+            classes.make_synchronised(layer, process_group)
+        else:
+            classes.make_ours(layer)
+        if fuse and isinstance(layer, nn.SyncBatchNorm):
+            _LOG.info("%s is not fused: it is synchronised", name or "the model")
     if fuse:
         for name, module in model.named_modules():
             _fuse(module, name or "the model")
@@ -35,11 +59,11 @@ def convert(model: Model, *, fuse: bool = False) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Make each of our layers torch's and undo any fusion, in place, and return the model."""
-    _swap_classes(model, STOCK_CLASSES)
+    """Give each of our layers the class that it had, or torch's, and undo any fusion, in place."""
+    _check(model)
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FusedForward):
-            del module.forward
+        classes.restore(module)
+    _unfuse(model)
     return model
 
 
@@ -50,6 +74,8 @@ def fusions(model: nn.Module) -> dict[str, str]:
     for path, module in model.named_modules():
         if isinstance(forward := vars(module).get("forward"), FusedForward):
             for chain in forward.plan().chains:
+                if type(module._modules[chain.name]) not in STOCK_CLASSES:
+                    continue  # reverted or synchronised on its own since
                 name = f"{path}.{chain.name}" if path else chain.name
                 found[name] = f"add+{chain.activation}" if chain.add else chain.activation
     return found
@@ -60,12 +86,10 @@ def _check(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _swap_classes(model: nn.Module, replacements: dict[type, type]) -> None:
-    _check(model)
+def _unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        # A forward set on the instance would go on hiding the class's.
-        if type(module) in replacements and "forward" not in vars(module):
-            module.__class__ = replacements[type(module)]
+        if isinstance(vars(module).get("forward"), FusedForward):
+            del module.forward
 
 
 def _fuse(module: nn.Module, name: str) -> None:

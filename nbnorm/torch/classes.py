@@ -1,0 +1,84 @@
+"""The class that a layer has once it is converted, and the one that it had before."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import is_parametrized
+
+from .modules import STOCK_CLASSES, OnOurKernels
+from .sync import SyncBatchNorm
+
+_OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
+_KNOWN = (_BatchNorm, nn.SyncBatchNorm, OnOurKernels, SyncBatchNorm)
+_ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
+_BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
+
+
+def obstacle(layer: _BatchNorm) -> str | None:
+    """Why the layer must keep its class, if it must."""
+    kind: Any = type(layer)
+    if "forward" in vars(layer) or not all(
+        any(getattr(kind, name) is getattr(known, name) for known in _KNOWN)
+        for name in ("forward", "__call__")
+    ):
+        return "has a forward of its own"
+    if "_initialize_hook" in vars(layer):
+        return "is lazy and has not run"
+    if is_parametrized(layer):  # torch keeps the parametrizations on the layer's class
+        return "is parametrized"
+    return None
+
+
+def make_ours(layer: _BatchNorm) -> None:
+    kind: type = type(layer)
+    if kind is nn.SyncBatchNorm:
+        layer.__class__ = SyncBatchNorm
+    elif not isinstance(layer, OnOurKernels):
+        bases = {**_OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
+        ours = next((bases[base] for base in kind.__mro__ if base in bases), OnOurKernels)
+        layer.__class__ = ours if kind in _OUR_CLASSES else _derived(kind, ours)
+
+
+def make_synchronised(layer: _BatchNorm, process_group: Any) -> None:
+    """A layer that has a group keeps it, unless another is given."""
+    if isinstance(layer, nn.SyncBatchNorm):
+        make_ours(layer)
+    else:
+        kind = STOCK_CLASSES.get(type(layer), type(layer))
+        layer.__class__ = SyncBatchNorm if kind in _OUR_CLASSES else _derived(kind, SyncBatchNorm)
+        vars(layer).update({_BEFORE_SYNC: kind, "process_group": None})
+    if process_group is not None:
+        layer.process_group = process_group
+
+
+def restore(layer: nn.Module) -> None:
+    original = STOCK_CLASSES.get(type(layer)) or _ORIGINALS.get(type(layer))
+    if original is None or "forward" in vars(layer):  # that may be bound to our class's
+        return
+    if _BEFORE_SYNC in vars(layer):
+        original = vars(layer).pop(_BEFORE_SYNC)
+        del layer.process_group
+    layer.__class__ = original
+
+
+@cache
+def _derived(theirs: type, ours: type) -> type:
+    """A user's subclass with our forward behind it, so that all that it overrides still counts."""
+
+    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (theirs, ours), layer.__getstate__()  # pickle cannot find it by name
+
+    members = {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": theirs.__doc__}
+    metaclass: Any = type(theirs)
+    derived = metaclass(theirs.__name__, (theirs, ours), members)
+    (_ORIGINALS if ours is SyncBatchNorm else STOCK_CLASSES)[derived] = theirs
+    return derived
+
+
+def _blank(theirs: type, ours: type) -> Any:
+    """Pickles refer to this function by name."""
+    return object.__new__(_derived(theirs, ours))

@@ -1,0 +1,126 @@
+"""`torch.nn.SyncBatchNorm` on our kernels."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..kernels import sync
+from .dispatch import in_memory
+from .modules import OnOurKernels
+
+
+class _Unsynchronised(_BatchNorm):  # type: ignore[misc]
+    """What `OnOurKernels` falls back to: torch's synchronised forward refuses CPU tensors."""
+
+    forward = _BatchNorm.forward
+
+
+class SyncBatchNorm(OnOurKernels, _Unsynchronised, nn.SyncBatchNorm):  # type: ignore[misc]
+    """`torch.nn.SyncBatchNorm` on nbnorm's kernels, for CUDA and CPU tensors."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        self._check_non_zero_input_channels(input)
+        group = self._group_to_join()
+        if group is None:
+            return super().forward(input)
+        # Nothing that can differ between ranks may lead to torch's code, whose collectives differ.
+        if not (input.is_cuda or input.is_cpu):
+            return nn.SyncBatchNorm.forward(self, input)
+        return self._synchronised(input, group)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """`convert(module, sync=True, process_group=process_group)`."""
+        from .conversion import convert  # it imports this module
+
+        return convert(module, sync=True, process_group=process_group)
+
+    def _group_to_join(self) -> Any:
+        """None where the layer is a plain one."""
+        if not (self.training and dist.is_available() and dist.is_initialized()):
+            return None
+        group = self.process_group or dist.group.WORLD
+        return group if dist.get_world_size(group) > 1 else None
+
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]  # the public one imports all dynamo
+    def _synchronised(self, x: Tensor, group: Any) -> Tensor:
+        options = {"momentum": self.momentum, "eps": self.eps}
+        if self.track_running_stats:
+            options["running_mean"], options["running_var"] = self.running_mean, self.running_var
+            options["num_batches_tracked"] = self.num_batches_tracked
+        x = _readable(x, "input")
+        return NbnormSyncBatchNorm.apply(x, self.weight, self.bias, _Group(group), options)
+
+
+class _Group:
+    """`sync.Ranks`. Gathering, unlike reducing, leaves the order of the merge to us."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.size = group, dist.get_world_size(group)
+
+    def gather(self, everyone: Tensor, own: Tensor) -> None:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed
+        gather(everyone, own, group=self._group)
+
+
+class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        ranks: _Group,
+        options: dict[str, Any],
+    ) -> Tensor:
+        y, ctx.joint = sync.forward(ranks, x, weight, bias, **options)
+        ctx.ranks = ranks
+        ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        # Even if this rank's x needs no gradient: another's may.
+        given = _readable(dy, "the gradient"), *ctx.saved_tensors
+        return *_Gradients.apply(*given, ctx.ranks, ctx.joint), None, None
+
+
+class _Gradients(torch.autograd.Function):  # type: ignore[misc]
+    """`once_differentiable` would pass the gradients off as constants whenever dy is one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        ranks: _Group,
+        saved: sync.JointSaved,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return sync.backward(ranks, dy, x, saved)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError("SyncBatchNorm has no second derivative across ranks")
+
+
+def _readable(tensor: Tensor, name: str) -> Tensor:
+    """The same values where our kernels can read them."""
+    if in_memory(tensor):
+        return tensor
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor):
+        lazy = tensor.is_neg() or tensor._is_zerotensor()
+        plain = (tensor.clone() if lazy else tensor).as_subclass(Tensor)
+        if in_memory(plain):
+            return plain
+    raise TypeError(
+        f"{name} must be a strided tensor with memory of its own to be synchronised, got a "
+        f"{kind.__name__} that is sparse, nested, wrapped, or being traced or mapped"
+    )
