@@ -39,9 +39,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     report = yield
-    if REQUIRE_GPU and report.skipped:
+    if REQUIRE_GPU and report.skipped and not item.get_closest_marker("hub"):
         report.outcome = "failed"
         report.longrepr = f"NBNORM_REQUIRE_GPU=1 allows no skip. {report.longrepr[2]}"
     return report

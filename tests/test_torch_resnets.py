@@ -1,0 +1,121 @@
+"""timm's and torchvision's own ResNets, converted and fused, against themselves in float64."""
+
+import copy
+import importlib.util
+
+import pytest
+
+import nbnorm
+
+torch = pytest.importorskip("torch")
+nn, ours = torch.nn, nbnorm.torch
+pytestmark = pytest.mark.filterwarnings("error:torch's batch norm ran")
+
+PRETRAINED = "timm/resnet18.a1_in1k"
+
+
+@pytest.fixture(scope="module")
+def torchvision():
+    if importlib.util.find_spec("torchvision") is None:
+        pytest.skip("needs torchvision: install the test-models extra")
+    try:
+        return importlib.import_module("torchvision")
+    except RuntimeError as error:
+        if "torchvision::nms does not exist" not in str(error):
+            raise
+    # Its CUDA build cannot load its operators beside a CPU build of torch, and the import fails
+    # unless these two are at least declared. No ResNet calls them.
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    return importlib.import_module("torchvision")
+
+
+@pytest.fixture(scope="module")
+def timm(torchvision):
+    return pytest.importorskip("timm")
+
+
+@pytest.fixture(scope="module")
+def pretrained(timm):
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        weights = hf_hub_download(PRETRAINED, "model.safetensors", etag_timeout=10)
+    except LocalEntryNotFoundError as error:
+        pytest.skip(f"needs {PRETRAINED}, and the hub cannot be reached: {error}")
+    name = PRETRAINED.removeprefix("timm/")
+    return timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": weights})
+
+
+def every_chain(model):
+    """A block's last layer comes before the add. A shortcut's has nothing after it."""
+    chains = {"bn1": "relu"}
+    for name, block in model.named_modules():
+        if hasattr(block, "bn2"):
+            layers = [layer for layer in ("bn1", "bn2", "bn3") if hasattr(block, layer)]
+            chains |= {f"{name}.{layer}": "relu" for layer in layers}
+            chains[f"{name}.{layers[-1]}"] = "add+relu"
+    return chains
+
+
+def step(model, x):
+    logits = model(x)
+    nn.functional.cross_entropy(logits, torch.arange(len(x), device=x.device)).backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {"logits": logits, **gradients, **dict(model.named_buffers())}
+
+
+def operators(result):
+    """The names of the nodes in its autograd graph."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+def compare(stock, fuse, dtype, device="cpu"):
+    """Each result's error, relative to its norm."""
+    x = torch.randn(4, 3, 64, 64, generator=torch.Generator().manual_seed(0)).to(device)
+    model = ours.convert(copy.deepcopy(stock).to(device, dtype), fuse=fuse)
+    assert ours.fusions(model) == (every_chain(stock) if fuse else {})
+    got = step(model, x.to(dtype))
+    expected = step(copy.deepcopy(stock).to(device, torch.float64), x.double())
+
+    names = operators(got["logits"])
+    layers = sum(isinstance(module, nn.BatchNorm2d) for module in stock.modules())
+    assert sum(name.startswith("Nbnorm") for name in names) == layers
+    assert any(name.startswith("Relu") for name in names) != fuse
+    assert list(got) == list(expected)
+    return {
+        name: ((got[name].double() - want).norm() / want.double().norm().clamp(1e-30)).item()
+        for name, want in expected.items()
+    }
+
+
+def assert_below(errors, limit):
+    assert not {name: error for name, error in errors.items() if not error < limit}
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
+@pytest.mark.parametrize("fuse", [False, True], ids=["converted", "fused"])
+def test_a_pretrained_resnet(pretrained, fuse, training):
+    assert len(every_chain(pretrained)) == 17
+    assert_below(compare(pretrained.train(training), fuse, torch.float64), 1e-9)
+    # In float32 a ReLU's input may round across zero, which changes gradients by a step.
+    assert compare(pretrained, fuse, torch.float32)["logits"] < 2e-5
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+@pytest.mark.parametrize("fuse", [False, True], ids=["converted", "fused"])
+def test_a_bottleneck_resnet(request, device, library, fuse):
+    module = request.getfixturevalue(library)
+    torch.manual_seed(0)
+    if library == "timm":
+        stock = module.create_model("resnet26", zero_init_last=False)
+    else:
+        stock = module.models.ResNet(module.models.resnet.Bottleneck, [2, 1, 1, 1])
+    assert_below(compare(stock, fuse, torch.float64, device), 1e-9)
