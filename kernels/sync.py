@@ -86,6 +86,7 @@ def forward(
             0.0,
             momentum or 0.0,
             counter.address if counter and momentum is None else 0,
+            counter.address if counter and momentum is not None else 0,
         )
         scales, shifts = (parameter_of(stage.per_channel(array)) for array in (weight, bias))
         job = JointTraining(
@@ -103,7 +104,7 @@ def forward(
         coefficients = passes.finish(sync_channels.train_jointly, partials, job)
         if tensors:
             passes.normalize(tensors[0].address, tensors[1].address, coefficients)
-        if counter:
+        if counter and momentum is None:  # last, since the step above reads it
             passes.each_channel(channels.count_batch, 1, counter.address)
         passes.run()
         stage.commit()

@@ -45,10 +45,10 @@ def train_jointly(channel: int, total: Moments, job: JointTraining) -> Coefficie
     store_record(job.counts, channel, total.size)
     count = np.float64(total.size)
     weight, bias, saved, running, _, eps = job.training
-    mean, variance, _, momentum, counter = running
+    mean, variance, _, momentum, counter, tally = running
     # Fewer than two values have no variance to track, and to raise would take a host read.
     tracked = Parameter(mean.address, mean.code if count > 1 else ABSENT)
-    joint = Running(tracked, variance, 1 / max(count - 1, 1.0), momentum, counter)
+    joint = Running(tracked, variance, 1 / max(count - 1, 1.0), momentum, counter, tally)
     floor = eps if count else 1.0  # with no values and no eps, dweight would be 0 times NaN
     return train(channel, total, Training(weight, bias, saved, joint, 1 / max(count, 1.0), floor))
 
