@@ -15,6 +15,7 @@ def examples():
         earlier = []
         for number, block in enumerate(BLOCK.findall(page.read_text()), start=1):
             marks = [pytest.mark.gpu] if "cupy" in block else []
+            marks += [pytest.mark.cudnn] if "import cudnn" in block else []
             yield pytest.param([*earlier, block], id=f"{page.name}-{number}", marks=marks)
             earlier += [] if marks else [block]
 

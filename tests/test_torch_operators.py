@@ -2,7 +2,7 @@
 
 import pytest
 
-from .test_torch import SHAPE, assert_same_step, pair
+from .test_torch import SHAPE, assert_same_step, ours, pair
 
 torch = pytest.importorskip("torch")
 
@@ -28,7 +28,7 @@ def test_opcheck(device, training, dtype, affine):
 def test_a_compiled_layer_keeps_its_accuracy(device, options):
     torch.compiler.reset()
     layer, exact = pair(device, **options)
-    layer.keep_when_compiled = True
+    ours.convert(layer, keep_when_compiled=True)
     model = torch.compile(
         torch.nn.Sequential(layer), fullgraph=True, dynamic=True, backend="aot_eager"
     )
@@ -40,6 +40,6 @@ def test_a_compiled_layer_keeps_its_accuracy(device, options):
 
 def test_export_still_gives_plain_batch_norm():
     layer, _ = pair()
-    layer.keep_when_compiled = True
+    ours.convert(layer, keep_when_compiled=True)
     program = torch.export.export(layer.eval(), (torch.randn(SHAPE),))
     assert torch.ops.aten.batch_norm.default in [node.target for node in program.graph.nodes]

@@ -18,14 +18,14 @@ _HELD: dict[int, list[Any]] = {}
 _GUARD = Lock()
 
 
-def hold_for_graph(stream: int, arrays: list[Any]) -> None:
+def hold_for_graph(stream: int, objects: list[Any]) -> None:
     """`stream` is being captured. What earlier graphs no longer need is let go."""
     cuda, graph, token, lock = driver(), c_void_p(), c_void_p(), locks.taken_lock()
     with _GUARD:
         for ended in [each for each in _HELD if locks.acquire(each, 0)]:
             del _HELD[ended]
             locks.free(ended)
-        _HELD[lock] = arrays
+        _HELD[lock] = objects
     status, on_end = c_int(), c_void_p(locks.address_of(locks.release))
     check(
         cuda.cuStreamGetCaptureInfo_v2(

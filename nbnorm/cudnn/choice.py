@@ -10,6 +10,7 @@ from itertools import chain, islice
 
 from ..kernels.arrays import import_cupy
 from ..kernels.errors import BackendError
+from ..kernels.gpu.graphs import hold_for_graph
 from ..kernels.places import Place
 from .engines import FALLBACK, RECOMMENDED, Plan, Problem, Rules, plans
 from .library import load
@@ -27,7 +28,6 @@ class _Chosen(threading.local):
 
 
 _CHOSEN = _Chosen()
-_HELD_BY_GRAPHS: set[Plan] = set()  # a plan may own the code of its kernels
 
 
 def convolve(place: Place, problem: Problem, rules: Rules, addresses: list[int]) -> None:
@@ -45,7 +45,7 @@ def convolve(place: Place, problem: Problem, rules: Rules, addresses: list[int])
 def _launch(place: Place, handle: int, plan: Plan, addresses: list[int]) -> None:
     plan.bind(handle, addresses, place.scratch(plan.workspace_bytes))()
     if place.capturing():
-        _HELD_BY_GRAPHS.add(plan)
+        hold_for_graph(place.stream.ptr, [plan])  # it may own the code of its kernels
 
 
 def _choose_and_launch(

@@ -62,6 +62,7 @@ def restore(layer: nn.Module) -> None:
     if _BEFORE_SYNC in vars(layer):
         original = vars(layer).pop(_BEFORE_SYNC)
         del layer.process_group
+    vars(layer).pop("keep_when_compiled", None)
     layer.__class__ = original
 
 

@@ -22,13 +22,19 @@ _LOG = logging.getLogger("nbnorm.torch")
 
 
 def convert(
-    model: Model, *, fuse: bool = False, sync: bool = False, process_group: Any = None
+    model: Model,
+    *,
+    fuse: bool = False,
+    sync: bool = False,
+    process_group: Any = None,
+    keep_when_compiled: bool = False,
 ) -> Model:
     """Make each of torch's batch norm layers ours, in place, and return the model.
 
     A layer with a forward of its own is left alone. With `fuse`, a layer also does the activation,
     or the add and the activation, that follow it in its parent's forward; see `fusions`. With
     `sync`, each becomes a `SyncBatchNorm` over `process_group`, and those are never fused.
+    With `keep_when_compiled`, `torch.compile` gets our kernels rather than torch's batch norm.
     """
     _check(model)
     if process_group is not None and not sync:
@@ -48,6 +54,8 @@ def convert(
             classes.make_synchronised(layer, process_group)
         else:
             classes.make_ours(layer)
+        if keep_when_compiled:
+            layer.keep_when_compiled = True
         if fuse and isinstance(layer, nn.SyncBatchNorm):
             _LOG.info("%s is not fused: it is synchronised", name or "the model")
     if fuse:
