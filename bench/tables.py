@@ -82,4 +82,8 @@ def _has(rows: list[Row], prefix: str) -> bool:
 
 def markdown(lines: list[list[str]]) -> str:
     ruled = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in ruled)
+    return "\n".join(map(markdown_row, ruled))
+
+
+def markdown_row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -15,10 +15,11 @@ import torchvision
 
 import nbnorm.torch
 
-from .tables import markdown
+from .tables import markdown, markdown_row
 from .timing import random_tensor
 
 LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 20, 5, 5
+HEADS = ["Setting", "Model", "ms", "Speed-up", "Peak MiB", "Loss", "Largest gap in loss"]
 BATCHES = 2  # few enough to be learnt by heart, so that the loss falls
 
 MODELS: dict[str, Callable[[Any], Any]] = {
@@ -94,9 +95,8 @@ class Trainer:
 def trainers_for(setting: Setting, models: dict[str, Callable[[Any], Any]]) -> dict[str, Trainer]:
     """They all start from the same weights and see the same batches."""
     torch.manual_seed(0)
-    with torch.device("cuda"):
-        original = torchvision.models.resnet50()
-        labels = torch.randint(1000, (BATCHES, setting.batch))
+    original = torchvision.models.resnet50().cuda()
+    labels = torch.randint(1000, (BATCHES, setting.batch), device="cuda")
     for name, parameter in original.named_parameters():
         if name.endswith("bn3.weight"):  # at 1, rounding errors alone send the curves apart
             torch.nn.init.constant_(parameter, 0.1)
@@ -150,21 +150,20 @@ def main() -> None:
     parser.add_argument(
         "--compile", action="store_true", help=f"time torch.compile too, at {MOST_TUNED}; slow"
     )
+    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), action="append")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="for JSON")
     options = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    results = {
-        setting: measure(
-            setting, MODELS | (COMPILED if options.compile and setting == MOST_TUNED else {})
-        )
-        for setting in SETTINGS
-    }
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 3
     options.out.mkdir(parents=True, exist_ok=True)
-    by_name = {str(setting): result for setting, result in results.items()}
-    (options.out / "training.json").write_text(json.dumps(by_name))
-    heads = ["Setting", "Model", "ms", "Speed-up", "Peak MiB", "Loss", "Largest gap in loss"]
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")
-    print(markdown([heads, *(line for item in results.items() for line in lines_of(*item))]))
+    print(markdown([HEADS]))
+    results = {}
+    for setting in (each for each in SETTINGS if each.dtype in (options.dtype or [each.dtype])):
+        compiled = COMPILED if options.compile and setting == MOST_TUNED else {}
+        results[str(setting)] = measure(setting, MODELS | compiled)
+        for line in lines_of(setting, results[str(setting)]):
+            print(markdown_row(line), flush=True)
+    (options.out / "training.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -67,7 +67,8 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         """Unlike torch's forward, a cumulative average does not read the counter back."""
         self._check_input_dim(x)
         mean, var, counter, training, momentum = self._statistics_in_use()
-        if self.keep_when_compiled and not torch.compiler.is_exporting() and x.numel():
+        # In torch 2.11, `is_exporting()` is true under torch.compile as well.
+        if self.keep_when_compiled and not torch.compiler._is_exporting_flag and x.numel():
             frozen: tuple[Any, Any] = (None, None) if training else (mean, var)
             y, batch_mean, batch_var = operators.normalize(
                 x, self.weight, self.bias, *frozen, self.eps
