@@ -12,7 +12,7 @@ from .errors import BackendError
 try:
     from numba import cuda
 
-    from .gpu import compiler, primitives
+    from .gpu import compiler, emitter, primitives
 except ImportError as error:
     raise BackendError(f"numba-cuda cannot be imported ({error}); {INSTALL_CUPY}") from error
 
@@ -58,7 +58,7 @@ def _device_function(source: Any) -> Any:
 
 compiler.load_numba()
 # These functions' primitives follow their arguments' types, and ignore the target.
-_fillings = {**primitives.build(primitives.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
+_fillings = {**primitives.build(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
 _specializer = Specializer(_fillings, compiler.device_function)
 
 moments_of = _device_function(_moments_of)

@@ -20,6 +20,7 @@ from ..dtypes import FLOATS
 from ..signatures import argument_types
 from ..template import Specializer
 from . import primitives
+from .emitter import Target
 from .variants import Variant
 
 
@@ -45,7 +46,7 @@ def _to_ptx(variant: Variant, arch: int) -> str:
     constants = variant.constants()
     with global_compiler_lock, _compiling_for(capability):
         load_numba()
-        intrinsics = primitives.build(primitives.Target(FLOATS[variant.dtype], variant.width, arch))
+        intrinsics = primitives.build(Target(FLOATS[variant.dtype], variant.width, arch))
         fillings = {**constants, **intrinsics, "cuda": cuda}
         kernel = Specializer(fillings, device_function).copy(variant.source())
         signature = argument_types(variant.source(), constants["step"])

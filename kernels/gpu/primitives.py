@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,162 +10,63 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.cuda import cgutils
-from numba.cuda.extending import intrinsic
 
 from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, KNOWN, Dtype
 from ..records import Parameter
+from .emitter import F32, F64, I16, I32, I64, VECTOR, Emitter, Target, Type, Value, as_intrinsic
 from .geometry import OVERLAPPING_ARCH
 from .loops import STRIDED, UNROLLED, new_loop
 
-Value = Any  # an llvmlite value
-Type = Any  # a Numba type
-
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-F32, F64 = ir.FloatType(), ir.DoubleType()
-REGISTER_CLASS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 SHARED_SPACE = 3
 NOT_POSTED = 0xFFFFFFFF
 
-VECTOR = types.UniTuple(types.uint32, 4)
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
 
 
-class Target(NamedTuple):
-    dtype: Dtype
-    width: int
-    arch: int
+# Everything moves as 32-bit words, up to four in one access.
 
 
-class Emitter:
-    """Writes the instructions of one call of a primitive."""
-
-    def __init__(self, target: Target, context: Any, builder: Any, signature: Any) -> None:
-        self.dtype, self.width, self.arch = target
-        self.context, self.builder = context, builder
-        self.types: Sequence[Type] = signature.args
-        self.result: Type = signature.return_type
-
-    def ptx(self, text: str, results: Sequence[Any], *operands: Value, pure: bool = False) -> Any:
-        """Inline PTX whose $0, $1, ... are the results and then the operands."""
-        rules = [f"={REGISTER_CLASS[kind]}" for kind in results]
-        rules += [REGISTER_CLASS[operand.type] for operand in operands]
-        rules += [] if pure else ["~{memory}"]
-        several = ir.LiteralStructType(results) if results else ir.VoidType()
-        kind = results[0] if len(results) == 1 else several
-        function = ir.FunctionType(kind, [operand.type for operand in operands])
-        value = self.builder.asm(function, text, ",".join(rules), operands, not pure)
-        if len(results) == 1:
-            return [value]
-        return [self.builder.extract_value(value, i) for i in range(len(results))]
-
-    def cast(self, position: int, value: Value, to: Type) -> Value:
-        return self.context.cast(self.builder, value, self.types[position], to)
-
-    def narrowed(self, *arguments: Value) -> list[Value]:
-        return [self.cast(position, value, types.int32) for position, value in enumerate(arguments)]
-
-    def tuple(self, kind: Type, values: Sequence[Value]) -> Value:
-        return self.context.make_tuple(self.builder, kind, values)
-
-    # Everything moves as 32-bit words, up to four in one access.
-
-    def load(self, operation: str, address: Value, count: int) -> list[Value]:
-        words = []
-        for first in range(0, count, 4):
-            n = min(count - first, 4)
-            text = f"{operation}{_access(n, 0)}, [${n}+{4 * first}];"
-            words += self.ptx(text, [I32] * n, address)
-        return words
-
-    def store(self, operation: str, address: Value, words: Sequence[Value]) -> None:
-        for first in range(0, len(words), 4):
-            some = words[first : first + 4]
-            suffix, registers = _access(len(some), 1).split(" ")
-            self.ptx(f"{operation}{suffix} [$0+{4 * first}], {registers};", [], address, *some)
-
-    def split(self, bits: Value) -> list[Value]:
-        """A 16-, 32- or 64-bit value as words."""
-        if bits.type in (I64, F64):
-            return self.ptx("mov.b64 {$0,$1}, $2;", [I32, I32], bits, pure=True)
-        return [
-            self.builder.zext(bits, I32) if bits.type == I16 else self.builder.bitcast(bits, I32)
-        ]
-
-    def join(self, words: Sequence[Value], kind: Any) -> Value:
-        if len(words) == 2:
-            return self.ptx("mov.b64 $0, {$1,$2};", [kind], *words, pure=True)[0]
-        return self.builder.bitcast(words[0], kind)
-
-    def record_words(self, record: Value, kind: Type) -> list[Value]:
-        many = isinstance(kind, types.BaseTuple)
-        reals = cgutils.unpack_tuple(self.builder, record, len(kind)) if many else [record]
-        return [word for value in reals for word in self.split(value)]
-
-    def record(self, words: Sequence[Value], kind: Type) -> Value:
-        many = isinstance(kind, types.BaseTuple)
-        real = kind.dtype if many else kind
-        each, llvm = real.bitwidth // 32, self.context.get_value_type(real)
-        reals = [self.join(words[i : i + each], llvm) for i in range(0, len(words), each)]
-        return self.tuple(kind, reals) if many else reals[0]
-
-    def entry(self, address: Value, index: Value, size: int) -> Value:
-        """The address of an entry of `size` bytes, from a primitive's first two arguments."""
-        offset = self.builder.mul(self.cast(1, index, types.int64), I64(size))
-        return self.builder.add(address, offset)
-
-    def vector(self, words: Sequence[Value]) -> Value:
-        return self.tuple(VECTOR, [*words, *[I32(0)] * (4 - len(words))])
-
-    def vector_words(self, vector: Value) -> list[Value]:
-        return cgutils.unpack_tuple(self.builder, vector, 4)[: -(-self.vector_bytes // 4)]
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
-
-    # An element is its bits, as an integer of its size.
-
-    def elements(self, vector: Value) -> list[Value]:
-        words = self.vector_words(vector)
-        if self.dtype.itemsize == 2:
-            pairs = [self.ptx("mov.b32 {$0,$1}, $2;", [I16, I16], w, pure=True) for w in words]
-            return [half for pair in pairs for half in pair][: self.width]
-        if self.dtype.itemsize == 8:
-            return [self.join(words[i : i + 2], I64) for i in range(0, len(words), 2)]
-        return words
-
-    def vector_of(self, elements: Sequence[Value]) -> Value:
-        if self.dtype.itemsize == 2 and len(elements) > 1:
-            pairs = zip(elements[::2], elements[1::2], strict=True)
-            text = "mov.b32 $0, {$1,$2};"
-            return self.vector([self.ptx(text, [I32], *pair, pure=True)[0] for pair in pairs])
-        return self.vector([word for element in elements for word in self.split(element)])
-
-    def widen(self, bits: Value, dtype: Dtype) -> Value:
-        # The conversions are not marked pure, or the compiler would keep the widened values of a
-        # tile from one use to the next, in twice the registers.
-        if dtype is FLOAT16:
-            return self.ptx("cvt.f32.f16 $0, $1;", [F32], bits)[0]
-        if dtype is BFLOAT16:
-            return self.ptx("mov.b32 $0, {0,$1};", [F32], bits)[0]
-        return (
-            bits if dtype is INT64 else self.builder.bitcast(bits, F32 if dtype is FLOAT32 else F64)
-        )
-
-    def round(self, value: Value, dtype: Dtype) -> Value:
-        if dtype is FLOAT16:
-            return self.ptx("cvt.rn.f16.f32 $0, $1;", [I16], value, pure=True)[0]
-        if dtype is BFLOAT16:
-            text = "cvt.rn.bf16.f32 $0, $1;" if self.arch >= 80 else _ROUND_TO_BFLOAT16
-            return self.ptx(text, [I16], value, pure=True)[0]
-        return self.builder.bitcast(value, ir.IntType(8 * dtype.itemsize))
+def _load(e: Emitter, operation: str, address: Value, count: int) -> list[Value]:
+    words = []
+    for first in range(0, count, 4):
+        n = min(count - first, 4)
+        text = f"{operation}{_access(n, 0)}, [${n}+{4 * first}];"
+        words += e.ptx(text, [I32] * n, address)
+    return words
 
 
-_ROUND_TO_BFLOAT16 = """{
-    .reg .b32 bits, odd; .reg .b16 low; .reg .pred nan;
-    mov.b32 bits, $1; bfe.u32 odd, bits, 16, 1; add.u32 bits, bits, odd; add.u32 bits, bits, 0x7FFF;
-    setp.nan.f32 nan, $1, $1; selp.b32 bits, 0x7FFF0000, bits, nan; mov.b32 {low,$0}, bits;
-}"""
+def _store(e: Emitter, operation: str, address: Value, words: Sequence[Value]) -> None:
+    for first in range(0, len(words), 4):
+        some = words[first : first + 4]
+        suffix, registers = _access(len(some), 1).split(" ")
+        e.ptx(f"{operation}{suffix} [$0+{4 * first}], {registers};", [], address, *some)
+
+
+def _split(e: Emitter, bits: Value) -> list[Value]:
+    """A 16-, 32- or 64-bit value as words."""
+    if bits.type in (I64, F64):
+        return e.ptx("mov.b64 {$0,$1}, $2;", [I32, I32], bits, pure=True)
+    return [e.builder.zext(bits, I32) if bits.type == I16 else e.builder.bitcast(bits, I32)]
+
+
+def _join(e: Emitter, words: Sequence[Value], kind: Any) -> Value:
+    if len(words) == 2:
+        return e.ptx("mov.b64 $0, {$1,$2};", [kind], *words, pure=True)[0]
+    return e.builder.bitcast(words[0], kind)
+
+
+def _record_words(e: Emitter, record: Value, kind: Type) -> list[Value]:
+    many = isinstance(kind, types.BaseTuple)
+    reals = cgutils.unpack_tuple(e.builder, record, len(kind)) if many else [record]
+    return [word for value in reals for word in _split(e, value)]
+
+
+def _record(e: Emitter, words: Sequence[Value], kind: Type) -> Value:
+    many = isinstance(kind, types.BaseTuple)
+    real = kind.dtype if many else kind
+    each, llvm = real.bitwidth // 32, e.context.get_value_type(real)
+    reals = [_join(e, words[i : i + each], llvm) for i in range(0, len(words), each)]
+    return e.tuple(kind, reals) if many else reals[0]
 
 
 def _access(words: int, first: int) -> str:
@@ -181,8 +81,73 @@ def _words_in(kind: Type) -> int:
     return int(kind.bitwidth) // 32
 
 
+# An element is its bits, as an integer of its size.
+
+
+def _elements(e: Emitter, vector: Value) -> list[Value]:
+    words = e.vector_words(vector)
+    if e.dtype.itemsize == 2:
+        pairs = [e.ptx("mov.b32 {$0,$1}, $2;", [I16, I16], w, pure=True) for w in words]
+        return [half for pair in pairs for half in pair][: e.width]
+    if e.dtype.itemsize == 8:
+        return [_join(e, words[i : i + 2], I64) for i in range(0, len(words), 2)]
+    return words
+
+
+def _vector_of(e: Emitter, elements: Sequence[Value]) -> Value:
+    if e.dtype.itemsize == 2 and len(elements) > 1:
+        pairs = zip(elements[::2], elements[1::2], strict=True)
+        text = "mov.b32 $0, {$1,$2};"
+        return e.vector([e.ptx(text, [I32], *pair, pure=True)[0] for pair in pairs])
+    return e.vector([word for element in elements for word in _split(e, element)])
+
+
+_ROUND_TO_BFLOAT16 = """{
+    .reg .b32 bits, odd; .reg .b16 low; .reg .pred nan;
+    mov.b32 bits, $1; bfe.u32 odd, bits, 16, 1; add.u32 bits, bits, odd; add.u32 bits, bits, 0x7FFF;
+    setp.nan.f32 nan, $1, $1; selp.b32 bits, 0x7FFF0000, bits, nan; mov.b32 {low,$0}, bits;
+}"""
+
+
+class Half(NamedTuple):
+    """A 16-bit float's conversions from and to float32."""
+
+    widen: str
+    round: str
+    round_pair: str  # from sm_80 on
+    round_before_sm_80: str | None = None  # if `round` is that new too
+
+
+HALVES = {
+    FLOAT16: Half("cvt.f32.f16 $0, $1;", "cvt.rn.f16.f32 $0, $1;", "cvt.rn.f16x2.f32 $0, $2, $1;"),
+    BFLOAT16: Half(
+        "mov.b32 $0, {0,$1};",
+        "cvt.rn.bf16.f32 $0, $1;",
+        "cvt.rn.bf16x2.f32 $0, $2, $1;",
+        _ROUND_TO_BFLOAT16,
+    ),
+}
+AS_STORED = {FLOAT32: types.float32, FLOAT64: types.float64, INT64: types.int64}
+
+
+def _widen(e: Emitter, bits: Value, dtype: Dtype) -> Value:
+    if dtype in AS_STORED:
+        return e.builder.bitcast(bits, e.context.get_value_type(AS_STORED[dtype]))
+    # The conversions are not marked pure, or the compiler would keep the widened values of a
+    # tile from one use to the next, in twice the registers.
+    return e.ptx(HALVES[dtype].widen, [F32], bits)[0]
+
+
+def _round(e: Emitter, value: Value, dtype: Dtype) -> Value:
+    if dtype in AS_STORED:
+        return e.builder.bitcast(value, ir.IntType(8 * dtype.itemsize))
+    half = HALVES[dtype]
+    text = half.round if e.arch >= 80 else half.round_before_sm_80 or half.round
+    return e.ptx(text, [I16], value, pure=True)[0]
+
+
 def _arithmetic_type(dtype: Dtype) -> Type:
-    return {FLOAT64: types.float64, INT64: types.int64}.get(dtype, types.float32)
+    return AS_STORED.get(dtype, types.float32)
 
 
 _PRIMITIVES: dict[str, tuple[Callable[..., Any], Callable[..., Type], int | None]] = {}
@@ -205,21 +170,7 @@ def _primitive(result: Any, literal: int | None = None) -> Callable[[Callable[..
 def build(target: Target) -> dict[str, Any]:
     """All the primitives, by name."""
 
-    def make(emit: Callable[..., Any], typer: Callable[..., Type], literal: int | None) -> Any:
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:
-            value = emit(Emitter(target, context, builder, signature), *values)
-            return context.get_dummy_value() if value is None else value
-
-        def define(_: Any, *kinds: Type) -> Any:
-            if literal is not None and not isinstance(kinds[literal], types.IntegerLiteral):
-                return None
-            return typer(target, *kinds)(*kinds), lower
-
-        define.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        define.__name__ = emit.__name__
-        return intrinsic(define)
-
-    return {name: make(*parts) for name, parts in _PRIMITIVES.items()}
+    return {name: as_intrinsic(target, *parts) for name, parts in _PRIMITIVES.items()}
 
 
 @_primitive(lambda _, length, value: types.CPointer(types.unliteral(value)), literal=0)
@@ -248,9 +199,9 @@ def shuffle_down(e: Emitter, record: Value, distance: Value) -> Value:
     everyone, down, step, last = I32(-1), I32(2), e.cast(1, distance, types.int32), I32(31)
     words = [
         e.builder.extract_value(e.builder.call(shuffle, [everyone, down, word, step, last]), 0)
-        for word in e.record_words(record, e.types[0])
+        for word in _record_words(e, record, e.types[0])
     ]
-    return e.record(words, e.result)
+    return _record(e, words, e.result)
 
 
 @_primitive(types.int32)
@@ -308,46 +259,46 @@ def inverse_root(e: Emitter, a: Value) -> Value:
 def load_scalar(e: Emitter, array: Value, index: Value, code: Value) -> Value:
     dtype = DTYPE_OF_CODE[e.types[2].literal_value]
     address, bits = e.entry(array, index, dtype.itemsize), 8 * dtype.itemsize
-    return e.widen(e.ptx(f"ld.global.b{bits} $0, [$1];", [ir.IntType(bits)], address)[0], dtype)
+    return _widen(e, e.ptx(f"ld.global.b{bits} $0, [$1];", [ir.IntType(bits)], address)[0], dtype)
 
 
 @_primitive(types.void, literal=2)
 def store_scalar(e: Emitter, array: Value, index: Value, code: Value, value: Value) -> None:
     dtype = DTYPE_OF_CODE[e.types[2].literal_value]
     address = e.entry(array, index, dtype.itemsize)
-    bits = e.round(e.cast(3, value, _arithmetic_type(dtype)), dtype)
+    bits = _round(e, e.cast(3, value, _arithmetic_type(dtype)), dtype)
     e.ptx(f"st.global.b{8 * dtype.itemsize} [$0], $1;", [], address, bits)
 
 
 @_primitive(lambda _, address, index, like: like)
 def load_record(e: Emitter, address: Value, index: Value, like: Value) -> Value:
     count = _words_in(e.result)
-    return e.record(e.load("ld.global", e.entry(address, index, 4 * count), count), e.result)
+    return _record(e, _load(e, "ld.global", e.entry(address, index, 4 * count), count), e.result)
 
 
 @_primitive(types.void)
 def store_record(e: Emitter, address: Value, index: Value, record: Value) -> None:
-    words = e.record_words(record, e.types[2])
-    e.store("st.global", e.entry(address, index, 4 * len(words)), words)
+    words = _record_words(e, record, e.types[2])
+    _store(e, "st.global", e.entry(address, index, 4 * len(words)), words)
 
 
 @_primitive(types.void)
 def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
     words = [
         e.ptx(f"min.u32 $0, $1, {NOT_POSTED - 1};", [I32], word, pure=True)[0]
-        for word in e.record_words(record, e.types[2])
+        for word in _record_words(e, record, e.types[2])
     ]
-    e.store("st.relaxed.gpu.global", e.entry(mailbox, index, 4 * len(words)), words)
+    _store(e, "st.relaxed.gpu.global", e.entry(mailbox, index, 4 * len(words)), words)
 
 
 @_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.int32)))
 def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
     kind, count = e.types[2], _words_in(e.types[2])
-    words = e.load("ld.relaxed.gpu.global", e.entry(mailbox, index, 4 * count), count)
+    words = _load(e, "ld.relaxed.gpu.global", e.entry(mailbox, index, 4 * count), count)
     arrived = cgutils.true_bit
     for word in words:
         arrived = e.builder.and_(arrived, e.builder.icmp_unsigned("!=", word, I32(NOT_POSTED)))
-    return e.tuple(e.result, [e.record(words, kind), e.builder.zext(arrived, I32)])
+    return e.tuple(e.result, [_record(e, words, kind), e.builder.zext(arrived, I32)])
 
 
 @_primitive(VECTOR)
@@ -358,28 +309,28 @@ def no_vector(e: Emitter) -> Value:
 @_primitive(lambda target, *_: _arithmetic_type(target.dtype))
 def lane(e: Emitter, vector: Value, index: Value) -> Value:
     # Once the loop around the call is unrolled, the index is a constant and the selects vanish.
-    chosen, *others = e.elements(vector)
+    chosen, *others = _elements(e, vector)
     for j, element in enumerate(others, start=1):
         chosen = e.builder.select(
             e.builder.icmp_signed("==", index, index.type(j)), element, chosen
         )
-    return e.widen(chosen, e.dtype)
+    return _widen(e, chosen, e.dtype)
 
 
 @_primitive(VECTOR)
 def pack(e: Emitter, values: Value) -> Value:
     reals = [e.builder.load(e.builder.gep(values, [I32(j)])) for j in range(e.width)]
     if e.dtype.itemsize == 2 and e.width > 1 and e.arch >= 80:
-        text = f"cvt.rn.{'f16x2' if e.dtype is FLOAT16 else 'bf16x2'}.f32 $0, $2, $1;"
+        text = HALVES[e.dtype].round_pair
         pairs = zip(reals[::2], reals[1::2], strict=True)
         return e.vector([e.ptx(text, [I32], *pair, pure=True)[0] for pair in pairs])
-    return e.vector_of([e.round(value, e.dtype) for value in reals])
+    return _vector_of(e, [_round(e, value, e.dtype) for value in reals])
 
 
 def _load_vector(e: Emitter, operation: str, address: Value) -> Value:
     if e.vector_bytes == 2:
-        return e.vector_of(e.ptx(f"{operation}.b16 $0, [$1];", [I16], address))
-    return e.vector(e.load(operation, address, e.vector_bytes // 4))
+        return _vector_of(e, e.ptx(f"{operation}.b16 $0, [$1];", [I16], address))
+    return e.vector(_load(e, operation, address, e.vector_bytes // 4))
 
 
 @_primitive(VECTOR)
@@ -395,9 +346,9 @@ def load_vector_once(e: Emitter, address: Value) -> Value:
 @_primitive(types.void)
 def store_vector(e: Emitter, address: Value, vector: Value) -> None:
     if e.vector_bytes == 2:
-        e.ptx("st.global.cs.b16 [$0], $1;", [], address, *e.elements(vector))
+        e.ptx("st.global.cs.b16 [$0], $1;", [], address, *_elements(e, vector))
     else:
-        e.store("st.global.cs", address, e.vector_words(vector))
+        _store(e, "st.global.cs", address, e.vector_words(vector))
 
 
 def _if_live(live: str, j: int, instruction: str) -> str:
@@ -412,13 +363,13 @@ def load_lanes(e: Emitter, address: Value, live: Value) -> Value:
     for j in range(e.width):
         load = _if_live("$2", j, f"ld.global.b{8 * size} $0, [$1+{j * size}];")
         elements += e.ptx(f"mov.b{8 * size} $0, 0; {load}", [ir.IntType(8 * size)], address, mask)
-    return e.vector_of(elements)
+    return _vector_of(e, elements)
 
 
 @_primitive(types.void)
 def store_lanes(e: Emitter, address: Value, vector: Value, live: Value) -> None:
     size, mask = e.dtype.itemsize, e.cast(2, live, types.int32)
-    for j, element in enumerate(e.elements(vector)):
+    for j, element in enumerate(_elements(e, vector)):
         store = _if_live("$2", j, f"st.global.b{8 * size} [$0+{j * size}], $1;")
         e.ptx(store, [], address, element, mask)
 
@@ -477,12 +428,12 @@ def _shelf_address(e: Emitter, place: Value) -> Value:
 
 @_primitive(types.void)
 def stash(e: Emitter, place: Value, vector: Value) -> None:
-    e.store("st.shared", _shelf_address(e, place), e.vector_words(vector))
+    _store(e, "st.shared", _shelf_address(e, place), e.vector_words(vector))
 
 
 @_primitive(VECTOR)
 def unstash(e: Emitter, place: Value) -> Value:
-    return e.vector(e.load("ld.shared", _shelf_address(e, place), 4))
+    return e.vector(_load(e, "ld.shared", _shelf_address(e, place), 4))
 
 
 @_primitive(lambda _, a: a)
