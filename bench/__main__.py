@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from nbnorm.cli.display import progress_bar
 from nbnorm.cli.info import gather
 
-from .suites import LAYOUTS, suites
+from .suites import DTYPES, LAYOUTS, Work, suites
 from .tables import Row, resnet_table, shapes_table
 
 PARTS = (*suites(1), "host", "cpu")
@@ -19,11 +19,9 @@ PARTS = (*suites(1), "host", "cpu")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="may be repeated")
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), action="append")
+    parser.add_argument("--dtype", choices=DTYPES, action="append")
     parser.add_argument("--layout", choices=LAYOUTS, action="append")
-    parser.add_argument(
-        "--work", choices=("plain", "relu", "add+relu", "inference"), action="append"
-    )
+    parser.add_argument("--work", choices=get_args(Work), action="append")
     parser.add_argument("--batch", type=int, default=128, help="ResNet-50's (default: 128)")
     parser.add_argument("--inductor", action="store_true", help="time torch.compile too; slow")
     parser.add_argument(

@@ -15,8 +15,9 @@ from nbnorm.cli.info import gather
 from nbnorm.cli.report import shape_text
 from nbnorm.testing.tolerances import TOLERANCE
 
+from .suites import DTYPES, LAYOUTS
+
 SHAPES = [(128, 256, 28, 28), (128, 256, 56, 56)]  # 51 and 206 MB in float16
-LAYOUTS = ("NCHW", "NHWC")
 EPS, AXES = 1e-5, (0, 2, 3)
 
 
@@ -64,7 +65,7 @@ IN_PLACE = {  # the position of what they write
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.steps", description=__doc__)
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), action="append")
+    parser.add_argument("--dtype", choices=DTYPES, action="append")
     parser.add_argument("--layout", choices=LAYOUTS, action="append")
     parser.add_argument("--json", type=Path, help="write every time to this file")
     options = parser.parse_args()

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from nbnorm.cli.networks import RESNET50, YOLO, shapes
 
 Work = Literal["plain", "relu", "add+relu", "inference"]
+DTYPES = ("float32", "float16", "bfloat16")  # those that networks are trained in
 LAYOUTS = ("NCHW", "NHWC")
 
 ODD_SHAPES = [
@@ -36,11 +37,7 @@ RESNET_GROUPS = [
     *SINGLE_GROUPS,
     *(Group("bfloat16", layout) for layout in LAYOUTS),
     *(Group(dtype, "NHWC", work) for work in _FUSED for dtype in ("float16", "bfloat16")),
-    *(
-        Group(d, order, "inference")
-        for d in ("float32", "float16", "bfloat16")
-        for order in LAYOUTS
-    ),
+    *(Group(d, order, "inference") for d in DTYPES for order in LAYOUTS),
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .activations import IDENTITY
-from .dtypes import ABSENT, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+from .dtypes import ABSENT, FLOATS, INT64
 from .formulas import inverse_deviation, no_coefficients
 from .records import (
     BIAS,
@@ -43,7 +43,9 @@ from .target import (
     store_scalar,
 )
 
-F16, BF16, F32, F64, I64 = (dtype.code for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT64))
+# A new dtype stops the import here, because `read` and `write` each need a branch for it.
+F16, BF16, F32, F64 = (dtype.code for dtype in FLOATS.values())
+I64 = INT64.code
 
 
 def train(channel: int, total: Moments, job: Training) -> Coefficients:

@@ -17,11 +17,16 @@ class Dtype:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
-            import ml_dtypes
+        if self.in_numpy:
+            return np.dtype(self.name)
+        import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(self.name)
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    @property
+    def in_numpy(self) -> bool:
+        """If not, it comes from ml_dtypes: NumPy cannot save it, or get it from torch."""
+        return hasattr(np, self.name)
 
     @property
     def real(self) -> Dtype:
@@ -39,3 +44,5 @@ BYTE = Dtype("uint8", 1, 6)
 
 FLOATS = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
 KNOWN = {**FLOATS, INT64.name: INT64, BYTE.name: BYTE}
+DTYPE_OF_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
+FLOAT_NAMES = " or ".join(", ".join(FLOATS).rsplit(", ", 1))  # for messages

@@ -10,6 +10,7 @@ import numpy as np
 
 from .backends.protocol import require_gpu
 from .kernels.arrays import HOST, import_cupy
+from .kernels.dtypes import FLOATS
 
 
 class Device:
@@ -55,9 +56,14 @@ def host_copy(value: Any) -> Any:
     """Any library's array as a new NumPy one. NumPy cannot save bfloat16, so that is widened."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        value = (value.float() if _must_widen(value.dtype) else value).numpy(force=True)
     elif cupy is not None and isinstance(value, cupy.ndarray):
         value.device.synchronize()
         value = value.get()
     array = np.array(value)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    return array.astype(np.float32) if _must_widen(array.dtype) else array
+
+
+def _must_widen(native_dtype: Any) -> bool:
+    dtype = FLOATS.get(str(native_dtype).removeprefix("torch."))
+    return dtype is not None and not dtype.in_numpy

@@ -8,11 +8,12 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
+from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.testing.cases import worst_shares
 from nbnorm.testing.transfer import to_device
 
 ROOT = Path(__file__).parent.parent
-DTYPES = ["float16", "bfloat16", "float32", "float64"]
+DTYPES = list(FLOATS)
 
 
 class Runner:

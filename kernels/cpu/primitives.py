@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
+from ..dtypes import BFLOAT16, DTYPE_OF_CODE, FLOAT16, FLOAT32, FLOAT64, INT64
 
 Value = Any  # an llvmlite value
 Builder = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
-COMPUTED_AS = {
-    FLOAT16.code: types.float32,
-    BFLOAT16.code: types.float32,
-    FLOAT32.code: types.float32,
-    FLOAT64.code: types.float64,
-    INT64.code: types.int64,
-}
+AS_STORED = {FLOAT32: types.float32, FLOAT64: types.float64, INT64: types.int64}
 
 # LLVM's `half` becomes a library call on processors without F16C, and Numba does not link that
 # library. These conversions are integer arithmetic, which vectorises anywhere.
@@ -72,11 +66,23 @@ def _shift_to_even(b: Builder, bits: Value, places: int) -> Value:
     return b.lshr(b.add(b.add(bits, odd), I32((1 << (places - 1)) - 1)), I32(places))
 
 
-Conversion = Callable[[Builder, Value], Value]
-HALVES: dict[int, tuple[Conversion, Conversion]] = {
-    FLOAT16.code: (_widen_float16, _round_to_float16),
-    BFLOAT16.code: (_widen_bfloat16, _round_to_bfloat16),
+class Half(NamedTuple):
+    """A 16-bit float's conversions from and to float32."""
+
+    widen: Callable[[Builder, Value], Value]
+    round: Callable[[Builder, Value], Value]
+
+
+HALVES = {
+    FLOAT16: Half(_widen_float16, _round_to_float16),
+    BFLOAT16: Half(_widen_bfloat16, _round_to_bfloat16),
 }
+
+
+def _computed_as(code: int) -> tuple[Any, Half | None]:
+    """The type in which a dtype is loaded and stored, and its conversions if it needs any."""
+    dtype = DTYPE_OF_CODE[code]
+    return (AS_STORED[dtype], None) if dtype in AS_STORED else (types.float32, HALVES[dtype])
 
 
 def _pointer(b: Builder, arguments: Any, kind: Any) -> Value:
@@ -112,12 +118,12 @@ def load_stacked(_: Any, array: Any, index: Any) -> Any:
 def _load(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
-    result, half = COMPUTED_AS[code.literal_value], HALVES.get(code.literal_value)
+    result, half = _computed_as(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         stored = b.load(_pointer(b, values, I16 if half else context.get_value_type(result)))
         _mark(b.module, stored, role)
-        return half[0](b, stored) if half else stored
+        return half.widen(b, stored) if half else stored
 
     return result(types.int64, types.int64, code), lower
 
@@ -125,14 +131,14 @@ def _load(code: Any, role: str = "") -> Any:
 def _store(code: Any, role: str = "") -> Any:
     if not isinstance(code, types.IntegerLiteral):
         return None
-    half = HALVES.get(code.literal_value)
+    computed, half = _computed_as(code.literal_value)
 
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        stored = half[1](b, values[3]) if half else values[3]
+        stored = half.round(b, values[3]) if half else values[3]
         _mark(b.module, b.store(stored, _pointer(b, values, stored.type)), role)
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64, code, COMPUTED_AS[code.literal_value]), lower
+    return types.void(types.int64, types.int64, code, computed), lower
 
 
 def _mark(module: Any, access: Value, role: str) -> None:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.cuda import cgutils
 
-from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, KNOWN, Dtype
+from ..dtypes import BFLOAT16, DTYPE_OF_CODE, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, Dtype
 from ..records import Parameter
 from .emitter import F32, F64, I16, I32, I64, VECTOR, Emitter, Target, Type, Value, as_intrinsic
 from .geometry import OVERLAPPING_ARCH
@@ -19,8 +19,6 @@ from .loops import STRIDED, UNROLLED, new_loop
 
 SHARED_SPACE = 3
 NOT_POSTED = 0xFFFFFFFF
-
-DTYPE_OF_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
 
 
 # Everything moves as 32-bit words, up to four in one access.

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="as sm_90, or cpu for this processor; may be repeated (default: this GPU's)",
     )
     parser.add_argument(
-        "--dtype", choices=FLOATS, action="append", help="may be repeated (default: all four)"
+        "--dtype", choices=FLOATS, action="append", help="may be repeated (default: all)"
     )
     parser.add_argument("--jobs", type=int, help="processes (default: one for each core)")
 

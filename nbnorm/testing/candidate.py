@@ -149,8 +149,9 @@ def _on_host(name: str, value: Any) -> Any:
         return value
     if torch and isinstance(value, torch.Tensor):
         tensor = value.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            return tensor.float().numpy().astype(FLOATS["bfloat16"].numpy)
+        dtype = FLOATS.get(str(tensor.dtype).removeprefix("torch."))
+        if dtype and not dtype.in_numpy:
+            return tensor.float().numpy().astype(dtype.numpy)
         return tensor.numpy()
     if cupy and (isinstance(value, cupy.ndarray) or hasattr(value, "__cuda_array_interface__")):
         cupy.cuda.runtime.deviceSynchronize()  # it may have been written on any stream

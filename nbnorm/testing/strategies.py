@@ -22,6 +22,7 @@ from .problem import LAYOUTS, Plan, Problem
 from .reference import SMOOTH
 from .scope import LARGEST, RANKS, Scope
 
+DTYPES = ("float32", *(name for name in FLOATS if name != "float32"))
 SMALL = tuple(range(1, 10))
 PRIMES = (11, 13, 37, 53, 97, 251, 509, 1021)
 IMAGE_SIDES = (12, 14, 24, 28, 48, 56, 96, 112)
@@ -94,7 +95,7 @@ def plans() -> st.SearchStrategy[Plan]:
 
 def problems(
     *,
-    dtypes: Sequence[str] = ("float32", "float16", "bfloat16", "float64"),
+    dtypes: Sequence[str] = DTYPES,
     layouts: Sequence[str] = tuple(LAYOUTS),
     ranks: Sequence[int] = RANKS,
     max_size: int = LARGEST,

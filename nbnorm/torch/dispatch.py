@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from ..kernels.dtypes import FLOATS
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_PARAMETER_DTYPES = {
-    torch.float16: (torch.float16, torch.float32),
-    torch.bfloat16: (torch.bfloat16, torch.float32),
-    torch.float32: (torch.float32,),
-    torch.float64: (torch.float64,),
+_PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
+    getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.real.name))
+    for name, dtype in FLOATS.items()
 }
 
 

@@ -4,11 +4,10 @@ import sys
 
 import numpy as np
 
-from nbnorm.kernels.dtypes import FLOATS, INT64, KNOWN
+from nbnorm.kernels.dtypes import DTYPE_OF_CODE, FLOATS, INT64
 
 from .memory import Fault
 
-BY_CODE = {dtype.code: dtype for dtype in KNOWN.values()}
 NOT_POSTED = 0xFFFFFFFF
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint32)
 
@@ -58,12 +57,12 @@ def twins(machine):
         memory.store(address, np.array(vector, real).astype(element))
 
     def load_scalar(address, index, code):
-        kind = BY_CODE[code]
+        kind = DTYPE_OF_CODE[code]
         (value,) = memory.load(address + index * kind.itemsize, kind.numpy, 1)
         return int(value) if kind is INT64 else kind.real.numpy.type(value)
 
     def store_scalar(address, index, code, value):
-        kind = BY_CODE[code]
+        kind = DTYPE_OF_CODE[code]
         memory.store(address + index * kind.itemsize, np.array([value]).astype(kind.numpy))
 
     def load_lanes(address, live):
