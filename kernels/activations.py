@@ -17,6 +17,11 @@ class Activation(NamedTuple):
     kind: int
     slope: float
 
+    @property
+    def takes_residual(self) -> bool:
+        """After a residual, the backward has one bit to go by."""
+        return self.kind in (IDENTITY, KINKED)
+
 
 NO_ACTIVATION = Activation(IDENTITY, 1.0)
 
@@ -29,6 +34,9 @@ def activations(negative_slope: float) -> dict[str | None, Activation]:
         "silu": Activation(SILU, 0.0),
         "mish": Activation(MISH, 0.0),
     }
+
+
+NAMES = tuple(name for name in activations(0.0) if name)
 
 
 def passes(z: Real) -> bool:

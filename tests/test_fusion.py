@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import nbnorm
-from nbnorm.testing import reference
+from nbnorm.kernels import activations
+from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.gpu.geometry import VECTOR_BYTES
+from nbnorm.testing import reference, rounding
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
 from .support import DTYPES, normal, unaligned, varied
 
-ACTIVATIONS = ["relu", "leaky_relu", "silu", "mish"]
+ACTIVATIONS = activations.NAMES
 FUSIONS = [{"activation": name} for name in ACTIVATIONS]
-FUSIONS += [{"activation": name, "residual": True} for name in (None, "relu", "leaky_relu")]
+FUSIONS += [{"activation": name, "residual": True} for name in (None, *reference.KINKED)]
 SHAPES = [(37, 5), (9, 58, 7, 7), (5, 3, 13, 13), (16, 24, 28, 28)]
 
 
@@ -29,7 +32,9 @@ def test_every_fusion(runner, fusion, layout):
             assert results.get("dresidual", x).strides == x.strides
 
 
-@pytest.mark.parametrize("fusion", [FUSIONS[3], FUSIONS[6]], ids=str)
+@pytest.mark.parametrize(
+    "fusion", [{"activation": "mish"}, {"activation": "leaky_relu", "residual": True}], ids=str
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(runner, dtype, fusion):
     runner.check(Case.around(varied((6, 5, 8, 8), dtype), **fusion))
@@ -48,7 +53,9 @@ def test_the_whole_range_of_an_activation(runner, activation):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 @pytest.mark.parametrize("array", ["x", "dy"])
-@pytest.mark.parametrize("fusion", [FUSIONS[0], FUSIONS[5]], ids=str)
+@pytest.mark.parametrize(
+    "fusion", [{"activation": "relu"}, {"activation": "relu", "residual": True}], ids=str
+)
 def test_relu_hides_no_nan(runner, fusion, array, poison, training):
     case = Case.around(varied((9, 5, 7, 7)), **fusion, training=training)
     blocked = np.unravel_index(case.forward().z[:, 2].argmin(), (9, 7, 7))
@@ -95,3 +102,15 @@ def test_the_reference_agrees_with_pytorch(torch, activation):
     value, slope = reference.activate(z.detach().numpy(), activation, 0.1)
     assert value == pytest.approx(y.detach().numpy(), abs=1e-13)
     assert slope == pytest.approx(torch.autograd.grad(y.sum(), z)[0].numpy(), abs=1e-13)
+
+
+@pytest.mark.parametrize("activation", reference.SMOOTH)
+def test_the_bar_bounds_a_smooth_activations_derivatives(activation):
+    z = np.linspace(-50, 50, 100001)
+    _, slope = reference.activate(z, activation, 0.1)
+    assert np.abs(slope).max() <= rounding.STEEPEST
+    assert np.abs(np.gradient(slope, z)).max() < 1
+
+
+def test_the_mask_has_a_bit_for_each_element_of_every_dtype():
+    assert all(VECTOR_BYTES // dtype.itemsize <= 8 for dtype in FLOATS.values())

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
 from nbnorm.backends.steps import StepsBackend
+from nbnorm.kernels import activations
 from nbnorm.kernels.arrays import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.contestants import Contestant, present
@@ -203,7 +204,7 @@ def test_replay_without_functions_judges_the_back_ends(monkeypatch):
         exec(failure.value.finding.script, {})
 
 
-FUSIONS = [(name, False) for name in ("relu", "leaky_relu", "silu", "mish")]
+FUSIONS = [(name, False) for name in activations.NAMES]
 FUSIONS += [(name, True) for name in (None, "relu", "leaky_relu")]
 
 

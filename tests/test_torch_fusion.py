@@ -8,6 +8,7 @@ import random
 import pytest
 
 import nbnorm
+from nbnorm.kernels import activations
 
 from .test_torch import SHAPE, assert_same_step, on_our_kernels, step
 
@@ -111,6 +112,41 @@ def penalty_gradients(model, x):
 def test_the_second_derivative_after_an_add():
     (model, exact), x = pair(Block()), torch.randn(SHAPE)
     got, expected = penalty_gradients(model, x), penalty_gradients(exact, x.double())
+    assert_close(got, expected, check_dtype=False, rtol=2e-5, atol=2e-5)
+
+
+def fused_with(name):
+    from nbnorm.torch.chains import _ACTIVATIONS
+
+    kinds = [kind for kind, each in _ACTIVATIONS.items() if each == name and isinstance(kind, type)]
+    assert kinds, f"{name} needs torch's module in nbnorm/torch/chains.py"
+    model, exact = pair(nn.Sequential(nn.BatchNorm2d(SHAPE[1]), kinds[0]()))
+    assert ours.fusions(model) == {"0": name}
+    return model, exact
+
+
+@pytest.mark.parametrize("name", activations.NAMES)
+def test_the_second_derivative_of_every_activation(name):
+    (model, exact), x = fused_with(name), torch.randn(SHAPE)
+    with torch.autograd.graph.save_on_cpu():
+        got = penalty_gradients(model, x)
+    expected = penalty_gradients(exact, x.double())
+    assert_close(got, expected, check_dtype=False, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", activations.NAMES)
+def test_a_batched_backward_through_every_activation(name):
+    def gradients(model, x, dys):
+        y = model(x.requires_grad_())
+
+        def backward(dy):
+            return torch.autograd.grad(y, x, dy, retain_graph=True)
+
+        batched = torch.autograd.grad(y, x, dys, retain_graph=True, is_grads_batched=True)
+        return batched, torch.vmap(backward)(dys)
+
+    (model, exact), x, dys = fused_with(name), torch.randn(SHAPE), torch.randn(3, *SHAPE)
+    got, expected = gradients(model, x, dys), gradients(exact, x.detach().double(), dys.double())
     assert_close(got, expected, check_dtype=False, rtol=2e-5, atol=2e-5)
 
 

@@ -167,7 +167,6 @@ def _primitive(result: Any, literal: int | None = None) -> Callable[[Callable[..
 @cache
 def build(target: Target) -> dict[str, Any]:
     """All the primitives, by name."""
-
     return {name: as_intrinsic(target, *parts) for name, parts in _PRIMITIVES.items()}
 
 

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-KINKED, SMOOTH = ("relu", "leaky_relu"), ("silu", "mish")
-
 
 @dataclass(frozen=True)
 class Reference:
@@ -133,18 +131,38 @@ def backward(dy: Any, of: Reference) -> ReferenceGradients:
 
 def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats, Floats]:
     """The activation and its derivative."""
-    if activation == "relu":
-        return np.where(z <= 0, 0.0, z), np.where(z <= 0, 0.0, 1.0)
-    if activation == "leaky_relu":
-        slope = np.where(z <= 0, negative_slope, 1.0)
-        return z * slope, slope
-    sigmoid = np.exp(-np.logaddexp(0, -z))
-    if activation == "silu":
-        return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
-    if activation == "mish":
-        tanh = np.tanh(np.logaddexp(0, z))
-        return z * tanh, tanh + z * (1 - tanh * tanh) * sigmoid
-    raise ValueError(f"activation must be relu, leaky_relu, silu or mish, got {activation!r}")
+    if activation in KINKED:
+        return KINKED[activation](z, negative_slope)
+    if activation in SMOOTH:
+        return SMOOTH[activation](z)
+    raise ValueError(f"activation must be one of {(*KINKED, *SMOOTH)}, got {activation!r}")
+
+
+def _relu(z: Floats, _: float) -> tuple[Floats, Floats]:
+    return np.where(z <= 0, 0.0, z), np.where(z <= 0, 0.0, 1.0)
+
+
+def _leaky_relu(z: Floats, negative_slope: float) -> tuple[Floats, Floats]:
+    slope = np.where(z <= 0, negative_slope, 1.0)
+    return z * slope, slope
+
+
+def _silu(z: Floats) -> tuple[Floats, Floats]:
+    sigmoid = _sigmoid(z)
+    return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+
+
+def _mish(z: Floats) -> tuple[Floats, Floats]:
+    tanh = np.tanh(np.logaddexp(0, z))
+    return z * tanh, tanh + z * (1 - tanh * tanh) * _sigmoid(z)
+
+
+def _sigmoid(z: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -z))
+
+
+KINKED = {"relu": _relu, "leaky_relu": _leaky_relu}
+SMOOTH = {"silu": _silu, "mish": _mish}
 
 
 def total(values: Floats, axes: tuple[int, ...]) -> Floats:

@@ -18,7 +18,7 @@ from .tolerances import Bar, y_scale
 # one_pass: it may also be E[x^2] - E[x]^2.
 Tolerance = Literal["strict", "two_pass", "one_pass"]
 STEPS = 16  # roundings besides those of the sum
-STEEPEST = 1.1  # of SiLU and Mish, whose second derivatives stay below 1
+STEEPEST = 1.1  # of the smooth activations, whose second derivatives stay below 1
 
 
 class Standard:
@@ -101,7 +101,8 @@ def _through_the_activation(case: Case, exact: Reference, z: Floats) -> tuple[Fl
         return z, np.zeros(())
     if activation in reference.SMOOTH:
         return STEEPEST * z, z
-    below = case.options.get("negative_slope", 0.1) if activation == "leaky_relu" else 0.0
+    negative_slope = case.options.get("negative_slope", 0.1)
+    below = float(reference.activate(np.array(-1.0), activation, negative_slope)[1])
     # The terms of z may be rounded to x's type before its sign is taken.
     width = z + float(ml_dtypes.finfo(case.x.dtype).eps) * y_scale(exact)
     return max(abs(below), 1) * z, np.where(np.abs(exact.z) > width, 0.0, abs(1 - below))

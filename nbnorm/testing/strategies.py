@@ -16,6 +16,7 @@ from typing import Any, get_args
 import hypothesis
 from hypothesis import strategies as st
 
+from ..kernels import activations
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu.policy import Family
 from .problem import LAYOUTS, Plan, Problem
@@ -55,7 +56,7 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "eps": (*VALUES["eps"], 1e-12, 0.0),
     "ddof": (0,) * 7 + (1,),
     "running_ddof": (1, 1, 1, 0),
-    "activation": (None,) * 10 + ("relu", "relu", "relu", "leaky_relu", *SMOOTH),
+    "activation": (None,) * 10 + ("relu", "relu", *activations.NAMES),
     "negative_slope": (0.1, 0.1, 0.01, 0.0, 1.0, -0.5, 2.0),
     "residual": (False,) * 4 + (True,),
     "weight": (True,) * 4 + (False,),

@@ -12,9 +12,10 @@ import torch
 from torch import fx, nn
 from torch.nn.modules import module as all_modules
 
+from ..kernels.activations import activations
 from .modules import STOCK_CLASSES
 
-_ACTIVATIONS = {
+_ACTIVATIONS = {  # torch's spellings of ours; of their options, only a module's slope is read
     nn.ReLU: "relu",
     nn.LeakyReLU: "leaky_relu",
     nn.SiLU: "silu",
@@ -24,7 +25,7 @@ _ACTIVATIONS = {
     nn.functional.silu: "silu",
     nn.functional.mish: "mish",
 }
-_AFTER_AN_ADD = ("relu", "leaky_relu")
+_AFTER_AN_ADD = [name for name, each in activations(0.0).items() if each.takes_residual]
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..functional import batch_norm_backward
+from ..kernels.activations import KINKED, activations
 from ..results import Saved
 
 
@@ -52,10 +53,11 @@ def composed_backward(
 
 
 def _slope(z: Tensor, activation: str, negative_slope: float) -> Tensor:
-    if activation in ("relu", "leaky_relu"):
-        return torch.ones_like(z).masked_fill(z <= 0, 0 if activation == "relu" else negative_slope)
-    sigmoid = z.sigmoid()
-    if activation == "silu":
-        return sigmoid * (1 + z * (1 - sigmoid))
-    tanh = torch.nn.functional.softplus(z).tanh()
-    return tanh + z * sigmoid * (1 - tanh.square())
+    kind, below = activations(negative_slope)[activation]
+    if kind == KINKED:
+        return torch.ones_like(z).masked_fill(z <= 0, below)
+    differentiable = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        nudge = torch.zeros_like(z, requires_grad=True)  # z itself may need no gradient
+        y = getattr(torch.nn.functional, activation)(z + nudge)
+        return torch.autograd.grad(y.sum(), nudge, create_graph=differentiable)[0]
