@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import KNOWN
+from .dtypes import FLOAT_NAMES, KNOWN
 from .errors import BackendError
 from .forms import Form, form_of
 
@@ -103,10 +103,7 @@ def _form(shape: tuple[int, ...], strides: tuple[int, ...], native_dtype: Any) -
     name = str(native_dtype)
     dtype = KNOWN.get(name.removeprefix("torch."))
     if dtype is None:
-        raise _Unusable(
-            f"float16, bfloat16, float32 or float64 (a counter: int64) in native byte order, "
-            f"got {name}"
-        )
+        raise _Unusable(f"{FLOAT_NAMES} (a counter: int64) in native byte order, got {name}")
     if name.startswith("torch."):
         strides = tuple(stride * dtype.itemsize for stride in strides)
     return form_of(tuple(shape), strides, dtype)

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import math
 import operator
-from numbers import Real
+from collections.abc import Collection
+from numbers import Integral, Real
 from typing import Any
 
-from .activations import IDENTITY, KINKED, NO_ACTIVATION, Activation, activations
+from .activations import NO_ACTIVATION, Activation, activations
 from .arrays import HOST, Array, as_array, numpy_view, share_memory
-from .dtypes import FLOATS, INT64
+from .dtypes import FLOAT_NAMES, FLOATS, INT64, Dtype
 from .forms import Layout, laid_out_alike, layout_of
 
 
 def floats(value: Any, name: str) -> Array:
     array = as_array(value, name)
     if array.form.dtype.name not in FLOATS:
-        got = array.form.dtype.name
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {got}")
+        raise TypeError(f"{name} must be {FLOAT_NAMES}, got {array.form.dtype.name}")
     return array
 
 
@@ -35,15 +35,19 @@ def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, Lay
 
 def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
     """An array of x's shape, dtype and device."""
-    array = as_array(value, name)
-    if array.form.dtype is not x.form.dtype:
-        expected, got = x.form.dtype.name, array.form.dtype.name
-        raise TypeError(f"{name} must have {x_name}'s dtype, {expected}, got {got}")
+    array = has_dtype(as_array(value, name), name, x.form.dtype, x_name)
     if array.form.shape != x.form.shape:
         raise ValueError(
             f"{name} must have {x_name}'s shape, {x.form.shape}, got {array.form.shape}"
         )
     return beside(array, name, x, x_name)
+
+
+def has_dtype(array: Array, name: str, dtype: Dtype, owner: str) -> Array:
+    if array.form.dtype is not dtype:
+        got = array.form.dtype.name
+        raise TypeError(f"{name} must have {owner}'s dtype, {dtype.name}, got {got}")
+    return array
 
 
 def per_channel(value: Any, name: str, x: Array, layout: Layout, x_name: str = "x") -> Array:
@@ -93,8 +97,8 @@ def activation(name: Any, negative_slope: Any, after_residual: bool) -> Activati
     if name is None and type(negative_slope) is float:
         return NO_ACTIVATION
     known = activations(finite(negative_slope, "negative_slope"))
-    if after_residual:  # the backward has one bit to go by
-        known = {key: value for key, value in known.items() if value.kind in (IDENTITY, KINKED)}
+    if after_residual:
+        known = {key: value for key, value in known.items() if value.takes_residual}
     if not isinstance(name, str | None) or name not in known:
         when = " with a residual" if after_residual else ""
         raise ValueError(f"activation must be one of {tuple(known)}{when}, got {name!r}")
@@ -107,11 +111,24 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def degrees_of_freedom(value: Any, name: str) -> int:
-    number = _integer(value, name, "an integer")
-    if number < 0:
-        raise ValueError(f"{name} must be at least 0, got {number}")
+def integer(value: Any, name: str, least: int, most: float = math.inf) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = int(value)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, got {number}")
     return number
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
+    return value
+
+
+def degrees_of_freedom(value: Any, name: str) -> int:
+    return integer(_index(value, name, "an integer"), name, 0)
 
 
 def enough_values(x: Array, layout: Layout, ddof: int, name: str) -> None:
@@ -169,7 +186,7 @@ def _where(array: Array) -> str:
     return "the host" if array.device == HOST else f"CUDA device {array.device}"
 
 
-def _integer(value: Any, name: str, expected: str) -> int:
+def _index(value: Any, name: str, expected: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be {expected}, got {value!r}")
     return operator.index(value)
@@ -179,7 +196,7 @@ def _channel_axes(channel_axis: Any, rank: int) -> tuple[int, ...]:
     if type(channel_axis) is int and -rank <= channel_axis < rank:
         return (channel_axis % rank,)
     given = channel_axis if isinstance(channel_axis, tuple | list) else (channel_axis,)
-    axes = [_integer(axis, "channel_axis", "an axis or a tuple of axes") for axis in given]
+    axes = [_index(axis, "channel_axis", "an axis or a tuple of axes") for axis in given]
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(f"channel_axis must be from {-rank} to {rank - 1}, got {channel_axis}")
     distinct = sorted({axis % rank for axis in axes})

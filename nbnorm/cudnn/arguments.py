@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from math import prod
-from numbers import Integral
 from typing import Any
 
 from ..kernels import checks
@@ -18,31 +16,15 @@ Shape = tuple[int, ...]
 
 def integer(value: Any, name: str, least: int, most: int = MOST_ELEMENTS) -> int:
     """By default it fits a C int, to which ctypes would silently cut it."""
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = int(value)
-    if not least <= number <= most:
-        bound = f"at least {least}" if number < least else f"at most {most}"
-        raise ValueError(f"{name} must be {bound}, got {number}")
-    return number
-
-
-def one_of(value: Any, name: str, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
-    return value
+    return checks.integer(value, name, least, most)
 
 
 def allows_tensor_cores(value: Any) -> bool:
-    return one_of(value, "tensor_cores", ("auto", "always", "never")) != "never"
+    return checks.one_of(value, "tensor_cores", ("auto", "always", "never")) != "never"
 
 
 def typed(value: Any, name: str, dtype: Dtype, owner: str) -> Array:
-    array = checks.floats(value, name)
-    if array.form.dtype is not dtype:
-        got = array.form.dtype.name
-        raise TypeError(f"{name} must have {owner}'s dtype, {dtype.name}, got {got}")
-    return array
+    return checks.has_dtype(checks.floats(value, name), name, dtype, owner)
 
 
 def has_shape(array: Array, name: str, shape: Shape, meaning: str) -> None:

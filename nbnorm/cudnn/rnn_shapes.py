@@ -95,12 +95,12 @@ def architecture_of(
     dtype: Any,
 ) -> Architecture:
     architecture = Architecture(
-        arguments.one_of(mode, "mode", GATES),
+        checks.one_of(mode, "mode", GATES),
         arguments.integer(input_size, "input_size", 1),
         arguments.integer(hidden_size, "hidden_size", 1),
         arguments.integer(num_layers, "num_layers", 1),
         2 if checks.flag(bidirectional, "bidirectional") else 1,
-        arguments.one_of(input_mode, "input_mode", ("linear", "skip")) == "skip",
+        checks.one_of(input_mode, "input_mode", ("linear", "skip")) == "skip",
         _dtype(dtype),
     )
     if architecture.skips_input and input_size != hidden_size:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+from ..kernels import checks
 from .candidate import Candidate, Function
 from .contestants import present
 from .diagnosis import says_no_less
@@ -14,7 +15,7 @@ from .findings import Finding, Judge, ParityError, Script, script_for
 from .parity import Parity
 from .problem import Problem
 from .report import Report
-from .scope import LARGEST, RANKS, Scope, at_least
+from .scope import LARGEST, RANKS, Scope
 from .shrinking import shrink
 from .strategies import draw_problems
 
@@ -57,7 +58,7 @@ def fuzz(
     """
     __tracebackhide__ = True  # pytest then shows the caller's line and the message
     scope = Scope(dtypes, layouts, ranks, max_size, inference is not None, True, ddof, running_ddof)
-    at_least(1, examples, "examples")
+    checks.integer(examples, "examples", 1)
     report = Report(chosen_seed(seed))
     functions = {"forward": forward, "backward": backward, "inference": inference, "update": update}
     candidate = Candidate(functions, device, strict)
@@ -113,8 +114,7 @@ def replay(
 def chosen_seed(seed: int | None) -> int:
     if seed is None:
         return secrets.randbelow(10**9)
-    at_least(0, seed, "seed")
-    return int(seed)
+    return checks.integer(seed, "seed", 0)
 
 
 def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
+from ..kernels import checks
 from ..kernels.dtypes import FLOATS
 from .problem import LAYOUTS, Problem
 
@@ -29,7 +29,7 @@ class Scope:
         _some_of(self.dtypes, "dtypes", FLOATS)
         _some_of(self.layouts, "layouts", LAYOUTS)
         _some_of(self.ranks, "ranks", range(2, 9))
-        at_least(2, self.max_size, "max_size")
+        checks.integer(self.max_size, "max_size", 2)
         for name in ("ddof", "running_ddof"):
             if getattr(self, name) not in (0, 1):
                 raise ValueError(f"{name} must be 0 or 1, got {getattr(self, name)!r}")
@@ -43,13 +43,6 @@ class Scope:
             and len(problem.shape) in self.ranks
             and (divisors or not self.plain)
         )
-
-
-def at_least(least: int, value: Any, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def _some_of(values: Any, name: str, known: Collection[Any]) -> None:
