@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from ..backends import BY_NAME, Backend
 from ..backends.cuda import CudaBackend
 from ..backends.steps import StepsBackend
-from ..functional import batch_norm, batch_norm_backward
 from ..kernels.errors import BackendError
 from ..kernels.gpu.policy import Policy
-from .arena import Arena
-from .cases import Case, Results
-from .problem import Out
 from .rounding import Tolerance
-from .transfer import to_host
 
 
 @dataclass(frozen=True)
@@ -63,42 +55,3 @@ def present(names: Sequence[str] = ()) -> tuple[list[Contestant], dict[str, str]
     if names and missing:
         raise BackendError("\n".join(f"{name} is missing: {why}" for name, why in missing.items()))
     return list(ready.values()), missing
-
-
-class Run(NamedTuple):
-    results: Results  # only the forward's, if the backward was refused
-    refusal: str | None
-    trespass: tuple[str, str] | None
-
-
-def run_guarded(case: Case, out: Out, forward: Backend, backward: Backend | None) -> Run:
-    """`Case.run`, between guard bands."""
-    models = {name: value for name, value in vars(case).items() if isinstance(value, np.ndarray)}
-    in_place = out == "in_place" and 0 not in case.dy.strides
-    blank = [] if out == "new" else ["y"] if in_place else ["y", "dx"]
-    arena = Arena(models | dict.fromkeys(blank, case.x), forward.on_host, blank)
-    arguments = dict(arena.arrays)
-    dy, y, dx = arguments.pop("dy"), arguments.pop("y", None), arguments.pop("dx", None)
-
-    outputs: dict[str, Any] = {}
-    refusal = None
-    try:
-        y, saved = batch_norm(**arguments, **case.options, out=y, backend=forward)
-        outputs = {"y": y, "mean": saved.mean, "invstd": saved.invstd}
-        if case.options.get("training", True):
-            outputs |= {name: arguments.get(name) for name in ("running_mean", "running_var")}
-        if backward is not None:
-            gradients = batch_norm_backward(dy, saved, out=dy if in_place else dx, backend=backward)
-            outputs |= {field.name: getattr(gradients, field.name) for field in fields(gradients)}
-    except BackendError as error:
-        refusal = str(error)
-
-    slots = {id(array): slot for slot, array in arena.arrays.items()}
-    inside = {name: slots[id(array)] for name, array in outputs.items() if id(array) in slots}
-    written, trespass = arena.collect(inside.values())
-    results = {
-        name: written[inside[name]] if name in inside else to_host(array)
-        for name, array in outputs.items()
-        if array is not None
-    }
-    return Run(results, refusal, trespass)
