@@ -1,0 +1,1 @@
+"""The benchmark of nbnorm.cudnn: `python -m bench.cudnn`."""
