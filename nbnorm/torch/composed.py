@@ -56,8 +56,7 @@ def _slope(z: Tensor, activation: str, negative_slope: float) -> Tensor:
     kind, below = activations(negative_slope)[activation]
     if kind == KINKED:
         return torch.ones_like(z).masked_fill(z <= 0, below)
-    differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         nudge = torch.zeros_like(z, requires_grad=True)  # z itself may need no gradient
         y = getattr(torch.nn.functional, activation)(z + nudge)
-        return torch.autograd.grad(y.sum(), nudge, create_graph=differentiable)[0]
+        return torch.autograd.grad(y.sum(), nudge, create_graph=True)[0]
