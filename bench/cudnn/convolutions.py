@@ -43,7 +43,6 @@ def time_convolutions(setting: Setting, autotune: bool) -> list[Row]:
 
 
 def convolution_tensors(layer: Convolution, setting: Setting) -> tuple[Any, ...]:
-
     shapes = [
         (BATCH, layer.channels, layer.side, layer.side),
         (layer.filters, layer.channels, layer.kernel, layer.kernel),

@@ -24,7 +24,6 @@ SETTINGS = [
 
 
 def time_lstm(setting: Setting) -> list[Row]:
-
     torch.backends.cudnn.allow_tf32 = setting.tensor_cores == "auto"
     sizes, dtype = (WIDTH, WIDTH, LAYERS), getattr(torch, setting.dtype)
     theirs = torch.nn.LSTM(*sizes).to("cuda", dtype)
