@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from . import checks
 from .arrays import HOST, Array
 from .dtypes import ABSENT
+from .forks import FORKS_WAIT
 from .forms import Layout, contiguous_form
+from .gpu.limits import admit
 from .passes import Passes
 from .places import Place, place_of
+from .problem import Outline
 from .records import Parameter
 from .staging import Stage
 
@@ -36,6 +40,8 @@ class Operands:
         read = {name: array for name, array in self.arrays.items() if name != target}
         checks.outputs({target: self.arrays.get(target)}, {**read})
         self.target, self._tensor_names = target, tuple(tensors)
+        if self.x.device != HOST:
+            admit(Outline(self.layout, self.tensors, False, reduces=target not in tensors))
         self.place = place_of(self.x)
 
     @property
@@ -84,11 +90,16 @@ def native_passes(operands: Operands) -> Passes:
 def device_passes(place: Place, layout: Layout, tensors: tuple[Array, ...]) -> Passes:
     """Those of the device that holds the tensors."""
     if place.device == HOST:
-        from .cpu.passes import CpuPasses  # it imports Numba, which is slow
-
-        return CpuPasses(place, layout)
+        return cpu_passes()(place, layout)
     from .gpu.launch import gpu
     from .gpu.passes import GpuPasses
     from .gpu.policy import AUTOMATIC
 
     return GpuPasses(place, layout, tensors, gpu(place.device), AUTOMATIC)
+
+
+@cache
+def cpu_passes() -> Callable[[Place, Layout], Passes]:
+    with FORKS_WAIT:
+        from .cpu.passes import CpuPasses  # it imports Numba, which is slow
+    return CpuPasses

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .activations import Activation
 from .arrays import Array
@@ -42,6 +42,16 @@ class Mask:
     """The reserve that our own kernels leave after a residual: see `Fusion.mask`."""
 
     bits: Array
+
+
+class Outline(NamedTuple):
+    """What is known of a job before anything is allocated: enough to refuse it for its size."""
+
+    layout: Layout
+    tensors: tuple[Array | None, ...]  # as the caller gave them
+    training: bool
+    reduces: bool
+    fused: bool = False
 
 
 @dataclass(slots=True)

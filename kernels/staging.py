@@ -9,6 +9,10 @@ from .forms import Form, Layout, contiguous_form, dense_form, laid_out_alike
 from .places import Place
 
 
+def taken_as_it_is(array: Array, form: Form) -> bool:
+    return laid_out_alike(array.form, form) and array.address % form.dtype.itemsize == 0
+
+
 class Stage:
     """Hands out arrays in the kernels' order; `commit` copies written stand-ins back."""
 
@@ -45,7 +49,7 @@ class Stage:
             self._place.copy(target, stand_in)
 
     def _in_form(self, array: Array, form: Form, read: bool, write: bool) -> Array:
-        if laid_out_alike(array.form, form) and array.address % form.dtype.itemsize == 0:
+        if taken_as_it_is(array, form):
             return array
         stand_in = self._place.temporary(form)
         if read:

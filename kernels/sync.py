@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from . import channels, checks, sync_channels
-from .arrays import Array
+from .arrays import HOST, Array
 from .forms import Form, Layout, contiguous_form, layout_of
+from .gpu.limits import admit
 from .operands import device_passes
 from .passes import Passes, parameter_of
 from .places import Place, place_of
-from .problem import Statistics
+from .problem import Outline, Statistics
 from .records import Gradients, Moments, Partials, Running, Sums, Training
 from .staging import Stage
 from .sync_channels import JointGradients, JointTraining
@@ -72,6 +73,8 @@ def forward(
     checks.together(mean, variance)
     state = {"running_mean": mean, "running_var": variance, "num_batches_tracked": counter}
     checks.outputs(state, {"x": x, "weight": weight, "bias": bias})
+    if x.device != HOST:
+        admit(Outline(layout, (x,), training=True, reduces=True))
 
     with place_of(x) as place:
         y, statistics = place.empty(layout.result), Statistics.empty(place, layout)

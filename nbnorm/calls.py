@@ -8,10 +8,11 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .kernels import checks
+from .kernels.activations import IDENTITY
 from .kernels.arrays import Array, numpy_view
 from .kernels.forms import Form, contiguous_form
 from .kernels.places import Place
-from .kernels.problem import Backward, Forward, Statistics
+from .kernels.problem import Backward, Forward, Outline, Statistics
 from .kernels.staging import Stage
 from .results import Settings, form_or_none
 
@@ -49,6 +50,11 @@ class ForwardCall:
         self.counter_on_host = counter is not None and counter.device != x.device
         self._check_statistics()
         self._check_overlap()
+
+    def outline(self) -> Outline:
+        fused = self.residual is not None or self.activation.kind != IDENTITY
+        tensors = self.x, self.out, self.residual
+        return Outline(self.layout, tensors, self.training, self.training, fused)
 
     def settings(self, choice: Choice) -> Settings:
         return Settings(
@@ -157,6 +163,12 @@ class BackwardCall:
                 "saved": statistics.array,
             }
             checks.outputs({"out": out}, read)
+
+    def outline(self) -> Outline:
+        settings, tensors = self.settings, (self.x, self.dy, self.out)
+        reduces = settings.training or settings.weight is not None or settings.bias is not None
+        fused = settings.had_residual or settings.activation.kind != IDENTITY
+        return Outline(self.statistics.layout, tensors, settings.training, reduces, fused)
 
     def result_forms(self) -> dict[str, Form]:
         """Those of the gradients that must be allocated, by name."""

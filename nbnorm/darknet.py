@@ -10,11 +10,13 @@ from .backends.cudnn import CudnnBackend
 from .devices import Device
 from .functional import batch_norm, batch_norm_backward
 from .kernels import checks
-from .kernels.arrays import Array
+from .kernels.arrays import HOST, Array
 from .kernels.dtypes import BYTE
 from .kernels.errors import BackendError
 from .kernels.forms import Form, Layout, contiguous_form, laid_out_alike
+from .kernels.gpu import limits
 from .kernels.places import place_of
+from .kernels.problem import Outline
 from .layer_arguments import float_dtype, positive_integer
 from .results import Saved
 
@@ -27,6 +29,8 @@ BUFFERS = (
     *("scales", "biases", "scale_updates", "bias_updates", "rolling_mean", "rolling_variance"),
     *("mean", "variance", "mean_delta", "variance_delta"),
 )
+
+WRITTEN_BY_BACKWARD = ("bias_updates", "scale_updates", "mean_delta", "variance_delta")
 
 
 class BatchNormLayer:
@@ -76,7 +80,8 @@ class BatchNormLayer:
                 f"{source.form.dtype.name}; that needs dtype='{source.form.dtype.real.name}'"
             )
         self._check_buffers(source, layout)
-        if not checks.flag(train, "train"):
+        self._check_size(source, layout, checks.flag(train, "train"))
+        if not train:
             output = _copy(source, layout.result).native
             kernels.normalize(output, self.rolling_mean, self.rolling_variance, eps=EPS)
             return self._scale_and_shift(output)
@@ -108,13 +113,20 @@ class BatchNormLayer:
                 self.bias_updates += place.view(checks.floats(gradients.dbias, "dbias"))
             return gradients.dx
         delta, mean, variance = _copy(incoming, x.form, like=x).native, self.mean, self.variance
-        kernels.backward_bias(self.bias_updates, delta)
-        kernels.backward_scale(self.x_norm, delta, self.scale_updates)
+        # Any step may run out of memory, so they work on drafts of the buffers that they write.
+        written = [checks.floats(getattr(self, name), name) for name in WRITTEN_BY_BACKWARD]
+        drafts = [_copy(a, contiguous_form(a.form.shape, a.form.dtype), like=x) for a in written]
+        bias_updates, scale_updates, mean_delta, variance_delta = (a.native for a in drafts)
+        kernels.backward_bias(bias_updates, delta)
+        kernels.backward_scale(self.x_norm, delta, scale_updates)
         kernels.scale_bias(delta, self.scales)
-        kernels.fast_mean_delta(delta, variance, eps=EPS, out=self.mean_delta)
-        kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=self.variance_delta)
-        deltas = self.mean_delta, self.variance_delta, delta
-        kernels.normalize_delta(self.x, mean, variance, *deltas, eps=EPS)
+        kernels.fast_mean_delta(delta, variance, eps=EPS, out=mean_delta)
+        kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=variance_delta)
+        kernels.normalize_delta(self.x, mean, variance, mean_delta, variance_delta, delta, eps=EPS)
+        with place_of(x) as place:
+            for buffer, draft in zip(written, drafts, strict=True):
+                place.copy(buffer, draft)
+            place.temporaries += drafts  # a captured graph goes on using them
         return delta
 
     def _train_on_steps(self, x: Array) -> Any:
@@ -123,13 +135,15 @@ class BatchNormLayer:
         x_norm = _copy(x, x.form)
         kernels.normalize(x_norm.native, mean, variance, eps=EPS)
         output = self._scale_and_shift(_copy(x_norm, x.form).native)
-        self._keep("steps", x, x_norm.native, mean, variance)
-        if x.form.size:
-            with place_of(x) as place, place.computing():
-                self.rolling_mean *= 1 - MOMENTUM
-                self.rolling_mean += MOMENTUM * self.mean
-                self.rolling_variance *= 1 - MOMENTUM
-                self.rolling_variance += MOMENTUM * self.variance
+        with place_of(x) as place, place.computing():
+            # These are the last to need memory, so they come before any buffer is written.
+            shares = [MOMENTUM * place.view(checks.floats(a, "batch")) for a in (mean, variance)]
+            self._keep("steps", x, x_norm.native, mean, variance)
+            if x.form.size:
+                rolling = self.rolling_mean, self.rolling_variance
+                for buffer, share in zip(rolling, shares, strict=True):
+                    buffer *= 1 - MOMENTUM
+                    buffer += share
         return output
 
     def _train_on_cudnn(self, x: Array) -> Any:
@@ -156,6 +170,14 @@ class BatchNormLayer:
             self.mean[...] = place.view(checks.floats(mean, "mean"))
             self.variance[...] = place.view(checks.floats(variance, "variance"))
         self.last_path, self.x, self.x_norm = path, x.native, x_norm
+
+    def _check_size(self, x: Array, layout: Layout, train: bool) -> None:
+        """Before x is copied."""
+        outline = Outline(layout, (), training=train, reduces=train)
+        if train and self._path == "cudnn":
+            CUDNN.admit(outline)
+        elif x.device != HOST:
+            limits.admit(outline)
 
     def _check_buffers(self, x: Array, layout: Layout) -> None:
         """The caller may have replaced one, and a later step must not be the first to notice."""

@@ -47,7 +47,7 @@ def run_forward(
         return results[0].native if results else out, saved, recipe
 
     call = ForwardCall(arrays, *options)
-    candidates = backends.candidates(backend, x)
+    candidates = backends.candidates(backend, x, call.outline())
     settings = call.settings(backend)
     with place_of(x) as place:
         results = [] if call.out else [place.empty(call.layout.result)]
@@ -75,7 +75,7 @@ def run_backward(
         names = recipe.notes
     else:
         call = BackwardCall(incoming, dx, x, statistics, settings, reserve)
-        candidates = backends.candidates(choice, x)
+        candidates = backends.candidates(choice, x, call.outline())
         with place_of(x) as place:
             made = {name: place.empty(form) for name, form in call.result_forms().items()}
             names, results = list(made), list(made.values())

@@ -17,6 +17,7 @@ from numba.core.serialize import dumps
 from .. import cache
 from ..activations import IDENTITY
 from ..dtypes import Dtype
+from ..forks import FORKS_WAIT
 from ..signatures import argument_types
 from ..steps import STEPS
 from ..target import Fused, fusion_constants, real_constants
@@ -31,6 +32,11 @@ def compiled(
     kernel: str, dtype: Dtype, step_name: str = "", fused: Fused = "plain", kind: int = IDENTITY
 ) -> CompileResult:
     """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
+    with FORKS_WAIT:
+        return _compile(kernel, dtype, step_name, fused, kind)
+
+
+def _compile(kernel: str, dtype: Dtype, step_name: str, fused: Fused, kind: int) -> CompileResult:
     module, function = kernel.split(".")
     source = getattr(import_module(f"{__package__}.{module}"), function)
     step = STEPS.get(step_name)

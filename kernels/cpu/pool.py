@@ -6,6 +6,8 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from ..forks import FORKS_WAIT
+
 if TYPE_CHECKING:
     from .entries import Entry
     from .workers import Workers
@@ -40,9 +42,10 @@ def run_shared(kernel: Any, count: int, grain: int, threads: int, *arguments: An
 
 def _workers(threads: int) -> Workers:
     if threads not in _WORKERS:
-        from .workers import Workers  # it imports Numba, which `thread_count` can do without
+        with FORKS_WAIT:
+            from .workers import Workers  # it imports Numba, which `thread_count` can do without
 
-        fresh = Workers(threads)
+            fresh = Workers(threads)
         if _WORKERS.setdefault(threads, fresh) is fresh:  # unless another caller was quicker
             fresh.start()
     return _WORKERS[threads]
@@ -50,9 +53,10 @@ def _workers(threads: int) -> Workers:
 
 def _entry(kernel: Any) -> Entry:
     if kernel.entry_point not in _ENTRIES:
-        from .entries import Entry
+        with FORKS_WAIT:
+            from .entries import Entry
 
-        _ENTRIES.setdefault(kernel.entry_point, Entry(kernel))
+            _ENTRIES.setdefault(kernel.entry_point, Entry(kernel))
     return _ENTRIES[kernel.entry_point]
 
 

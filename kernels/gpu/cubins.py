@@ -7,6 +7,7 @@ from pathlib import Path
 from .. import cache
 from ..arrays import INSTALL_CUPY
 from ..errors import BackendError
+from ..forks import FORKS_WAIT
 from .variants import Variant
 
 OLDEST_ARCH = 75
@@ -36,9 +37,10 @@ def _path(variant: Variant, arch: int) -> Path:
 
 def _compile(variant: Variant, arch: int) -> bytes:
     try:
-        from .compiler import compile_variant
+        with FORKS_WAIT:
+            from .compiler import compile_variant
 
-        return compile_variant(variant, arch).cubin
+            return compile_variant(variant, arch).cubin
     except ImportError as error:
         raise BackendError(f"numba-cuda cannot be imported ({error}); {INSTALL_CUPY}") from error
     except Exception as error:

@@ -6,8 +6,8 @@ from functools import lru_cache
 from math import gcd
 
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
-from .plan_columns import plan_interleaved, plan_slabs
-from .plan_planes import plan_on_chip, plan_planar
+from .plan_columns import check_column_limits, plan_interleaved, plan_slabs
+from .plan_planes import check_planar_limits, plan_on_chip, plan_planar
 from .policy import (
     Card,
     Family,
@@ -35,11 +35,17 @@ def plan_one_launch(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sw
 def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
     """One of the four passes, which take every shape."""
     reduces = kernel in ("moments", "gradient_sums")
-    # With nothing to reduce, walking down columns is 5% faster on an H100, given enough rows.
-    tall = policy.family is None and shape.outer >= 32 and shape.size // shape.outer < 2**27
-    if _family(shape, policy) in ("slabs", "interleaved") or (tall and not reduces):
+    if _walks_columns(reduces, shape, policy):
         return plan_interleaved(kernel, reduces, shape, card, policy)
     return plan_planar(kernel, reduces, shape, card, policy)
+
+
+def check_limits(reduces: bool, shape: Shape, policy: Policy) -> None:
+    """Raise what planning such a pass would raise, on any card."""
+    if _walks_columns(reduces, shape, policy):
+        check_column_limits(shape)
+    else:
+        check_planar_limits(shape, policy)
 
 
 def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -48,6 +54,12 @@ def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, 
     # A small block fits beside those of the pass before it, and is ready when they end.
     side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
     return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)
+
+
+def _walks_columns(reduces: bool, shape: Shape, policy: Policy) -> bool:
+    # With nothing to reduce, walking down columns is 5% faster on an H100, given enough rows.
+    tall = policy.family is None and shape.outer >= 32 and shape.size // shape.outer < 2**27
+    return _family(shape, policy) in ("slabs", "interleaved") or (tall and not reduces)
 
 
 def _family(shape: Shape, policy: Policy) -> Family:

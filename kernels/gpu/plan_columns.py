@@ -9,6 +9,7 @@ from .geometry import COLUMN_THREADS, SLAB_CHANNELS, SLAB_THREADS, VECTOR_BYTES,
 from .holes import WARP
 from .policy import (
     GRID_Y_LIMIT,
+    INDEX_LIMIT,
     LONGEST_RUN,
     Card,
     Policy,
@@ -26,11 +27,22 @@ from .variants import Access, Variant
 LINE = 8  # vectors in a 128-byte cache line
 
 
+def check_column_limits(shape: Shape) -> None:
+    within_limit(shape.channels, "channels")
+    within_limit(shape.channels * shape.inner, "elements in a sample of small planes")
+
+
+def _takes_vector_rows(shape: Shape, policy: Policy) -> bool:
+    """A row of whole vectors can be several samples long, and so too long where one is not."""
+    _, vectors = _matrix(shape, shape.width)
+    return takes_vectors(shape, policy) and vectors * shape.width < INDEX_LIMIT
+
+
 def _matrix(shape: Shape, width: int) -> tuple[int, int]:
     """The rows, and the vectors of `width` lanes in each."""
+    check_column_limits(shape)
     sample = shape.channels * shape.inner
     vectors = sample // gcd(sample, width)
-    within_limit(vectors * width, "elements in a row")
     return ceil_div(shape.size, vectors * width), vectors
 
 
@@ -49,7 +61,7 @@ def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, polic
     # A row of several samples leaves partials for each, which a few long rows do not repay.
     folded = vectors * shape.width > shape.channels * shape.inner
     wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
-    access = access if takes_vectors(shape, policy) and not wasteful else "scalar"
+    access = access if _takes_vector_rows(shape, policy) and not wasteful else "scalar"
     variant = variant_for(f"interleaved.{kernel}", shape, access, policy)
     (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
 
@@ -75,7 +87,7 @@ def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, polic
 
 
 def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
-    if not takes_vectors(shape, policy) or shape.size % shape.width:
+    if not _takes_vector_rows(shape, policy) or shape.size % shape.width:
         return None
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels

@@ -60,14 +60,24 @@ def plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Po
     return Sweep(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
 
 
+def check_planar_limits(shape: Shape, policy: Policy) -> None:
+    _slots(shape, 1 if _planar_access(shape, policy) == "scalar" else shape.width)
+
+
+def _slots(shape: Shape, width: int) -> int:
+    """The vectors of `width` lanes that a plane can touch."""
+    latest_start = width - gcd(shape.inner, width)  # of a plane, within its first vector
+    slots = ceil_div(latest_start + shape.inner, width)
+    within_limit(shape.outer * slots, "vectors in a channel")
+    within_limit(shape.channels, "channels")
+    return slots
+
+
 def _cut_planes(shape: Shape, variant: Variant, most_threads: int) -> tuple[int, Planes]:
     """The threads in a block, and the planes cut into pieces for such blocks."""
     width, depth = variant.width, variant.budget.depth
-    latest_start = width - gcd(shape.inner, width)  # of a plane, within its first vector
-    slots = ceil_div(latest_start + shape.inner, width)
+    slots = _slots(shape, width)
     channel_slots = shape.outer * slots
-    within_limit(channel_slots, "vectors in a channel")
-    within_limit(shape.channels, "channels")
     pieces = ceil_div(channel_slots, depth * most_threads)
     threads = WARP * ceil_div(channel_slots, depth * pieces * WARP)
     shift = 31 + (slots - 1).bit_length()

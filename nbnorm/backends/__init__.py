@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..kernels.arrays import HOST, Array
 from ..kernels.errors import BackendError
-from ..kernels.problem import Backward, Forward
+from ..kernels.problem import Backward, Forward, Outline
 from .cpu import CpuBackend
 from .cuda import CudaBackend
 from .cudnn import CudnnBackend
@@ -21,8 +21,8 @@ BY_NAME: dict[str, Backend] = {
 }
 
 
-def candidates(choice: Choice, x: Array) -> list[Backend]:
-    """The back ends that `choice` names, in order. At least one takes arrays where x is."""
+def candidates(choice: Choice, x: Array, outline: Outline) -> list[Backend]:
+    """The back ends of `choice` that take x's device and the job's size, in order; at least one."""
     listed = choice if isinstance(choice, tuple | list) else (choice,)
     if not listed:
         raise ValueError("backend must name at least one back end, got an empty sequence")
@@ -30,9 +30,10 @@ def candidates(choice: Choice, x: Array) -> list[Backend]:
     for backend in [_one(entry, x) for entry in listed]:
         try:
             backend.accept(x.device)
+            backend.admit(outline)
             backends.append(backend)
         except BackendError as error:
-            refusals.append((backend, error))
+            refusals.append((backend, _untied(error)))
     if not backends:
         raise _refused(refusals)
     return backends
@@ -48,8 +49,7 @@ def run(backends: list[Backend], job: Forward | Backward) -> str:
             else:
                 backend.backward(job)
         except BackendError as error:
-            # Its traceback would tie this frame, and so the job's tensors, into a cycle.
-            refusals.append((backend, error.with_traceback(None)))
+            refusals.append((backend, _untied(error)))
         else:
             return backend.name
     raise _refused(refusals)
@@ -67,6 +67,11 @@ def _one(entry: object, x: Array) -> Backend:
     raise kind(
         f"backend must be {names}, an nbnorm.cudnn.Backend or a tuple of them, got {entry!r}"
     )
+
+
+def _untied(error: BackendError) -> BackendError:
+    """Its traceback would tie the frame that keeps it, and so the tensors, into a cycle."""
+    return error.with_traceback(None)
 
 
 def _refused(refusals: list[tuple[Backend, BackendError]]) -> BackendError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..kernels.operands import cpu_passes
 from ..kernels.passes import (
     Passes,
     backward_fusion,
@@ -31,6 +32,4 @@ class CpuBackend(Backend):
 
 
 def _passes(job: Forward | Backward) -> Passes:
-    from ..kernels.cpu.passes import CpuPasses  # it imports Numba, which is slow
-
-    return CpuPasses(job.place, job.layout)
+    return cpu_passes()(job.place, job.layout)

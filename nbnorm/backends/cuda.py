@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..kernels.gpu import passes
+from ..kernels.gpu import limits, passes
 from ..kernels.gpu.launch import gpu
 from ..kernels.gpu.policy import AUTOMATIC, Policy
-from ..kernels.problem import Backward, Forward
+from ..kernels.problem import Backward, Forward, Outline
 from .protocol import Backend
 
 
@@ -14,6 +14,9 @@ class CudaBackend(Backend):
 
     def __init__(self, policy: Policy = AUTOMATIC) -> None:
         self.policy = policy
+
+    def admit(self, outline: Outline) -> None:
+        limits.admit(outline, self.policy)
 
     def forward(self, job: Forward) -> None:
         passes.forward(job, gpu(job.place.device), self.policy)

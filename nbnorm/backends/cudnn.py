@@ -10,8 +10,8 @@ from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.arrays import Array, import_cupy
 from ..kernels.dtypes import FLOAT64
 from ..kernels.errors import BackendError
-from ..kernels.forms import contiguous_form
-from ..kernels.problem import Backward, Forward
+from ..kernels.forms import Layout, contiguous_form
+from ..kernels.problem import Backward, Forward, Outline
 from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from .protocol import Backend
 
@@ -53,6 +53,24 @@ class CudnnBackend(Backend):
                 f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}"
             ) from error
         load()
+
+    def admit(self, outline: Outline) -> None:
+        from ..cudnn import library, normalization
+
+        layout, size = outline.layout, outline.layout.working.size
+        if size > library.MOST_ELEMENTS:
+            raise BackendError(f"cuDNN takes at most {library.MOST_ELEMENTS} elements, got {size}")
+        if size == 0 or layout.outer <= min(normalization.TALLEST_BATCH.values()):
+            return
+        mode = _mode(self, layout, outline.fused)
+        (batch, *_), _ = normalization._four_axes(layout, _mode_code(mode))
+        mode = "spatial" if mode == "persistent" else mode
+        direction = "training" if outline.training else "inference"
+        if batch > (limit := normalization.TALLEST_BATCH.get((mode, direction), batch)):
+            raise BackendError(
+                f"cuDNN's {mode} {direction} takes a batch of at most {limit}, got {batch}; "
+                "use 'cuda'"
+            )
 
     def forward(self, job: Forward) -> None:
         with job.place.computing():
@@ -105,23 +123,17 @@ class _Call:
         self._job, self._place = job, job.place
         self._channels = contiguous_form((job.layout.channels,), job.layout.working.dtype.real)
         self._write_backs: list[tuple[Array, Array]] = []
-        modes = {
-            "per-activation": normalization.PER_ACTIVATION,
-            "spatial": normalization.SPATIAL,
-            "persistent": normalization.PERSISTENT,
-        }
-        mode = _automatic_mode(job) if backend.mode == "auto" else backend.mode
-        if mode == "per-activation" and job.layout.inner > 1:
-            raise BackendError("per-activation mode needs the channel axes innermost in memory")
         residual = job.residual if isinstance(job, Forward) else job.dresidual
         self.fused = residual is not None or job.activation.kind != IDENTITY
+        mode = _mode(backend, job.layout, self.fused)
+        if mode == "per-activation" and job.layout.inner > 1:
+            raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = normalization.PLAIN
         if self.fused:
-            mode = "persistent" if backend.mode == "auto" else mode
             _check_fusable(job, mode)
             fusion = normalization.RELU if residual is None else normalization.ADD_RELU
         self.cudnn: Normalization = normalization.Normalization(
-            job.place, job.layout, modes[mode], fusion
+            job.place, job.layout, _mode_code(mode), fusion
         )
         self.checked = backend.check_overflow and mode == "persistent" and job.training
         if self.checked:
@@ -182,11 +194,20 @@ class _Call:
         return per_channel.seen_as(contiguous_form(self._channels.shape, per_channel.form.dtype))
 
 
-def _automatic_mode(job: Forward | Backward) -> str:
-    layout, form = job.layout, job.layout.working
+def _mode_code(mode: str) -> int:
+    from ..cudnn.normalization import PER_ACTIVATION, PERSISTENT, SPATIAL
+
+    return {"per-activation": PER_ACTIVATION, "spatial": SPATIAL, "persistent": PERSISTENT}[mode]
+
+
+def _mode(backend: CudnnBackend, layout: Layout, fused: bool) -> str:
+    if backend.mode != "auto":
+        return backend.mode
+    if fused:
+        return "persistent"
     if layout.inner > 1:
         return "spatial"
-    only_the_batch = len(layout.channel_shape) == len(form.shape) - 1
+    only_the_batch = len(layout.channel_shape) == len(layout.working.shape) - 1
     return "per-activation" if only_the_batch else "persistent"
 
 
@@ -201,7 +222,7 @@ def _check_fusable(job: Forward | Backward, mode: str) -> None:
 
 def _train(call: _Call, job: Forward) -> None:
     means, variances = job.running_mean, job.running_var
-    running, momentum, batch = (0, 0), 0.0, None
+    running, momentum, batch, wide = (0, 0), 0.0, None, None
     if means is not None and variances is not None:
         as_cudnn_does = (
             job.running_ddof == 1 and job.momentum is not None and 0 <= job.momentum <= 1
@@ -211,6 +232,9 @@ def _train(call: _Call, job: Forward) -> None:
         else:  # with momentum 1, cuDNN hands over the batch's own statistics
             batch = call.per_channel(None), call.per_channel(None)
             running, momentum = (batch[0].address, batch[1].address), 1.0
+            # Allocated before anything is written, and not by CuPy, whose own intermediates would
+            # go back to its pool while a captured graph still uses them.
+            wide = call.view(job.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
 
     _save_parameters(call, job)
     y = call.output(job.y, in_place=job.y.address == job.x.address)
@@ -234,7 +258,7 @@ def _train(call: _Call, job: Forward) -> None:
         for tracked, values, factor in zip(
             (means, variances), batch, (1.0, (count - 1) / (count - job.running_ddof)), strict=True
         ):
-            _blend(call, job, tracked, values, factor, seen)
+            _blend(call, job, tracked, values, factor, seen, wide)
     if counter is not None:
         counter += 1
 
@@ -266,10 +290,9 @@ def _save_parameters(call: _Call, job: Forward) -> None:
 
 
 def _blend(
-    call: _Call, job: Forward, running: Array, batch: Array, factor: float, seen: Any
+    call: _Call, job: Forward, running: Array, batch: Array, factor: float, seen: Any, wide: Any
 ) -> None:
-    """CuPy's own intermediates would go back to its pool while a captured graph still uses them."""
-    wide = call.view(job.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
+    """`wide` is room for a float64 for each channel."""
     wide[...] = call.view(running)
     _kernel(
         "T batch, float64 factor, float64 momentum, int64 seen",

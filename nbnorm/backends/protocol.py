@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from ..kernels.arrays import HOST, import_cupy
 from ..kernels.errors import BackendError
-from ..kernels.problem import Backward, Forward
+from ..kernels.problem import Backward, Forward, Outline
 
 
 class Backend(ABC):
@@ -26,6 +26,9 @@ class Backend(ABC):
             raise BackendError("it takes host arrays, and x is on a GPU; copy it to the host first")
         if device == HOST and not self.on_host:
             raise BackendError("it takes GPU arrays, and x is on the host; use cupy.asarray(x)")
+
+    def admit(self, outline: Outline) -> None:  # noqa: B027  (most have no limit)
+        """Raise BackendError if the job is past a limit of size."""
 
     @abstractmethod
     def forward(self, job: Forward) -> None: ...

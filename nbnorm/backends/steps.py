@@ -10,8 +10,9 @@ from ..kernels.activations import IDENTITY
 from ..kernels.arrays import Array
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
+from ..kernels.gpu import limits
 from ..kernels.operands import Engine, native_passes
-from ..kernels.problem import Backward, Forward
+from ..kernels.problem import Backward, Forward, Outline
 from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ..kernels.step_kernels import StepKernels
 from .protocol import Backend
@@ -32,6 +33,10 @@ class StepsBackend(Backend):
 
     def __init__(self, on_host: bool, engine: Engine = native_passes) -> None:
         self.on_host, self._kernels = on_host, StepKernels(engine)
+
+    def admit(self, outline: Outline) -> None:
+        if not self.on_host:
+            limits.admit(outline)
 
     def forward(self, job: Forward) -> None:
         kernels = self._kernels
@@ -61,9 +66,10 @@ class StepsBackend(Backend):
             for row, given, absent in ((WEIGHT, job.weight, 1.0), (BIAS, job.bias, 0.0)):
                 values = xp.zeros(mean.shape) + absent if given is None else view.float64(given)
                 view.saved(row)[...] = values
-            view.tensor(job.y)[...] = y
-            if job.training:
-                _track(job, view, mean + mean_low, variance)
+            # All is computed before the caller's arrays are written, since memory may run out.
+            updates = _tracked(job, view, mean + mean_low, variance) if job.training else []
+            for target, values in [(view.tensor(job.y), y), *updates]:
+                target[...] = values
 
     def backward(self, job: Backward) -> None:
         kernels = self._kernels
@@ -136,13 +142,18 @@ def _require_exact_gradient(job: Forward | Backward) -> None:
         )
 
 
-def _track(job: Forward, view: _Views, mean: Any, variance: Any) -> None:
+def _tracked(job: Forward, view: _Views, mean: Any, variance: Any) -> list[tuple[Any, Any]]:
+    """The counter and the running statistics, each with its next values."""
     share: Any = job.momentum
+    updates = []
     if job.counter is not None:
         counter = job.place.view(job.counter.seen_as(contiguous_form((1,), job.counter.form.dtype)))
-        counter += 1
-        share = 1 / counter if share is None else share
+        batches = counter + 1
+        updates.append((counter, batches))
+        share = 1 / batches if share is None else share
     if job.running_mean is not None and job.running_var is not None:
         variance = variance * (job.layout.count / (job.layout.count - job.running_ddof))
         for running, batch in ((job.running_mean, mean), (job.running_var, variance)):
-            view.flat(running)[...] = view.float64(running) * (1 - share) + batch * share
+            blended = view.float64(running) * (1 - share) + batch * share
+            updates.append((view.flat(running), blended))
+    return updates

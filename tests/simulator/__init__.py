@@ -8,7 +8,7 @@ and a wait in a launch that is not cooperative.
 import random
 
 from nbnorm.backends import Backend
-from nbnorm.kernels.gpu import passes
+from nbnorm.kernels.gpu import limits, passes
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
 from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
 
@@ -39,6 +39,9 @@ class Simulator(Backend):
         self.policy, self.card = policy, card
         self.launches = []
         self._random = random.Random(seed)
+
+    def admit(self, outline):
+        limits.admit(outline, self.policy)
 
     def forward(self, job):
         state = [job.running_mean, job.running_var, job.counter]
