@@ -6,6 +6,8 @@ import pytest
 
 from nbnorm.backends import CpuBackend
 from nbnorm.cli import main
+from nbnorm.cli.errors import UsageError
+from nbnorm.cli.inputs import load_activations
 from nbnorm.kernels import cache
 from nbnorm.kernels.cpu.variants import Variant as CpuVariant
 from nbnorm.kernels.cpu.variants import all_variants as cpu_variants
@@ -55,21 +57,30 @@ def test_a_wrong_result_fails_the_check(capsys, monkeypatch):
     assert "wrong: cpu on 4x3x5 float32 NCHW: y, invstd" in capsys.readouterr().out
 
 
+SAVERS = [np.save, np.savez, np.savez_compressed]
+
+
+@pytest.mark.parametrize("save", SAVERS)
 @pytest.mark.parametrize(
-    ("save", "options"),
+    ("stored", "options", "dtype"),
     [
-        (np.save, []),
-        (np.savez_compressed, []),
-        (lambda file, x: np.save(file, np.asfortranarray(x.astype(">f8"))), ["--dtype", "float16"]),
-        (lambda file, x: np.save(file, np.moveaxis(x, 1, -1)), ["--channel-axis", "-1"]),
+        (lambda x: x, [], "float16"),
+        (lambda x: x.astype(">f4"), [], "float32"),
+        (lambda x: np.asfortranarray(x, "f8"), [], "float64"),
+        (lambda x: np.asfortranarray(x, ">f8"), ["--dtype", "float16"], "float16"),
+        (lambda x: np.moveaxis(x, 1, -1), ["--channel-axis", "-1"], "float16"),
     ],
+    ids=["plain", "big-endian", "fortran float64", "narrowed", "channels-last"],
 )
-def test_check_takes_saved_activations(capsys, tmp_path, save, options):
+def test_check_takes_saved_activations(capsys, monkeypatch, tmp_path, save, stored, options, dtype):
+    x, checked, around = varied((4, 3, 5, 6), "float16"), [], Case.around
+    monkeypatch.setattr(Case, "around", lambda given: checked.append(given) or around(given))
     with (tmp_path / "x").open("wb") as file:
-        save(file, varied((4, 3, 5, 6), "float16"))
+        save(file, stored(x))
     status, report = check(capsys, "--input", tmp_path / "x", *options)
     assert status == 0
-    assert {(*row["shape"], row["dtype"]) for row in report["results"]} == {(4, 3, 5, 6, "float16")}
+    assert {(*row["shape"], row["dtype"]) for row in report["results"]} == {(4, 3, 5, 6, dtype)}
+    assert np.array_equal(checked, [x])
 
 
 def test_nan_is_right_only_past_the_documented_range(capsys, tmp_path):
@@ -88,31 +99,73 @@ def test_a_bad_thread_count_is_named():
     assert done.stderr.startswith("nbnorm: NBNORM_NUM_THREADS must be a positive integer")
 
 
-def truncated(file):
-    np.save(file, np.ones((9, 9)))
-    file.truncate(200)
+def complaint(capsys, tmp_path, write):
+    with (tmp_path / "x").open("wb") as file:
+        write(file)
+    assert main(["check", "--input", str(tmp_path / "x")]) == 2
+    return capsys.readouterr().err.replace(str(tmp_path), "")
+
+
+def only_a_huge_header(file):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (2**20, 2**20)}
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (None, "cannot read"),
-        (lambda file: None, "not a .npy or .npz file"),
-        (lambda file: pickle.dump(np.ones((2, 2)), file), "not a .npy or .npz file"),
-        (truncated, "truncated or damaged"),
-        (lambda file: np.save(file, np.array([{}])), "pickled objects"),
-        (lambda file: np.save(file, np.ones((2, 2), np.int32)), "got int32"),
-        (lambda file: np.save(file, np.ones(4)), "two or more axes"),
-        (lambda file: np.save(file, np.ones((1, 4))), "more than one value per channel"),
-        (lambda file: np.savez(file, a=np.ones(2), b=np.ones(2)), "must hold one array"),
+        (lambda file: None, "is empty"),
+        (lambda file: file.write(b"1,2,3"), "is not a .npy or .npz file"),
+        (lambda file: pickle.dump(np.ones((2, 2)), file), "is pickled"),
+        (only_a_huge_header, "is truncated"),
+        (lambda file: np.savez(file, a=np.ones(2), b=np.ones(2)), "one array, got ['a', 'b']"),
+        (np.savez, "must hold one array"),
     ],
 )
 def test_check_names_what_is_wrong_with_a_file(capsys, tmp_path, write, cause):
-    if write:
-        with (tmp_path / "x.npy").open("wb") as file:
-            write(file)
-    assert main(["check", "--input", str(tmp_path / "x.npy")]) == 2
-    assert cause in capsys.readouterr().err
+    assert cause in complaint(capsys, tmp_path, write)
+
+
+def test_check_names_a_missing_file_and_one_of_torchs(capsys, tmp_path, torch):
+    assert main(["check", "--input", str(tmp_path / "absent")]) == 2
+    assert "cannot read" in capsys.readouterr().err
+    assert "torch.save" in complaint(capsys, tmp_path, lambda file: torch.save(torch.ones(2), file))
+
+
+@pytest.mark.parametrize("save", SAVERS)
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (np.array([{}]), "pickled objects"),
+        (np.ones((2, 2), ">i4"), "got int32"),
+        (np.ones((2, 2), np.uint8), "got uint8"),
+        (np.ones((2, 2), complex), "got complex128"),
+        (np.ones((2, 2), "bfloat16"), "cannot save bfloat16"),
+        (np.ones(4), "two or more axes"),
+        (np.ones((0, 4)), "two or more axes"),
+        (np.ones((1, 4)), "more than one value per channel"),
+    ],
+)
+def test_check_names_what_is_wrong_with_an_array(capsys, tmp_path, save, array, cause):
+    assert cause in complaint(capsys, tmp_path, lambda file: save(file, array))
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_a_file_cut_or_spoilt_at_any_byte_gives_no_traceback(tmp_path, save):
+    path, refused = tmp_path / "x", 0
+    with path.open("wb") as file:
+        save(file, varied((4, 3)))
+    whole = path.read_bytes()
+    for at in range(2, len(whole)):
+        path.write_bytes(whole[:at])
+        with pytest.raises(UsageError, match="is truncated"):
+            load_activations(path)
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
+        try:
+            load_activations(path)
+        except UsageError:
+            refused += 1
+    assert refused > 100  # the header alone is longer
 
 
 @pytest.mark.parametrize(

@@ -3,46 +3,65 @@
 from __future__ import annotations
 
 import zipfile
+import zlib
+from math import prod
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import IO, Any
 
-import numpy as np
+from numpy.lib import format as npy
 
 from .errors import UsageError
 
-NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
+NPY_MAGIC, ZIP_MAGIC, PICKLE_MAGIC = b"\x93NUMPY", b"PK", b"\x80"
+# A header is parsed as Python, and zipfile raises RuntimeError for flags that it cannot follow.
+DAMAGE = ValueError, EOFError, SyntaxError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
 def load_activations(path: Path) -> Any:
     """A float array of rank 2 or more from a .npy file, or a .npz file that holds one array."""
-    x = _read(path)
-    if x.dtype.kind != "f" or x.dtype.itemsize > 8:
-        hint = "; NumPy cannot save bfloat16, so save float32" if x.dtype.str == "|V2" else ""
-        raise UsageError(f"{path} must hold float16, float32 or float64, got {x.dtype}{hint}")
-    if x.ndim < 2 or x.size == 0:
-        raise UsageError(f"{path} must hold values along two or more axes, got shape {x.shape}")
-    return x.astype(x.dtype.newbyteorder("="), copy=False)
-
-
-def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            if not file.read(len(NPY_MAGIC)).startswith((NPY_MAGIC, ZIP_MAGIC)):
-                raise UsageError(f"{path} is not a .npy or .npz file; write it with numpy.save")
+            start = file.read(len(NPY_MAGIC))
             file.seek(0)
-            stored = np.load(file, allow_pickle=False)
-            if isinstance(stored, np.ndarray):
-                return stored
-            if len(stored.files) != 1 or not isinstance(
-                only := stored[stored.files[0]], np.ndarray
-            ):
-                raise UsageError(f"{path} must hold one array, got {stored.files}")
-            return only
+            if start.startswith(ZIP_MAGIC):
+                return _read_npz(path, file)
+            if start and NPY_MAGIC.startswith(start):
+                return _read_npy(path, file, path.stat().st_size)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        pickled = "allow_pickle" in str(error)
-        cause = (
-            "holds pickled objects, not floats" if pickled else f"is truncated or damaged ({error})"
-        )
-        raise UsageError(f"{path} {cause}") from error
+    except DAMAGE as error:
+        raise UsageError(f"{path} is truncated or damaged ({error})") from error
+    what = "empty, " if not start else "pickled, " if start.startswith(PICKLE_MAGIC) else ""
+    raise UsageError(f"{path} is {what}not a .npy or .npz file; write it with numpy.save")
+
+
+def _read_npz(path: Path, file: IO[bytes]) -> Any:
+    with zipfile.ZipFile(file) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+        if any(name.endswith(".pkl") for name in names):
+            raise UsageError(f"{path} is pickled, as by torch.save; write it with numpy.save")
+        if len(names) != 1:
+            raise UsageError(f"{path} must hold one array, got {names}")
+        (member,) = archive.infolist()
+        with archive.open(member) as stored:
+            return _read_npy(path, stored, member.file_size)
+
+
+def _read_npy(path: Path, file: IO[bytes], nbytes: int) -> Any:
+    """The header is judged first, so that a bad file costs neither memory nor time."""
+    oldest = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if oldest else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise UsageError(f"{path} holds pickled objects, not floats")
+    if dtype.kind != "f" or dtype.itemsize > 8:
+        hint = "; NumPy cannot save bfloat16, so save float32" if dtype.str == "|V2" else ""
+        got = dtype.newbyteorder("=")
+        raise UsageError(f"{path} must hold float16, float32 or float64, got {got}{hint}")
+    if len(shape) < 2 or min(shape) < 1:
+        raise UsageError(f"{path} must hold values along two or more axes, got shape {shape}")
+    needed, found = prod(shape) * dtype.itemsize, nbytes - file.tell()
+    if found < needed:
+        raise EOFError(f"shape {shape} needs {needed} bytes, and it has {found}")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)
