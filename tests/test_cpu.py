@@ -63,6 +63,17 @@ def test_the_bits_are_the_same_in_any_number_of_threads_after_a_fork_and_at_exit
     assert len(digests[0]) == 3
 
 
+@pytest.mark.parametrize(("scenario", "answers"), [("cold", 6), ("loader", 9)])
+def test_a_fork_while_other_threads_import_compile_or_call(scenario, answers, tmp_path):
+    if scenario == "loader":
+        pytest.importorskip("torch")
+    empty_cache = {"NBNORM_CACHE_DIR": tmp_path} if scenario == "cold" else {}
+    done = python("-m", "tests.stress.forking", scenario, NBNORM_NUM_THREADS=3, **empty_cache)
+    digests = done.stdout.strip().split(",")
+    assert digests == digests[:1] * answers, done.stderr
+    assert "Exception ignored" not in done.stderr
+
+
 @pytest.mark.parametrize("threads", [2, 7])
 def test_shared_work_is_whole_and_in_bounds_when_the_call_returns(threads):
     kernel = compiled("per_channel.each_channel", FLOAT32, "differentiate_frozen")

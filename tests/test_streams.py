@@ -259,3 +259,14 @@ def test_a_second_process_does_not_import_numba():
     )
     python("-c", script)
     assert python("-c", script).stdout == "[[-1.0, -1.0], [1.0, 1.0]] False\n"
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["in_eight_threads", "beside_a_long_kernel", "beside_a_second_process", "as_two_graphs"],
+)
+def test_a_crowded_gpu_gives_the_same_bits_and_no_hang(scenario, library):
+    pytest.importorskip(library)
+    done = python("-m", "tests.stress.crowding", scenario, library)
+    assert (done.returncode, done.stdout) == (0, "same bits\n"), done.stderr

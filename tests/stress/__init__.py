@@ -1,0 +1,1 @@
+"""Programs that stress nbnorm, each in a process of its own. Tests run all but `sanitize`."""

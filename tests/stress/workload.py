@@ -1,0 +1,138 @@
+"""Small calls that between them launch every GPU kernel, with ragged and unaligned shapes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+import nbnorm
+from nbnorm.kernels import sync
+from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
+from nbnorm.kernels.step_kernels import StepKernels
+from nbnorm.testing.cases import Case
+from nbnorm.testing.transfer import LAYOUTS, to_host
+
+from ..step_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
+from ..support import assert_within_bar, unaligned, varied
+from ..sync_cases import assert_make_up_the_whole
+from ..test_plans import PLANS, SLABS, TEAMS
+from ..test_step_kernels import FORCED, arguments
+
+# Races need several warps in a block. Teams stay small, since instrumented blocks need more room.
+FULL_BLOCKS = {
+    "on_chip vector, full block": (Policy(blocks=2), (13, 3, 24, 24), "nchw"),
+    "on_chip ragged, full block": (Policy("on_chip", blocks=2), (43, 3, 13, 13), "nchw"),
+    "on_chip ragged, full teams": (Policy("on_chip", blocks=24), (67, 3, 23, 23), "nchw"),
+    "planar ragged, full blocks": (Policy("planar"), (33, 3, 23, 23), "nchw"),
+    "interleaved ragged, full blocks": (AUTOMATIC, (31, 5, 13, 13), "nhwc"),
+    "interleaved vector, many parts": (Policy("interleaved"), (40, 21, 7, 7), "nchw"),
+    "slabs vector, full teams": (Policy(blocks=3, teams=1), (17, 40, 13, 13), "nhwc"),
+}
+FUSIONS = {
+    "plain": {},
+    "mish": {"activation": "mish"},
+    "add relu": {"activation": "relu", "residual": True},
+}
+STEP_INPUTS = {
+    "ragged": ((9, 5, 13, 13), LAYOUTS["nchw"]),
+    "channels-last": ((13, 3, 11, 13), LAYOUTS["nhwc"]),
+    "unaligned": ((7, 3, 9, 9), unaligned),
+}
+
+
+class Trial(NamedTuple):
+    """`run` takes a `Runner` whose back end has the policy, and returns a check of its results.
+
+    The back end also has `passes(place, layout, tensors)`.
+    """
+
+    name: str
+    policy: Policy
+    run: Callable
+
+
+def trials(dtype):
+    """Those whose blocks wait for one another come last, so that a hang hides the least."""
+    listed = [Trial("cumulative average", AUTOMATIC, partial(_cumulative_average, dtype))]
+    for name, (shape, arrange) in STEP_INPUTS.items():
+        joint = partial(_synchronised, shape, dtype, arrange)
+        listed.append(Trial(f"synchronised, {name}", FORCED, joint))
+        for kernel in ARGUMENTS:
+            step = partial(_step_kernel, kernel, shape, dtype, arrange)
+            listed.append(Trial(f"{kernel}, {name}", FORCED, step))
+    plans = PLANS | FULL_BLOCKS
+    for plan, fusion, mode in product(plans, FUSIONS, ("training", "inference")):
+        policy, shape, layout = plans[plan]
+        if policy in (TEAMS, SLABS):  # room for a team in every dtype, and not many
+            policy = replace(policy, blocks=48 if dtype == "float64" else 24)
+        options = {**FUSIONS[fusion], "training": mode == "training"}
+        run = partial(_batch_norm, shape, dtype, layout, options)
+        listed.append(Trial(f"{plan}, {fusion}, {mode}", policy, run))
+    return sorted(listed, key=lambda trial: "teams" in trial.name and "training" in trial.name)
+
+
+def _batch_norm(shape, dtype, layout, options, runner):
+    case = Case.around(LAYOUTS[layout](varied(shape, dtype)), **options)
+    if runner.backend.policy.scalar:
+        case = replace(case, x=unaligned(case.x), dy=unaligned(case.dy))
+    return partial(assert_within_bar, case, runner.run(case))
+
+
+def _cumulative_average(dtype, runner):
+    case = Case.around(varied((5, 3, 7), dtype), momentum=1 / 4)
+    state = _state(case, runner)
+    nbnorm.batch_norm(runner.put(case.x), **state, momentum=None, backend=runner.backend)
+
+    def check():
+        assert to_host(state.pop("num_batches_tracked")) == 4
+        assert all(case.bars()[name].worst(to_host(state[name])) <= 1 for name in state)
+
+    return check
+
+
+def _step_kernel(kernel, shape, dtype, arrange, runner):
+    def engine(operands):
+        return runner.backend.passes(operands.place, operands.layout, operands.tensors)
+
+    arrays = arguments(shape, dtype)
+    arrays |= {name: arrange(arrays[name]) for name in TENSORS}
+    moved = {name: runner.put(arrays[name]) for name in argument_names(kernel)}
+    result = getattr(StepKernels(engine), kernel)(*moved.values())
+
+    def check():
+        share = bar_for(kernel, arrays).worst(to_host(moved.get(written_by(kernel), result)))
+        assert share <= 1, f"its error is {share} times the bar"
+
+    return check
+
+
+class TwinRanks:
+    """This rank, and another that has the same data."""
+
+    size = 2
+
+    def gather(self, everyone, own):
+        everyone[: len(own)] = everyone[len(own) :] = own
+
+
+def _synchronised(shape, dtype, arrange, runner):
+    case = Case.around(arrange(varied(shape, dtype)))
+    x, dy, weight, bias = map(runner.put, (case.x, case.dy, case.weight, case.bias))
+    state, engine = _state(case, runner), runner.backend.passes
+    y, saved = sync.forward(TwinRanks(), x, weight, bias, **state, engine=engine)
+    dx, dweight, dbias = sync.backward(TwinRanks(), dy, x, saved, engine)
+    results = {"y": y, "dx": dx, "dweight": dweight, "dbias": dbias, **state}
+    results = {name: to_host(array) for name, array in results.items()}
+    whole = replace(case, x=np.concatenate([case.x] * 2), dy=np.concatenate([case.dy] * 2))
+    return partial(assert_make_up_the_whole, whole, [results] * 2)
+
+
+def _state(case, runner):
+    return {
+        "running_mean": runner.put(case.running_mean),
+        "running_var": runner.put(case.running_var),
+        "num_batches_tracked": runner.put(np.array([3])),
+    }
