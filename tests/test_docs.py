@@ -1,31 +1,97 @@
-"""The Python in the README and the docs runs. A page's blocks share their variables."""
+"""The code in the README and the docs runs, or is held to the code that it describes."""
 
+import importlib.util
+import inspect
+import pkgutil
 import re
+import shlex
+import tomllib
 
 import pytest
 
+from nbnorm import cli
+
 from .support import ROOT
 
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def examples():
-    """Each block, with those before it on its page that can run wherever it can."""
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    """Each block, with those before it on its page that it may need. The README's stand alone."""
+    for page in PAGES:
         earlier = []
-        for number, block in enumerate(BLOCK.findall(page.read_text()), start=1):
-            marks = [pytest.mark.gpu] if "cupy" in block else []
+        for number, block in enumerate(blocks(page, "python"), start=1):
+            marks = [pytest.mark.gpu] if re.search("^import cupy", block, re.MULTILINE) else []
             marks += [pytest.mark.cudnn] if "import cudnn" in block else []
             yield pytest.param([*earlier, block], id=f"{page.name}-{number}", marks=marks)
-            earlier += [] if marks else [block]
+            on_gpu = re.sub("^.*# on a GPU: ", "", block, flags=re.MULTILINE)
+            if on_gpu != block:
+                yield pytest.param([on_gpu], id=f"{page.name}-{number}-gpu", marks=pytest.mark.gpu)
+            earlier += [] if marks or page.name == "README.md" else [block]
 
 
-@pytest.mark.parametrize("blocks", list(examples()))
-def test_an_example(blocks, tmp_path, monkeypatch):
+@pytest.mark.parametrize("sources", list(examples()))
+def test_an_example(sources, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}
-    for block in blocks:
-        if "import torch" in block:
+    for source in sources:
+        if "import torch" in source:
             pytest.importorskip("torch")
-        exec(block, variables)
+        exec(source, variables)
     assert len(variables) > 1
+
+
+SIGNATURES = [
+    match.groups()
+    for page in PAGES
+    for block in blocks(page, "text")
+    if (match := re.fullmatch(r"[\w, ]+ = (nbnorm[\w.]+)(\(.*\))\n", block, re.DOTALL))
+]
+
+
+@pytest.mark.parametrize(("name", "parameters"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
+def test_a_signature(name, parameters):
+    def outline(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    documented = {}
+    exec(f"def function{parameters}: ...", documented)
+    assert outline(documented["function"]) == outline(pkgutil.resolve_name(name))
+
+
+COMMANDS = {
+    command.strip()
+    for page in PAGES
+    for block in blocks(page, "sh")
+    for command in re.split(r"&&|\n", block.strip())
+}
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS))
+def test_a_command_names_what_exists(command):
+    """These install, need a GPU or run this very suite, so they are parsed rather than run."""
+    program, *arguments = shlex.split(re.sub(r"^(\w+=\S+ )*(\S+/|python3? -m )?", "", command))
+    if program == "nbnorm":
+        assert "run" in cli._parser().parse_args(arguments)
+    elif program == "pip":
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        assert set(arguments[-1].strip(".[]").split(",")) <= project["optional-dependencies"].keys()
+    else:
+        assert importlib.util.find_spec(program)
+        assert all((ROOT / path).exists() for path in arguments if path.endswith(".py"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

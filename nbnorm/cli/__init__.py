@@ -17,13 +17,7 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a wrong result, or 2 if the command could not be carried out."""
-    parser = argparse.ArgumentParser(prog="nbnorm", description="Batch norm in numba.cuda.")
-    parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
-    commands = parser.add_subparsers(title="commands")
-    for name, module in (("check", check), ("fuzz", fuzz), ("info", info), ("warm", warm)):
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    parser = _parser()
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()
@@ -36,6 +30,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbnorm", description="Batch norm in numba.cuda.")
+    parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
+    commands = parser.add_subparsers(title="commands")
+    for name, module in (("check", check), ("fuzz", fuzz), ("info", info), ("warm", warm)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
 
 
 def _check_environment() -> None:
