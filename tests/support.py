@@ -8,6 +8,7 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
+from nbnorm import replay
 from nbnorm.testing.cases import worst_shares
 from nbnorm.testing.transfer import to_device
 
@@ -60,6 +61,13 @@ def unaligned(x):
     moved = np.ndarray(x.shape, x.dtype, buffer, -buffer.ctypes.data % 16 + x.itemsize, x.strides)
     moved[...] = x
     return moved
+
+
+def forget_recipes():
+    """So that this thread's next calls are checked and planned afresh."""
+    replay._BOOK.recipes.clear()
+    if repeats := sys.modules.get("nbnorm.torch.repeats"):
+        repeats._BOOK.recipes.clear()
 
 
 def python(*arguments, cwd=ROOT, **environment):

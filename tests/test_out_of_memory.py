@@ -1,6 +1,5 @@
 """Whichever allocation of a call fails, the caller's arrays are untouched and it can try again."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import nbnorm
-from nbnorm import darknet, replay
+from nbnorm import darknet
 from nbnorm.backends.steps import StepsBackend
 from nbnorm.devices import host_copy
 from nbnorm.kernels import sync
@@ -19,7 +18,7 @@ from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from .allocations import before_each_allocation
 from .stress.workload import TwinRanks
-from .support import assert_same_bits, unaligned, varied
+from .support import assert_same_bits, forget_recipes, unaligned, varied
 
 SHAPE = (64, 4, 20, 20)  # on a GPU, several blocks share a channel
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
@@ -68,12 +67,6 @@ def assert_survives(device, prepare, compare=assert_same_bits):
 def fail_at(failing, allocations, nbytes):
     if next(allocations) == failing:
         raise MemoryError(f"allocation {failing}, of {nbytes} bytes")
-
-
-def forget_recipes():
-    replay._BOOK.recipes.clear()
-    if repeats := sys.modules.get("nbnorm.torch.repeats"):
-        repeats._BOOK.recipes.clear()
 
 
 def device_of(backend):

@@ -11,6 +11,7 @@ import os
 import statistics
 import sys
 import time
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 
@@ -18,14 +19,13 @@ import numpy as np
 
 import nbnorm
 from nbnorm.kernels.arrays import import_cupy
-from nbnorm.kernels.dtypes import BYTE
-from nbnorm.kernels.forms import contiguous_form
 from nbnorm.testing.transfer import to_device
 
-from ..support import normal
+from ..support import forget_recipes, normal
 
 MOST = 33, 32, 10, 10  # batch, channels, height and width
 FILLING_SHAPES, LAPS = 4500, 5  # the largest cache has 4096 entries
+MEMOISED = type(lru_cache(print))
 # A leak of one object for each shape is past the first. Allocators grow in steps: hence the second.
 OBJECTS_PER_SHAPE, BYTES_PER_LAP = 0.5, 2**20
 
@@ -81,6 +81,7 @@ class OnTorchLayers(OnArrays):
         import torch
 
         self.torch = torch
+        torch.autograd.set_multithreading_enabled(False)  # so the backward's recipes are ours too
         super().__init__(device, backend)
         self.layers = [nbnorm.torch.BatchNorm2d(1 + c).to(device) for c in range(MOST[1])]
 
@@ -108,9 +109,19 @@ def shapes():
     return (every[index] for index in [-1, *order])
 
 
+def empty_sized_caches():
+    """Some take tens of thousands of calls to fill, which would look like a leak."""
+    forget_recipes()
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("nbnorm.") else ():
+            if isinstance(value, MEMOISED) and value.cache_info().maxsize:
+                value.cache_clear()
+
+
 def memory(subject):
-    gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
+    empty_sized_caches()
+    gc.collect()
     return sys.getallocatedblocks(), pages * os.sysconf("SC_PAGE_SIZE"), *subject.device_bytes()
 
 
@@ -119,8 +130,6 @@ def main(name, device, calls):
     lap = -(-(int(calls) // subject.calls_per_shape - FILLING_SHAPES) // LAPS)
     assert lap >= 100, "too few calls to get past the filling of the caches"
     print(f"{'calls':>8} {'objects':>12} {'resident':>12} {'device used':>12} {'device held':>12}")
-    for nbytes in range(FILLING_SHAPES):  # sizes of scratch recur, and would fill this one slowly
-        contiguous_form((nbytes,), BYTE)
     readings, visited = [], 0
     for count in [FILLING_SHAPES] + [lap] * LAPS:
         for shape in islice(fresh, count):
