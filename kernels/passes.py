@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from . import channels
 from .activations import IDENTITY, NO_ACTIVATION
@@ -17,9 +18,11 @@ from .records import (
     Fusion,
     Gradients,
     Inference,
+    Moments,
     Parameter,
     Partials,
     Running,
+    Sums,
     Table,
     Training,
 )
@@ -30,7 +33,7 @@ Step = Callable[..., Coefficients]
 NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, Table(0, 0))
 
 
-class Passes(Protocol):
+class Passes(ABC):
     """Queues work on tensors of one layout. Tensors and per-channel arrays are addresses.
 
     Compiling and allocating happen while queueing, so a failure there leaves nothing half done.
@@ -38,24 +41,39 @@ class Passes(Protocol):
 
     partials_dtype: Dtype  # of the fields of the records in a `Partials`
 
-    def moments(self, x: int) -> Partials: ...
+    def moments(self, x: int) -> Partials:
+        return self._reduce("moments", Moments, NO_FUSION, x)
 
-    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = ...) -> Partials: ...
+    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
+        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
 
-    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = ...) -> None: ...
+    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
+        self._sweep("normalize", fusion, x, y, coefficients, fusion)
 
     def input_gradient(
-        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = ...
-    ) -> None: ...
+        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
+    ) -> None:
+        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
+    @abstractmethod
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         """Merge each channel's partials and run `step` on the total. Returns its coefficients."""
 
+    @abstractmethod
     def each_channel(self, step: Step, count: int, job: Any) -> int:
         """Run a step that needs no reduction. Returns its coefficients."""
 
+    @abstractmethod
     def run(self) -> None:
         """Do, or on a GPU start, all that was queued."""
+
+    @abstractmethod
+    def _reduce(self, kernel: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+        """`_sweep`, with room for the partial `record`s that the kernel leaves."""
+
+    @abstractmethod
+    def _sweep(self, kernel: str, fusion: Fusion, *arguments: Any) -> None:
+        """Queue the pass of that name."""
 
 
 def queue_forward(passes: Passes, job: Forward, fusion: Fusion) -> None:

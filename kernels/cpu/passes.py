@@ -7,9 +7,9 @@ from typing import Any
 
 from ..dtypes import FLOAT64
 from ..forms import Layout
-from ..passes import NO_FUSION, Step, fused_by
+from ..passes import Passes, Step, fused_by
 from ..places import Place
-from ..records import Coefficients, Fusion, Moments, Partials, Sums
+from ..records import Coefficients, Fusion, Partials
 from ..steps import kernel_for
 from .compiler import compiled
 from .geometry import Parts
@@ -46,7 +46,7 @@ def _wanted_parts(size: int, count: int) -> int:
     return 1 << (wanted.bit_length() - 1)
 
 
-class CpuPasses:
+class CpuPasses(Passes):
     partials_dtype = FLOAT64
 
     def __init__(self, place: Place, layout: Layout) -> None:
@@ -54,20 +54,6 @@ class CpuPasses:
         self._family, self._parts, self._geometry = plan(layout)
         self._threads = min(thread_count(), MOST_PARTS)
         self._calls: list[tuple[Any, ...]] = []
-
-    def moments(self, x: int) -> Partials:
-        return self._reduce("moments", Moments, NO_FUSION, x)
-
-    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
-        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
-
-    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
-        self._sweep("normalize", fusion, x, y, coefficients, fusion)
-
-    def input_gradient(
-        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
-    ) -> None:
-        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         grain = LEAST_MERGES // partials.parts if partials.parts > 1 else LEAST_CHANNELS

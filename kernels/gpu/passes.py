@@ -7,7 +7,7 @@ from typing import Any
 from ..arrays import Array
 from ..forms import Layout
 from ..passes import (
-    NO_FUSION,
+    Passes,
     Step,
     backward_fusion,
     forward_fusion,
@@ -52,8 +52,8 @@ def backward(job: Backward, launcher: Launcher, policy: Policy) -> None:
     passes.run()
 
 
-class GpuPasses:
-    """`passes.Passes`, for the given tensors."""
+class GpuPasses(Passes):
+    """For the given tensors, whose alignment decides the kernels."""
 
     def __init__(
         self,
@@ -84,20 +84,6 @@ class GpuPasses:
         arguments = (*tensors, fusion, job, mailbox, geometry)
         self._launches.append(Launch(variant, grid, block, arguments, shared_bytes, records > 0))
         return True
-
-    def moments(self, x: int) -> Partials:
-        return self._reduce("moments", Moments, NO_FUSION, x)
-
-    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
-        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
-
-    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
-        self._sweep("normalize", fusion, x, y, coefficients, fusion)
-
-    def input_gradient(
-        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
-    ) -> None:
-        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
     def finish(self, step: Step, partials: Partials, job: Any) -> int:
         grid, block = plan_finish(partials.parts, partials.channels)
