@@ -8,17 +8,14 @@ from typing import Any
 
 from . import checks
 from .arrays import HOST, Array
-from .dtypes import ABSENT
 from .forks import FORKS_WAIT
 from .forms import Layout, contiguous_form
 from .gpu.limits import admit
-from .passes import Passes
+from .passes import Passes, parameter_of
 from .places import Place, place_of
 from .problem import Outline
 from .records import Parameter
 from .staging import Stage
-
-NOT_GIVEN = Parameter(0, ABSENT)
 
 
 class Operands:
@@ -52,8 +49,7 @@ class Operands:
         return self.arrays[name].address
 
     def parameter(self, name: str) -> Parameter:
-        array = self.arrays.get(name)
-        return NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)
+        return parameter_of(self.arrays.get(name))
 
     def run(self, engine: Engine, queue: Callable[[Passes], None], if_empty: float | None) -> Any:
         """Run what `queue` queues, which sees dense `arrays`. Returns the target.

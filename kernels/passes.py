@@ -31,6 +31,7 @@ from .target import Fused
 Step = Callable[..., Coefficients]
 
 NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, Table(0, 0))
+NOT_GIVEN = Parameter(0, ABSENT)
 
 
 class Passes(ABC):
@@ -85,10 +86,10 @@ def queue_forward(passes: Passes, job: Forward, fusion: Fusion) -> None:
     passes.normalize(job.x.address, job.y.address, coefficients, fusion)
 
 
-def queue_count(passes: Passes, job: Forward) -> None:
+def queue_count(passes: Passes, counter: Array | None, momentum: float | None) -> None:
     """Last of all, where the running statistics read the count. Otherwise `track` counts."""
-    if job.counter is not None and job.momentum is None:
-        passes.each_channel(channels.count_batch, 1, job.counter.address)
+    if counter is not None and momentum is None:
+        passes.each_channel(channels.count_batch, 1, counter.address)
 
 
 def queue_backward(passes: Passes, job: Backward, fusion: Fusion) -> None:
@@ -137,17 +138,28 @@ def _fusion(job: Forward | Backward, residual: Array | None) -> Fusion:
 
 def training_of(job: Forward) -> Training:
     count = job.layout.count
-    counter = job.counter.address if job.counter else 0
-    running = Running(
-        parameter_of(job.running_mean),
-        parameter_of(job.running_var),
-        0.0 if job.running_var is None else 1 / (count - job.running_ddof),
-        job.momentum or 0.0,
-        counter if job.momentum is None else 0,
-        0 if job.momentum is None else counter,
-    )
+    per_m2 = 0.0 if job.running_var is None else 1 / (count - job.running_ddof)
+    running = running_of(job.running_mean, job.running_var, per_m2, job.momentum, job.counter)
     weight, bias = parameter_of(job.weight), parameter_of(job.bias)
     return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
+
+
+def running_of(
+    mean: Array | None,
+    variance: Array | None,
+    per_m2: float,
+    momentum: float | None,
+    counter: Array | None,
+) -> Running:
+    address = counter.address if counter else 0
+    return Running(
+        parameter_of(mean),
+        parameter_of(variance),
+        per_m2,
+        momentum or 0.0,
+        counter=address if momentum is None else 0,
+        tally=0 if momentum is None else address,
+    )
 
 
 def inference_of(job: Forward) -> Inference:
@@ -163,8 +175,5 @@ def gradients_of(job: Backward) -> Gradients:
     return Gradients(dweight, dbias, job.statistics.table, 1 / count, per_m2)
 
 
-_NOT_GIVEN = Parameter(0, ABSENT)
-
-
 def parameter_of(array: Array | None) -> Parameter:
-    return _NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)
+    return NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from . import checks, step_channels
-from .operands import NOT_GIVEN, Engine, Operands, native_passes
-from .passes import Passes
+from .operands import Engine, Operands, native_passes
+from .passes import NOT_GIVEN, Passes
 from .step_channels import Affine, Centres, Delta, Reduction, Spread, Variance
 
 

@@ -10,15 +10,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from . import channels, checks, sync_channels
+from . import checks, sync_channels
 from .arrays import HOST, Array
 from .forms import Form, Layout, contiguous_form, layout_of
 from .gpu.limits import admit
 from .operands import device_passes
-from .passes import Passes, parameter_of
+from .passes import Passes, parameter_of, queue_count, running_of
 from .places import Place, place_of
 from .problem import Outline, Statistics
-from .records import Gradients, Moments, Partials, Running, Sums, Training
+from .records import Gradients, Moments, Partials, Sums, Training
 from .staging import Stage
 from .sync_channels import JointGradients, JointTraining
 
@@ -83,14 +83,8 @@ def forward(
         tensors: tuple[Array, ...] = ()
         if x.form.size:
             tensors = stage.tensor(x), stage.tensor(y, read=False, write=True)
-        running = Running(
-            parameter_of(stage.per_channel(mean, write=True)),
-            parameter_of(stage.per_channel(variance, write=True)),
-            0.0,
-            momentum or 0.0,
-            counter.address if counter and momentum is None else 0,
-            counter.address if counter and momentum is not None else 0,
-        )
+        mean, variance = (stage.per_channel(array, write=True) for array in (mean, variance))
+        running = running_of(mean, variance, 0.0, momentum, counter)
         scales, shifts = (parameter_of(stage.per_channel(array)) for array in (weight, bias))
         job = JointTraining(
             Training(scales, shifts, statistics.table, running, 0.0, eps), counts.address
@@ -107,8 +101,7 @@ def forward(
         coefficients = passes.finish(sync_channels.train_jointly, partials, job)
         if tensors:
             passes.normalize(tensors[0].address, tensors[1].address, coefficients)
-        if counter and momentum is None:  # last, since the step above reads it
-            passes.each_channel(channels.count_batch, 1, counter.address)
+        queue_count(passes, counter, momentum)
         passes.run()
         stage.commit()
     return y.native, JointSaved(statistics, counts, weight and weight.form, bias and bias.form)

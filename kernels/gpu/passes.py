@@ -36,7 +36,7 @@ def forward(job: Forward, launcher: Launcher, policy: Policy) -> None:
         job.training and passes.one_launch("forward", Moments, tensors, fusion, training_of(job))
     ):
         queue_forward(passes, job, fusion)
-    queue_count(passes, job)
+    queue_count(passes, job.counter, job.momentum)
     passes.run()
 
 

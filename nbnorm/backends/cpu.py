@@ -22,7 +22,7 @@ class CpuBackend(Backend):
     def forward(self, job: Forward) -> None:
         passes = _passes(job)
         queue_forward(passes, job, forward_fusion(job))
-        queue_count(passes, job)
+        queue_count(passes, job.counter, job.momentum)
         passes.run()
 
     def backward(self, job: Backward) -> None:
