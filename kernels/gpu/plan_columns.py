@@ -19,10 +19,9 @@ from .policy import (
     even_share,
     resident_blocks,
     takes_vectors,
-    variant_for,
     within_limit,
 )
-from .variants import Access, Variant
+from .variants import Access, Variant, sweep_variant
 
 LINE = 8  # vectors in a 128-byte cache line
 
@@ -62,7 +61,7 @@ def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, polic
     folded = vectors * shape.width > shape.channels * shape.inner
     wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
     access = access if _takes_vector_rows(shape, policy) and not wasteful else "scalar"
-    variant = variant_for(f"interleaved.{kernel}", shape, access, policy)
+    variant = sweep_variant(f"interleaved.{kernel}", shape.dtype, access, shape.fused)
     (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
 
     # A narrow block leaves few partials, but it should read whole cache lines.
@@ -97,7 +96,7 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
         return None
     slabs, channels = ceil_div(vectors, lanes), lanes * shape.width // repeats
 
-    variant = variant_for(f"slabs.{kernel}", shape, "vector", policy)
+    variant = sweep_variant(f"slabs.{kernel}", shape.dtype, "vector", shape.fused)
     cell, depth = VECTOR_BYTES * (1 if kernel == "forward" else 2), variant.budget.depth
     room = _room_for_rows(kernel, shape, card)
     # As many slabs at once as the chip holds, counting the share of the L2 cache that was best on

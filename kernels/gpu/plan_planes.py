@@ -18,10 +18,9 @@ from .policy import (
     even_share,
     resident_blocks,
     takes_vectors,
-    variant_for,
     within_limit,
 )
-from .variants import Access, Variant
+from .variants import Access, Variant, sweep_variant
 
 PLANAR_THREADS, TEAM_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
 
@@ -38,7 +37,7 @@ def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep
     access = _planar_access(shape, policy)
     if access == "scalar":
         return None
-    variant = variant_for(f"on_chip.{kernel}", shape, access, policy)
+    variant = sweep_variant(f"on_chip.{kernel}", shape.dtype, access, shape.fused)
     threads, planes = _cut_planes(shape, variant, policy.threads or TEAM_THREADS)
     resident, members = resident_blocks(variant, threads, card, policy), planes.pieces
     if members > resident:
@@ -49,7 +48,9 @@ def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep
 
 
 def plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
-    variant = variant_for(f"planar.{kernel}", shape, _planar_access(shape, policy), policy)
+    variant = sweep_variant(
+        f"planar.{kernel}", shape.dtype, _planar_access(shape, policy), shape.fused
+    )
     threads, planes = _cut_planes(shape, variant, policy.threads or PLANAR_THREADS)
     blocks = resident_blocks(variant, threads, card, policy)
     parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)

@@ -10,7 +10,7 @@ from ..errors import BackendError
 from ..target import Fused
 from .geometry import VECTOR_BYTES, Planes, Rows, Slabs
 from .holes import WARP
-from .variants import Access, Budget, Variant, sweep_variant
+from .variants import Variant
 
 Family = Literal["on_chip", "slabs", "planar", "interleaved"]
 
@@ -62,7 +62,6 @@ class Policy:
     lanes: int | None = None  # vectors across a slab
     teams: int | None = None  # slabs in progress at once
     held: int | None = None  # the most steps of a slab that wait in shared memory
-    budget: Budget | None = None
 
 
 AUTOMATIC = Policy()
@@ -82,11 +81,6 @@ class Sweep(NamedTuple):
 def takes_vectors(shape: Shape, policy: Policy) -> bool:
     # Vector kernels index with 32 bits, and scalar ones with 64.
     return shape.aligned and not policy.scalar and shape.size // shape.width < 2 * INDEX_LIMIT
-
-
-def variant_for(kernel: str, shape: Shape, access: Access, policy: Policy) -> Variant:
-    variant = sweep_variant(kernel, shape.dtype, access, shape.fused)
-    return variant._replace(budget=policy.budget or variant.budget)
 
 
 def resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:
