@@ -17,7 +17,7 @@ from .kernels.forms import Form, Layout, contiguous_form, laid_out_alike
 from .kernels.gpu import limits
 from .kernels.places import place_of
 from .kernels.problem import Outline
-from .layer_arguments import float_dtype, positive_integer
+from .layer_arguments import float_dtype
 from .results import Saved
 
 __all__ = ["BatchNormLayer"]
@@ -48,9 +48,8 @@ class BatchNormLayer:
     def __init__(
         self, filters: int, *, device: str = "cpu", path: Path = "auto", dtype: Any = "float32"
     ) -> None:
-        self.filters = positive_integer(filters, "filters")
-        if path not in get_args(Path):
-            raise ValueError(f"path must be one of {get_args(Path)}, got {path!r}")
+        self.filters = checks.integer(filters, "filters", 1)
+        checks.one_of(path, "path", get_args(Path))
         self._dtype, where = float_dtype(dtype, ("float32", "float64")), Device(device)
         self._path = _available(path, where)
 

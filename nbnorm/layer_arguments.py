@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from .kernels import checks
 from .kernels.dtypes import FLOATS, Dtype
-
-
-def positive_integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
-    return int(value)
 
 
 def channel_shape(value: Any, name: str) -> tuple[int, ...]:
     lengths = value if isinstance(value, tuple | list) and value else (value,)
-    return tuple(positive_integer(length, name) for length in lengths)
+    return tuple(checks.integer(length, name, 1) for length in lengths)
 
 
 def float_dtype(value: Any, allowed: tuple[str, ...] = tuple(FLOATS)) -> Dtype:

@@ -36,8 +36,7 @@ class CudnnBackend(Backend):
     name = "cudnn"
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
-        if mode not in MODES:
-            raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
+        checks.one_of(mode, "mode", MODES)
         self.mode, self.check_overflow = mode, checks.flag(check_overflow, "check_overflow")
 
     def __repr__(self) -> str:
