@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import backends, replay
-from .backends import Choice
+from .backends import Backend, Choice
 from .calls import BackwardCall, ForwardCall
 from .kernels.arrays import as_array
 from .kernels.places import place_of
@@ -41,9 +41,9 @@ def run_forward(
     if recipe := replay.find(key):
         with place_of(x) as place:
             results, temporaries = recipe.follow(place, addresses)
-        layout, settings, masked = recipe.notes
+        layout, settings, masked, name = recipe.notes
         mask = Mask(temporaries[1]) if masked else None
-        saved = Saved(x, Statistics(temporaries[0], layout), settings, mask, "cuda")
+        saved = Saved(x, Statistics(temporaries[0], layout), settings, mask, name)
         return results[0].native if results else out, saved, recipe
 
     call = ForwardCall(arrays, *options)
@@ -53,8 +53,8 @@ def run_forward(
         results = [] if call.out else [place.empty(call.layout.result)]
         statistics = Statistics.empty(place, call.layout)
         name, reserve = call.run(place, candidates, call.out or results[0], statistics)
-        if name == candidates[0].name == "cuda" and not call.counter_on_host:
-            notes = call.layout, settings, reserve is not None
+        if _may_replay(name, candidates) and not call.counter_on_host:
+            notes = call.layout, settings, reserve is not None, name
             recipe = replay.keep(key, place, addresses, results, notes)
     saved = Saved(x, statistics, settings, reserve, name)
     return results[0].native if results else out, saved, recipe
@@ -79,9 +79,14 @@ def run_backward(
         with place_of(x) as place:
             made = {name: place.empty(form) for name, form in call.result_forms().items()}
             names, results = list(made), list(made.values())
-            if call.run(place, candidates, made) == candidates[0].name == "cuda":
+            if _may_replay(call.run(place, candidates, made), candidates):
                 recipe = replay.keep(key, place, addresses, results, names)
     gradients = {**NO_GRADIENTS, "dx": out}
     for name, array in zip(names, results, strict=True):
         gradients[name] = array.native
     return gradients, recipe
+
+
+def _may_replay(ran: str, candidates: list[Backend]) -> bool:
+    """Not after a fallback: the first choice may take the next such call."""
+    return ran == candidates[0].name and candidates[0].replayable

@@ -34,6 +34,7 @@ class CudnnBackend(Backend):
     """
 
     name = "cudnn"
+    peer = True
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         checks.one_of(mode, "mode", MODES)
@@ -52,6 +53,12 @@ class CudnnBackend(Backend):
                 f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}"
             ) from error
         load()
+
+    def versions(self) -> dict[str, str]:
+        from ..cudnn.library import load
+
+        version = load().version
+        return {"cuDNN": f"{version // 10000}.{version % 10000 // 100}.{version % 100}"}
 
     def admit(self, outline: Outline) -> None:
         from ..cudnn import library, normalization

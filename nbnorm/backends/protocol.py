@@ -14,11 +14,17 @@ class Backend(ABC):
 
     name: str
     on_host = False  # takes host arrays, rather than device arrays
+    peer = False  # another's library: it may refuse, and promises neither our bar nor the same bits
+    replayable = False  # it only launches our GPU kernels, so `replay` may repeat its calls
 
     def require(self) -> None:
         """Raise BackendError, with the cure, if this machine cannot run the back end."""
         if not self.on_host:
             require_gpu()
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that it runs on, by name. Ask only if it is present."""
+        return {}
 
     def accept(self, device: int) -> None:
         """Raise BackendError unless the back end is present and takes arrays on `device`."""

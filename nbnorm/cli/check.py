@@ -108,14 +108,14 @@ def _row(case: Case, bars: dict[str, Bar], layout: str, backend: Backend) -> Row
     try:
         results = case.run(backend, backend.on_host)
     except BackendError as error:
-        if backend.name != "cudnn":
+        if not backend.peer:
             raise
         row.status, row.reason = "refused", str(error)
         return row
     row.share_of_bar = worst_shares(bars, results)
     row.error = {name: bars[name].largest_error(results[name]) for name in ("y", "dx")}
     if max(row.share_of_bar.values()) > 1:
-        row.status = "inexact" if backend.name == "cudnn" else "wrong"
+        row.status = "inexact" if backend.peer else "wrong"
     row.forward_us, row.backward_us = microseconds(case, backend)
     return row
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from .. import __version__
 from ..backends import BY_NAME
-from ..cudnn.library import load
 from ..kernels.arrays import import_cupy
 from ..kernels.cache import cache_root
 from ..kernels.cpu.pool import thread_count
@@ -41,20 +40,18 @@ def gather() -> dict[str, Any]:
     for package in PACKAGES:
         for found in metadata.distributions(name=package):
             versions.setdefault(package, found.version)
+    for name, backend in BY_NAME.items():
+        if name not in missing:
+            versions |= backend.versions()
     devices = [f"CPU: {platform.machine()}, {thread_count()} threads"]
     if "cuda" not in missing:
         runtime = import_cupy().cuda.runtime
-        driver = runtime.driverGetVersion()
-        versions["CUDA driver"] = f"{driver // 1000}.{driver % 1000 // 10}"
         for index in range(runtime.getDeviceCount()):
             card = runtime.getDeviceProperties(index)
             devices.append(
                 f"GPU {index}: {card['name'].decode()}, sm_{card['major']}{card['minor']}, "
                 f"{card['multiProcessorCount']} SMs, {card['totalGlobalMem'] / 2**30:.0f} GiB"
             )
-    if "cudnn" not in missing:
-        version = load().version
-        versions["cuDNN"] = f"{version // 10000}.{version % 10000 // 100}.{version % 100}"
     return {
         "versions": versions,
         "devices": devices,

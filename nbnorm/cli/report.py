@@ -11,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..backends import BY_NAME
+
 STYLES = {"wrong": "bold red", "inexact": "yellow", "refused": "dim"}
 HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of bar", "time, us", "vs cuDNN")
 LEGEND = (
@@ -26,7 +28,7 @@ class Row:
     dtype: str
     layout: str
     backend: str
-    # Past the bar, our back ends are wrong. cuDNN never promised it, and is only inexact.
+    # Past the bar, our back ends are wrong. A peer never promised it, and is only inexact.
     status: Literal["ok", "wrong", "inexact", "refused"] = "ok"
     reason: str | None = None
     error: dict[str, float] = field(default_factory=dict)
@@ -69,7 +71,8 @@ def print_tables(rows: list[Row], facts: dict[str, Any]) -> None:
             console.print(
                 f"{row.status}: {row.label}: {row.reason or off}", style=STYLES[row.status]
             )
-    ours = [row for row in rows if row.backend != "cudnn"]
+    peers = [name for name, backend in BY_NAME.items() if backend.peer]
+    ours = [row for row in rows if row.backend not in peers]
     right = sum(row.status == "ok" for row in ours)
     verdict = f"{right} of {len(ours)} runs of nbnorm's kernels are within the bar."
     console.print(verdict, style="green" if right == len(ours) else STYLES["wrong"])

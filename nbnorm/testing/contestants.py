@@ -26,12 +26,16 @@ class Contestant:
         return self.backend.name
 
 
+def _entered(backend: Backend) -> Contestant:
+    if backend.peer:
+        return Contestant(backend, "one_pass", may_refuse=True, repeatable=False)
+    return Contestant(backend, with_policy=CudaBackend if type(backend) is CudaBackend else None)
+
+
 # The first that is present is the one that the others are compared with directly.
 # Of two with one name, the first that is present takes part.
 CONTESTANTS = (
-    Contestant(BY_NAME["cuda"], with_policy=CudaBackend),
-    Contestant(BY_NAME["cudnn"], "one_pass", may_refuse=True, repeatable=False),
-    Contestant(BY_NAME["cpu"]),
+    *map(_entered, BY_NAME.values()),
     Contestant(StepsBackend(on_host=False), may_refuse=True),
     Contestant(StepsBackend(on_host=True), may_refuse=True),
 )
