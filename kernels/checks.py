@@ -33,6 +33,11 @@ def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, Lay
     return x, layout_of(x.form, _channel_axes(channel_axis, rank))
 
 
+def axes_of(channel_axis: Any) -> list[int]:
+    given = channel_axis if isinstance(channel_axis, tuple | list) else (channel_axis,)
+    return [_index(axis, "channel_axis", "an axis or a tuple of axes") for axis in given]
+
+
 def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
     """An array of x's shape, dtype and device."""
     array = has_dtype(as_array(value, name), name, x.form.dtype, x_name)
@@ -195,8 +200,7 @@ def _index(value: Any, name: str, expected: str) -> int:
 def _channel_axes(channel_axis: Any, rank: int) -> tuple[int, ...]:
     if type(channel_axis) is int and -rank <= channel_axis < rank:
         return (channel_axis % rank,)
-    given = channel_axis if isinstance(channel_axis, tuple | list) else (channel_axis,)
-    axes = [_index(axis, "channel_axis", "an axis or a tuple of axes") for axis in given]
+    axes = axes_of(channel_axis)
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(f"channel_axis must be from {-rank} to {rank - 1}, got {channel_axis}")
     distinct = sorted({axis % rank for axis in axes})

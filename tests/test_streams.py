@@ -136,6 +136,9 @@ def test_a_repeated_call_is_still_checked_and_uses_its_own_arrays(cupy):
         nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[4:12], ddof=1)
     with pytest.raises(TypeError, match="ddof must be an integer"):
         nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[8:16], ddof=1.0)
+    nbnorm.batch_norm(x, channel_axis=(1,))
+    with pytest.raises(TypeError, match="channel_axis must be an axis"):
+        nbnorm.batch_norm(x, channel_axis=(1.0,))
 
 
 def test_work_follows_torchs_stream(torch, case):
