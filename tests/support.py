@@ -8,11 +8,8 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
-<<<<<<< HEAD
-from nbnorm.kernels.dtypes import FLOATS
-=======
 from nbnorm import replay
->>>>>>> origin/stress
+from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.testing.cases import worst_shares
 from nbnorm.testing.transfer import to_device
 
