@@ -284,6 +284,14 @@ def test_fx_keeps_the_layer_whole():
         assert torch.equal(traced.train(training)(x), model.train(training)(x))
 
 
+def test_fx_knows_whose_node_it_is():
+    def owners(model):
+        nodes = torch.fx.symbolic_trace(model).graph.nodes
+        return [list(node.meta.get("nn_module_stack", ())) for node in nodes]
+
+    assert owners(ours.convert(network())) == owners(network())
+
+
 def test_export_gives_plain_batch_norm():
     model, x = ours.convert(network()).eval(), torch.randn(SHAPE)
     program = torch.export.export(model, (x,))

@@ -119,3 +119,15 @@ def test_a_bottleneck_resnet(request, device, library, fuse):
     else:
         stock = module.models.ResNet(module.models.resnet.Bottleneck, [2, 1, 1, 1])
     assert_below(compare(stock, fuse, torch.float64, device), 1e-9)
+
+
+@pytest.mark.parametrize("fuse", [False, True], ids=["converted", "fused"])
+def test_features_are_extracted_by_the_same_names(torchvision, fuse):
+    from torchvision.models import feature_extraction
+
+    stock, x = torchvision.models.resnet18().double(), torch.randn(2, 3, 32, 32).double()
+    models = ours.convert(copy.deepcopy(stock), fuse=fuse), stock
+    got, expected = map(feature_extraction.get_graph_node_names, models)
+    assert got == expected
+    extractors = (feature_extraction.create_feature_extractor(m, ["layer1.0.bn2"]) for m in models)
+    torch.testing.assert_close(*(extract(x) for extract in extractors))

@@ -24,7 +24,7 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         # mode fixed and its hooks run twice.
         x = args[0] if args else kwargs.get("input")
         if isinstance(x, Proxy):
-            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), args, kwargs)
+            return _record_call(x.tracer, self, args, kwargs)
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -87,6 +87,13 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
                 gap = batch - running
                 running.add_(gap / counter if momentum is None else gap * momentum)
         return y
+
+
+def _record_call(tracer: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)
+
+    return tracer.call_module(layer, whole, args, kwargs)  # where tracers note whose node it is
 
 
 class BatchNorm1d(OnOurKernels, nn.BatchNorm1d):  # type: ignore[misc]
