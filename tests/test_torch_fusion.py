@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import random
+import weakref
 
 import pytest
 
@@ -217,7 +218,25 @@ def keeps_a_list(self, x):
     return self.act(self.bn1(x))
 
 
+def halves_a_size(self, x):
+    height = half = x.size(2)
+    half //= 2
+    return self.act(self.bn1(x)) * half / height
+
+
+def has_a_negative_base(self, x):
+    return self.act(self.bn1(x)) * (-2) ** x.size(0)
+
+
+def nests_its_arguments(self, x):
+    a, b = self.act(self.bn1(x)).chunk(2, dim=1)
+    return torch.cat(tensors=[b, a], dim=1)[..., 1 : x.size(3), None].clamp(max=1e999)
+
+
 FORWARDS = {
+    halves_a_size: {"bn1": "relu"},
+    has_a_negative_base: {"bn1": "relu"},
+    nests_its_arguments: {"bn1": "relu"},
     functions: {"bn1": "relu", "bn2": "add+relu"},
     broadcast_residual: {"bn1": "add+relu"},
     added_into_an_alias: {"bn2": "relu"},
@@ -244,6 +263,25 @@ def test_only_what_is_safe_is_fused(forward):
     assert_close(y, expected.float())
     dy = torch.randn_like(y)
     assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy.double()))
+
+
+@pytest.mark.parametrize("name", ["in", "a-b", 'a"b', "a\\b"])
+def test_a_child_may_have_any_name(name):
+    stock = nn.Sequential(nn.BatchNorm2d(6), nn.ReLU())
+    stock.add_module(name, nn.Tanh())
+    model, exact = pair(stock)
+    assert ours.fusions(model) == {"0": "relu"}
+    assert_same_step(model, exact, torch.randn(SHAPE))
+
+
+def test_a_value_is_freed_after_its_last_use():
+    model, _ = pair(nn.Sequential(Scale(), nn.BatchNorm2d(6), nn.ReLU(), nn.Tanh()))
+    first, alive = [], []
+    model[0].register_forward_hook(lambda module, inputs, y: first.append(weakref.ref(y)))
+    model[3].register_forward_pre_hook(lambda *_: alive.append(first[0]() is not None))
+    with torch.no_grad():
+        model(torch.randn(SHAPE))
+    assert alive == [False]
 
 
 def test_a_layer_is_not_moved_past_a_change_to_its_input():

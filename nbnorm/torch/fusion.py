@@ -9,6 +9,7 @@ from torch import nn
 
 from .chains import Chain, fuse_chains
 from .dispatch import in_memory, torch_is_watching
+from .source import function_of
 from .tracing import Untraceable, trace
 
 
@@ -27,10 +28,7 @@ class Plan:
             return
         self.chains = fuse_chains(graph, module)
         if self.chains:
-            code = graph.python_code("self")
-            namespace = dict(code.globals)
-            exec(compile(code.src, f"<fused {type(module).__name__}>", "exec"), namespace)
-            self.forward = namespace["forward"]
+            self.forward = function_of(graph, module)
 
     def holds_for(self, module: nn.Module) -> bool:
         for name, then in self._scalars.items():
@@ -57,7 +55,7 @@ class FusedForward:
         if not torch_is_watching() and len(args) == 1 and not kwargs and in_memory(args[0]):
             plan = self.plan()
             if plan.chains:
-                return plan.forward(module, plan.chains, args[0])
+                return plan.forward(plan.chains, args[0])
         return type(module).forward(module, *args, **kwargs)
 
     @property
