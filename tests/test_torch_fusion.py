@@ -233,7 +233,55 @@ def nests_its_arguments(self, x):
     return torch.cat(tensors=[b, a], dim=1)[..., 1 : x.size(3), None].clamp(max=1e999)
 
 
+def changes_a_view(self, x):
+    y = self.act(self.bn1(x)) * 2
+    view = y.mT
+    view += 1
+    return y
+
+
+def reads_a_shape_that_then_changes(self, x):
+    y = x * 2
+    shape = y.shape
+    y.unsqueeze_(0)
+    return self.act(self.bn1(x)) * y.view(shape)
+
+
+def compares_identities(self, x):
+    y = self.act(self.bn1(x))
+    return y if x.dtype is y.dtype else -y
+
+
+def compares_with_a_constant(self, x):
+    y = self.act(self.bn1(x))
+    return y if self.training is True else -y
+
+
+def asks_for_a_history(self, x):
+    y = self.act(self.bn1(x))
+    return y if x.detach().grad_fn is None else -y
+
+
+def formats_a_value(self, x):
+    return self.act(self.bn1(x)).to(f"{x.device}")
+
+
+def keeps_a_value_in_an_inner_function(self, x):
+    def keep(value):
+        self.last = value
+
+    keep(x)
+    return self.act(self.bn1(x))
+
+
 FORWARDS = {
+    changes_a_view: {"bn1": "relu"},
+    reads_a_shape_that_then_changes: {"bn1": "relu"},
+    compares_identities: {},
+    compares_with_a_constant: {"bn1": "relu"},
+    asks_for_a_history: {},
+    formats_a_value: {},
+    keeps_a_value_in_an_inner_function: {},
     halves_a_size: {"bn1": "relu"},
     has_a_negative_base: {"bn1": "relu"},
     nests_its_arguments: {"bn1": "relu"},
@@ -282,6 +330,22 @@ def test_a_value_is_freed_after_its_last_use():
     with torch.no_grad():
         model(torch.randn(SHAPE))
     assert alive == [False]
+
+
+def test_a_child_may_fill_a_list():
+    class Encoder(nn.Module):
+        def forward(self, x, skips):
+            skips.append(x.tanh())
+
+    def forward(self, x):
+        skips = [x]
+        self.encoder(self.act(self.bn1(x)), skips)
+        return torch.cat(skips)
+
+    stock = with_forward(forward)
+    stock.encoder = Encoder()
+    (model, exact), x = pair(stock), torch.randn(SHAPE)
+    assert_close(model(x), exact(x.double()).float())
 
 
 def test_a_layer_is_not_moved_past_a_change_to_its_input():

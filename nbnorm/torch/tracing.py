@@ -9,16 +9,19 @@ else raises.
 from __future__ import annotations
 
 import dis
+import inspect
 import operator
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from itertools import pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 
 _SCALARS = (bool, int, float, str, type(None))
 _SIDE_EFFECTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
+_MAY_BE_NONE = ("grad", "grad_fn", "_base")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul")
 _IN_PLACE_BITWISE = ("iand", "ior", "ixor", "ilshift", "irshift")
 
@@ -42,6 +45,17 @@ def trace(module: nn.Module, scalars: dict[str, Any]) -> fx.Graph:
 class _Value(fx.Proxy):  # type: ignore[misc]
     """fx's own proxy records `a += b` as `a + b`, which other names for `a` would not see."""
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _MAY_BE_NONE:
+            raise Untraceable(f"it reads a tensor's {name}")
+        if name.startswith("_") or not inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
+            return super().__getattr__(name)
+        # fx would read it where it is first used, by when the tensor may have changed.
+        return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __str__(self) -> NoReturn:
+        raise Untraceable("it makes text of a value")
+
 
 def _recorder(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: a.tracer.create_proxy("call_function", function, (a, b), {})
@@ -58,10 +72,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):  # type: ignore[misc]
     def confine(self, function: Any) -> FunctionType:
         """The function with no builtins, and no globals but stand-ins for torch's modules."""
         code = function.__code__
-        if code.co_freevars or code.co_exceptiontable:
-            raise Untraceable("it uses a closure, a decorator, super(), `with` or `try`")
-        if any(step.opname in _SIDE_EFFECTS for step in dis.get_instructions(code)):
-            raise Untraceable("it assigns to an attribute or a global, or imports")
+        if code.co_freevars:
+            raise Untraceable("it uses a closure, a decorator or super()")
+        _check_code(code)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         if not all(type(value) in _SCALARS for value in defaults):
             raise Untraceable("it has a default that is not a scalar")
@@ -75,6 +88,20 @@ class _Tracer(fx.proxy.GraphAppendingTracer):  # type: ignore[misc]
         return confined
 
 
+def _check_code(code: CodeType) -> None:
+    """Refuses what a stand-in would not notice, in inner functions too."""
+    if code.co_exceptiontable:
+        raise Untraceable("it uses `with` or `try`")
+    for before, step in pairwise(dis.get_instructions(code)):
+        if step.opname in _SIDE_EFFECTS:
+            raise Untraceable("it assigns to an attribute or a global, or imports")
+        if step.opname == "IS_OP" and before.opname != "LOAD_CONST":
+            raise Untraceable("it uses `is` with other than None, True or False")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _check_code(constant)
+
+
 def _is_torchs(value: Any) -> bool:
     return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch"
 
@@ -86,10 +113,18 @@ class _Call:
         self._tracer, self._kind, self._target = tracer, kind, target
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._kind == "call_module" and _holds_mutable((*args, *kwargs.values())):
+            raise Untraceable(f"it gives {self._target} a list or a dict, which that may change")
         return self._tracer.create_proxy(self._kind, self._target, args, kwargs)
 
     def __bool__(self) -> bool:
         raise Untraceable(f"it asks whether {self._target} is empty")
+
+
+def _holds_mutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_mutable, value))
+    return isinstance(value, (list, dict))
 
 
 class _Library:
