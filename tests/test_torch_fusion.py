@@ -399,3 +399,15 @@ def test_compile_export_and_fx_see_the_unfused_model():
     assert_close(torch.fx.symbolic_trace(model)(x), expected)
     sizes = {"input": {0: torch.export.Dim.AUTO}}
     assert_close(torch.export.export(model, (x,), dynamic_shapes=sizes).module()(x), expected)
+
+
+def test_a_graph_module_can_still_be_pickled_and_edited():
+    model, x = ours.convert(torch.fx.symbolic_trace(Block()), fuse=True), torch.randn(SHAPE)
+    y = model(x)
+    assert on_our_kernels(model.bn1(x))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), y)
+    output = list(model.graph.nodes)[-1]
+    with model.graph.inserting_before(output):
+        output.args = (model.graph.call_function(torch.neg, output.args),)
+    model.recompile()
+    assert torch.equal(model(x), -y)

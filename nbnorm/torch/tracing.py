@@ -32,6 +32,8 @@ class Untraceable(Exception):
 
 def trace(module: nn.Module, scalars: dict[str, Any]) -> fx.Graph:
     """The graph of `module(x)`. It holds while the attributes put in `scalars` do not change."""
+    if isinstance(module, fx.GraphModule):  # nor could it be pickled with a forward of ours
+        raise Untraceable("it is written anew whenever its graph is edited")
     tracer = _Tracer(fx.Graph())
     x = tracer.create_proxy("placeholder", "x", (), {})
     try:
