@@ -115,6 +115,18 @@ def test_what_stays_unsynchronised_is_announced(make, reason):
     assert [type(layer) for layer in model] == [ours.SyncBatchNorm, kind]
 
 
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, Gentle])
+def test_a_layer_parametrized_since_is_reverted(kind, sync):
+    layer, x = ours.convert(kind(6), sync=sync), torch.randn(SHAPE)
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    expected = layer(x)
+    y = ours.revert(layer)(x)
+    assert not on_our_kernels(y)
+    torch.testing.assert_close(y, expected)
+    assert type(nn.utils.parametrize.remove_parametrizations(layer, "weight")) is kind
+
+
 def test_process_groups_are_set_and_kept():
     first, second = object(), object()
     model = nn.Sequential(nn.BatchNorm1d(6), nn.SyncBatchNorm(6, process_group=first))

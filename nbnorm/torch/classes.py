@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .modules import STOCK_CLASSES, OnOurKernels
 from .sync import SyncBatchNorm
@@ -56,13 +56,16 @@ def make_synchronised(layer: _BatchNorm, process_group: Any) -> None:
 
 
 def restore(layer: nn.Module) -> None:
-    original = STOCK_CLASSES.get(type(layer)) or _ORIGINALS.get(type(layer))
+    kind = type_before_parametrizations(layer)
+    original = STOCK_CLASSES.get(kind) or _ORIGINALS.get(kind)
     if original is None or "forward" in vars(layer):  # that may be bound to our class's
         return
     if _BEFORE_SYNC in vars(layer):
         original = vars(layer).pop(_BEFORE_SYNC)
         del layer.process_group
     vars(layer).pop("keep_when_compiled", None)
+    if is_parametrized(layer):  # a new class, since the layer's copies share torch's
+        original = type(f"Parametrized{original.__name__}", (original,), dict(vars(type(layer))))
     layer.__class__ = original
 
 
