@@ -85,6 +85,7 @@ class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         return y
 
     @staticmethod
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]  # a compiled step may call backward
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         # Even if this rank's x needs no gradient: another's may.
         given = _readable(dy, "the gradient"), *ctx.saved_tensors
