@@ -1,5 +1,6 @@
 """The cuDNN back end."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -152,6 +153,12 @@ def test_without_cudnn_a_tuple_falls_back(cupy, monkeypatch):
     y, saved = nbnorm.batch_norm(x, backend=("cudnn", "cuda"))
     assert saved.backend == "cuda"
     assert np.isfinite(nbnorm.batch_norm_backward(y, saved).dx.get()).all()
+
+
+def test_a_back_end_can_be_pickled():
+    pickled = pickle.dumps(nbnorm.cudnn.Backend("persistent", check_overflow=True))
+    assert b"nbnorm.backends.cudnn\x94" in pickled  # where older pickles look for the class
+    assert vars(pickle.loads(pickled)) == {"mode": "persistent", "check_overflow": True}
 
 
 class FakeBinary:

@@ -19,6 +19,7 @@ from .descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
 from .library import MOST_ELEMENTS, load
 
 PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
+MODES = {"per-activation": PER_ACTIVATION, "spatial": SPATIAL, "persistent": PERSISTENT}
 PLAIN, RELU, ADD_RELU = 0, 1, 2  # what persistent mode fuses
 WAIT_FOR_THE_DEVICE = 2
 TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
@@ -31,13 +32,20 @@ TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying w
 _FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0))}
 
 
+def admit(layout: Layout, mode: int, training: bool) -> None:
+    """Raise BackendError past a limit of size. It needs neither the library nor a device."""
+    _check_size(layout)
+    if layout.working.size and layout.outer > min(TALLEST_BATCH.values()):
+        (batch, *_), _ = _four_axes(layout, mode)
+        _check_batch(batch, mode, training)
+
+
 class Normalization:
     """One problem in one mode, ready to be called on the place's stream."""
 
     def __init__(self, place: Place, layout: Layout, mode: int, fused: int = PLAIN) -> None:
-        dtype, size = layout.working.dtype, layout.working.size
-        if size > MOST_ELEMENTS:
-            raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
+        _check_size(layout)
+        dtype = layout.working.dtype
         shape, order = _four_axes(layout, mode)
         self._place, self._mode, self._batch = place, mode, shape[0]
         self._library = load()
@@ -142,15 +150,22 @@ class Normalization:
         return self._place.temporary(contiguous_form((nbytes,), BYTE))
 
     def _launch(self, name: str, *arguments: object) -> None:
-        mode = "per-activation" if self._mode == PER_ACTIVATION else "spatial"
-        direction = "inference" if name.endswith("Inference") else "training"
-        limit = TALLEST_BATCH.get((mode, direction), MOST_ELEMENTS)
-        if self._batch > limit:
-            raise BackendError(
-                f"cuDNN's {mode} {direction} takes a batch of at most {limit}, got {self._batch}; "
-                "use 'cuda'"
-            )
+        _check_batch(self._batch, self._mode, training=not name.endswith("Inference"))
         self._library.call(name, *arguments)
+
+
+def _check_size(layout: Layout) -> None:
+    if (size := layout.working.size) > MOST_ELEMENTS:
+        raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
+
+
+def _check_batch(batch: int, mode: int, training: bool) -> None:
+    kind = "per-activation" if mode == PER_ACTIVATION else "spatial"
+    direction = "training" if training else "inference"
+    if batch > (limit := TALLEST_BATCH.get((kind, direction), batch)):
+        raise BackendError(
+            f"cuDNN's {kind} {direction} takes a batch of at most {limit}, got {batch}; use 'cuda'"
+        )
 
 
 @lru_cache(maxsize=512)
