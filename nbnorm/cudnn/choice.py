@@ -51,7 +51,8 @@ def _launch(place: Place, handle: int, plan: Plan, addresses: list[int]) -> None
 def _choose_and_launch(
     place: Place, handle: int, problem: Problem, rules: Rules, addresses: list[int]
 ) -> Plan:
-    candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED)
+    refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
+    candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED, refusals)
     if rules.autotune:
         if place.capturing():
             raise BackendError(
@@ -59,16 +60,22 @@ def _choose_and_launch(
                 "once before the capture"
             )
         foremost = list(islice(candidates, MOST_TIMED))
-        candidates = chain(_fastest_first(place, handle, foremost, addresses), candidates)
-    refusal = None
-    for plan in chain(candidates, plans(handle, problem, rules, FALLBACK)):
+        with _trial(place) as trial:
+            candidates = chain(_fastest_first(trial, handle, foremost, addresses), candidates)
+    for plan in chain(candidates, plans(handle, problem, rules, FALLBACK, refusals)):
         try:
-            _launch(place, handle, plan, addresses)
+            with _trial(place) as trial:
+                _launch(trial, handle, plan, addresses)
         except BackendError as error:  # some engines refuse only now, before they launch
-            refusal = error
+            refusals.append(str(error))
         else:
             return plan
-    raise BackendError(_no_plan(problem, rules)) from refusal
+    raise BackendError(_no_plan(problem, rules, refusals))
+
+
+def _trial(place: Place) -> Place:
+    """The same stream and allocator. Its workspace is freed before the next trial takes one."""
+    return type(place)(place.device)
 
 
 def _fastest_first(
@@ -93,13 +100,14 @@ def _milliseconds(place: Place, launch: Callable[[], None]) -> float:
     return min(map(cuda.get_elapsed_time, events, events[1:]))
 
 
-def _no_plan(problem: Problem, rules: Rules) -> str:
+def _no_plan(problem: Problem, rules: Rules, refusals: list[str]) -> str:
     order = "channels-last" if problem.channels_last else "channels-first"
     demands = [f"workspace_limit={rules.workspace_limit}"]
     demands += ["deterministic=True"] * rules.deterministic
     demands += ["tensor_cores='never'"] * (not rules.tensor_cores)
+    reason = f". The last refusal: {refusals[-1]}" if refusals else ""
     return (
         f"cuDNN has no algorithm for this {problem.dtype.name} {order} convolution, "
         f"{problem.geometry}, with {' and '.join(demands)}; ask for less, or try another dtype "
-        "or memory order"
+        f"or memory order{reason}"
     )

@@ -93,18 +93,29 @@ class Plan:
         return lambda: load().call("cudnnBackendExecute", handle, self._node.pointer, pack.pointer)
 
 
-def plans(handle: int, problem: Problem, rules: Rules, source: int) -> Iterator[Plan]:
-    """Those of one list that keep the rules, best first. Each is built when it is asked for."""
+def plans(
+    handle: int, problem: Problem, rules: Rules, source: int, refusals: list[str]
+) -> Iterator[Plan]:
+    """Those of one list that keep the rules, best first. Each is built when it is asked for.
+
+    cuDNN's reasons for refusing the list, or a plan, are added to `refusals`.
+    """
     forbidden = rules.forbidden_notes()
-    heuristic = Node(HEURISTIC).set(HEURISTIC_MODE, graph.HEURISTIC_MODE, source)
-    heuristic.link(HEURISTIC_GRAPH, _operation_graph(handle, problem)).finalize()
-    for config in heuristic.children(HEURISTIC_RESULTS, CONFIG):
+    try:
+        heuristic = Node(HEURISTIC).set(HEURISTIC_MODE, graph.HEURISTIC_MODE, source)
+        heuristic.link(HEURISTIC_GRAPH, _operation_graph(handle, problem)).finalize()
+        configs = heuristic.children(HEURISTIC_RESULTS, CONFIG)
+    except BackendError as error:
+        refusals.append(str(error))
+        return
+    for config in configs:
         [engine] = config.children(CONFIG_ENGINE, ENGINE, most=1)
         if forbidden.intersection(engine.get(ENGINE_NOTES, graph.NUMERICAL_NOTE, MOST_NOTES)):
             continue
         try:
             plan = Plan(handle, config)
-        except (BackendError, CudnnError):  # the lists include engines that do not fit
+        except (BackendError, CudnnError) as error:  # the lists include engines that do not fit
+            refusals.append(str(error))
             continue
         if plan.workspace_bytes <= rules.workspace_limit:
             yield plan

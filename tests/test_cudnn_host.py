@@ -1,0 +1,119 @@
+"""What cuDNN's convolutions and RNNs do on the host. The library is a fake, and needs no GPU."""
+
+import gc
+import weakref
+from contextlib import suppress
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from nbnorm import BackendError, cudnn
+from nbnorm.cudnn import arguments, choice, engines, library
+from nbnorm.cudnn.engines import FALLBACK, RECOMMENDED
+from nbnorm.kernels import places
+from nbnorm.testing.transfer import channels_last
+
+from .cudnn_support import Engine, FakeCudnn
+
+X, W = np.zeros((2, 4, 5, 5), "float32"), np.zeros((6, 4, 3, 3), "float32")
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """NumPy arrays pass for a GPU's. With the collector off, what a cycle holds stays alive."""
+    binary = FakeCudnn()
+    loaded, workspaces = library.Library(binary), weakref.WeakValueDictionary()
+    binary.most_workspace = 0
+
+    class Place(places.NumPyPlace):
+        stream = SimpleNamespace(ptr=0)
+
+        def scratch(self, nbytes):
+            address = super().scratch(nbytes)
+            workspaces[address] = self.temporaries[-1].native
+            held = sum(each.nbytes for each in workspaces.values())
+            binary.most_workspace = max(binary.most_workspace, held)
+            return address
+
+    def milliseconds(place, launch):
+        launch()
+        return binary.launched[-1].milliseconds
+
+    monkeypatch.setattr(library, "_search", lambda: loaded)
+    monkeypatch.setitem(places._PLACES, "numpy", Place)
+    monkeypatch.setattr(arguments, "on_one_gpu", lambda arrays: None)
+    monkeypatch.setattr(choice, "_milliseconds", milliseconds)
+    monkeypatch.setattr(choice, "_CHOSEN", choice._Chosen())
+    loaded.handle(Place(places.HOST))
+    gc.disable()
+    yield binary
+    gc.enable()
+
+
+def chosen(fake, x=X, **options):
+    cudnn.convolution_forward(x, W, **options)
+    return fake.launched[-1]
+
+
+def test_each_option_gets_a_choice_of_its_own(fake):
+    _, racing, tensor, _, large, small, fastest = fake.lists[RECOMMENDED] = [
+        Engine(1, (engines.NARROWS_INPUT,)),
+        Engine(10, (engines.NONDETERMINISTIC, engines.TENSOR_CORES)),
+        Engine(10, (engines.TENSOR_CORES,)),
+        Engine(10, (engines.NARROWS_SUMS,)),
+        Engine(10),
+        Engine(9),
+        Engine(10, milliseconds=0.5),
+    ]
+    for _ in range(2):
+        assert chosen(fake) == racing
+        assert chosen(fake, deterministic=True) == tensor
+        assert chosen(fake, deterministic=True, autotune=True) == tensor
+        assert chosen(fake, tensor_cores="never") == large
+        assert chosen(fake, workspace_limit=9) == small
+        assert chosen(fake, autotune=True) == fastest
+        assert chosen(fake, autotune=True, workspace_limit=9) == small
+        fake.lists[RECOMMENDED] = []
+    for other in ({"x": channels_last(X)}, {"x": X[:1]}, {"padding": 1}):
+        with pytest.raises(BackendError, match="no algorithm"):
+            chosen(fake, **other)
+
+
+@pytest.mark.parametrize("autotune", [False, True])
+def test_a_failure_in_any_call_leaves_no_descriptor(fake, autotune):
+    fake.lists = {RECOMMENDED: [Engine(refuses=True)], FALLBACK: [Engine()]}
+    handle, fake.calls = set(fake.alive), 0
+    chosen(fake, autotune=autotune)
+    for failing in range(1, fake.calls + 1):
+        choice._CHOSEN.plans.clear()
+        assert set(fake.alive) == handle
+        fake.calls, fake.failing = 0, failing
+        with suppress(BackendError, library.CudnnError):
+            chosen(fake, autotune=autotune)
+
+
+def test_a_refusal_does_not_keep_the_tensors_alive(fake):
+    fake.lists[RECOMMENDED] = [Engine(refuses=True), Engine()]
+    y = weakref.ref(cudnn.convolution_forward(X, W))
+    assert y() is None
+
+
+@pytest.mark.parametrize("autotune", [False, True])
+def test_the_limit_holds_for_all_workspaces_together(fake, autotune):
+    fake.lists[RECOMMENDED] = [Engine(100, refuses=True), Engine(90, refuses=True), Engine(80)]
+    chosen(fake, autotune=autotune, workspace_limit=100)
+    assert fake.most_workspace == 100
+
+
+@pytest.mark.parametrize("autotune", [False, True])
+def test_a_refused_list_gives_way_to_the_next(fake, autotune):
+    fake.lists = {RECOMMENDED: None, FALLBACK: [Engine(7)]}
+    assert chosen(fake, autotune=autotune) == Engine(7)
+
+
+@pytest.mark.parametrize("last", [None, [Engine(refuses=True)]])
+def test_with_no_plan_the_error_has_the_options_and_the_reason(fake, last):
+    fake.lists = {RECOMMENDED: [], FALLBACK: last}
+    with pytest.raises(BackendError, match=r"no algorithm.*deterministic=True.*STATUS_3000"):
+        chosen(fake, deterministic=True)
