@@ -209,6 +209,18 @@ def test_torch_tensors_give_torch_tensors(torch):
     judge(SMALL, arrays, {name: result.cpu().numpy() for name, result in results.items()})
 
 
+def test_out_of_another_library_gets_its_bias_last(torch, cupy):
+    x, w, bias = (torch.ones(shape, device="cuda") for shape in [(2, 4, 5, 5), (6, 4, 3, 3), (6,)])
+    out = cupy.empty((2, 6, 3, 3), "float32")
+    for _ in range(2):  # the first call loads kernels, which may wait for the device
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            cudnn.convolution_forward(x, w, bias, out=out)
+    torch.cuda.synchronize()
+    np.testing.assert_allclose(to_host(out), 37, rtol=TF32)
+
+
 def test_memory_is_flat(cupy):
     arrays, pool, sizes = [to_device(a) for a in WIDE.arrays("float32")], cupy.cuda.MemoryPool(), []
     with cupy.cuda.using_allocator(pool.malloc):

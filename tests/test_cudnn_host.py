@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nbnorm import BackendError, cudnn
-from nbnorm.cudnn import arguments, choice, engines, library
+from nbnorm.cudnn import arguments, choice, convolution, engines, library
 from nbnorm.cudnn.engines import FALLBACK, RECOMMENDED
 from nbnorm.kernels import places
 from nbnorm.testing.transfer import channels_last
@@ -117,3 +117,10 @@ def test_with_no_plan_the_error_has_the_options_and_the_reason(fake, last):
     fake.lists = {RECOMMENDED: [], FALLBACK: last}
     with pytest.raises(BackendError, match=r"no algorithm.*deterministic=True.*STATUS_3000"):
         chosen(fake, deterministic=True)
+
+
+def test_the_bias_goes_on_the_stream_of_the_convolution(fake, torch, monkeypatch):
+    used = []
+    monkeypatch.setattr(convolution, "add_bias", lambda y, _: used.append(places.place_of(y)))
+    cudnn.convolution_forward(X, W, np.zeros(6), out=torch.zeros(2, 6, 3, 3))
+    assert [type(place) for place in used] == [places._PLACES["numpy"]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
 from ..kernels import add_bias, checks
@@ -131,7 +132,8 @@ def _compute(
     inputs = {name.removeprefix("d"): array for name, array in given.items()}
     result = _run(problem, rules, inputs, target)
     if bias is not None and result.form.size:
-        add_bias(result, bias)
+        # `out` may be of another library, whose stream does not wait for the convolution.
+        add_bias(replace(result, library=leader.library), bias)
     return result.native if out is None else out
 
 
