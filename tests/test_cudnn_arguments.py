@@ -81,6 +81,7 @@ def test_an_axis_of_one_has_the_stride_of_its_order(shape, last, strides):
         ({"stride": (1, 1, 1)}, ValueError, "one for each of the 2 spatial axes"),
         ({"padding": (0, -1)}, ValueError, "padding must be at least 0"),
         ({"padding": "same"}, TypeError, "padding must be an integer"),
+        ({"padding": 2**30, "stride": 2**30}, ValueError, "at most 2147483647 with its padding"),
         ({"dilation": (1, 3)}, ValueError, "on axis 3 it spans 7"),
         ({"bias": zeros(4)}, ValueError, "each of the result's 6 channels"),
         ({"out": zeros(2, 6, 3, 4)}, ValueError, r"out must have shape \(2, 6, 3, 3\)"),
@@ -158,6 +159,13 @@ def test_the_parameters_of_an_rnn(problem):
         ({"dtype": "bfloat16"}, TypeError, "dtype must be one of"),
         ({"dtype": None}, TypeError, "dtype must be one of"),
         ({"input_mode": "skip"}, ValueError, "input_size must equal hidden_size, 4"),
+        ({"seed": -1}, ValueError, "seed must be at least 0"),
+        ({"hidden_size": 2**15}, BackendError, "weight_hh_l0 has shape .*narrower"),
+        (
+            {"hidden_size": 20000, "num_layers": 3, "bidirectional": True},
+            BackendError,
+            "weight_ih_l1 has shape",
+        ),
         ({"tensor_cores": "off"}, ValueError, "tensor_cores must be one of"),
     ],
 )
@@ -167,6 +175,7 @@ def test_a_bad_rnn(changes, kind, message):
 
 
 GRU = architecture_of("gru", 3, 4, 2, True, "linear", "float32")
+WIDE_BATCH = np.broadcast_to(zeros(1), (1, 2**27, 3))
 
 
 @pytest.mark.parametrize(
@@ -176,6 +185,7 @@ GRU = architecture_of("gru", 3, 4, 2, True, "linear", "float32")
         (lambda: GRU.checked_input(zeros(0, 2, 3)), ValueError, "not be empty"),
         (lambda: GRU.checked_input(zeros(5, 2, 3, dtype="f8")), TypeError, "the RNN's dtype"),
         (lambda: GRU.checked_input(zeros(65536, 1, 3)), BackendError, "at most 65535 time steps"),
+        (lambda: GRU.checked_input(WIDE_BATCH), BackendError, "hy has shape"),
         (lambda: GRU.checked_states(2, hx=zeros(2, 2, 4), cx=None), ValueError, r"\(4, 2, 4\)"),
         (lambda: GRU.checked_states(2, hx=None, cx=zeros(4, 2, 4)), ValueError, "no cell state"),
         (lambda: checked_lengths([5], 5, 2), ValueError, "each of x's 2 sequences"),

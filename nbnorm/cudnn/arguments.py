@@ -32,12 +32,12 @@ def has_shape(array: Array, name: str, shape: Shape, meaning: str) -> None:
         raise ValueError(f"{name} must have shape {shape}, {meaning}, got {array.form.shape}")
 
 
-def countable(shapes: dict[str, Shape]) -> None:
+def countable(shapes: dict[str, Shape], cure: str = "split the batch") -> None:
     for name, shape in shapes.items():
         if prod(shape) > MOST_ELEMENTS:
             raise BackendError(
                 f"cuDNN takes at most {MOST_ELEMENTS} elements, and {name} has shape {shape}; "
-                "split the batch"
+                f"{cure}"
             )
 
 

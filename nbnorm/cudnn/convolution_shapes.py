@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..kernels.dtypes import Dtype
 from ..kernels.forms import Form, dense_form
 from .arguments import Shape, integer
+from .library import MOST_ELEMENTS
 
 
 class Geometry(NamedTuple):
@@ -60,6 +61,11 @@ def geometry_of(
     y = [x[0], w[0]]
     for axis, (step, pad, gap) in enumerate(zip(stride, padding, dilation, strict=True), start=2):
         room, reach = x[axis] + 2 * pad, gap * (w[axis] - 1) + 1
+        if room > MOST_ELEMENTS:  # a long stride can keep y small all the same
+            raise ValueError(
+                f"x must span at most {MOST_ELEMENTS} with its padding, but on axis {axis} it "
+                f"spans {room}"
+            )
         if reach > room:
             raise ValueError(
                 f"w must fit inside x, but on axis {axis} it spans {reach} with its dilation, "

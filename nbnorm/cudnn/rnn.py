@@ -51,7 +51,7 @@ class RNN:
             mode, input_size, hidden_size, num_layers, bidirectional, input_mode, dtype
         )
         fast = arguments.allows_tensor_cores(tensor_cores)
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(None if seed is None else checks.integer(seed, "seed", 0))
         library = load()
         self._device = Device("cuda")
         with CuPyPlace(self._device.ordinal) as place:

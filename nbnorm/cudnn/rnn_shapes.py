@@ -68,7 +68,8 @@ class Architecture(NamedTuple):
                 f"cuDNN takes at most {MOST_STEPS} time steps, got {shape[0]}; split x, and pass "
                 "the state on"
             )
-        arguments.countable({"x": shape, "y": self.output_shape(*shape[:2])})
+        y, state = self.output_shape(*shape[:2]), self.state_shape(shape[1])
+        arguments.countable({"x": shape, "y": y, "hy": state})
         return x
 
     def checked_states(self, batch: int, **values: Any) -> dict[str, Array | None]:
@@ -108,6 +109,9 @@ def architecture_of(
             f"input_size must equal hidden_size, {hidden_size}, with input_mode='skip', "
             f"got {input_size}"
         )
+    # Later layers are like the second.
+    for parameter in architecture._replace(num_layers=min(num_layers, 2)).parameters():
+        arguments.countable({parameter.key: parameter.shape}, "use a narrower RNN")
     return architecture
 
 
