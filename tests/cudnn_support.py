@@ -96,6 +96,9 @@ class FakeCudnn:
             return NOT_SUPPORTED
         return self.launched.append(engine)
 
+    def _GetRNNWeightSpaceSize(self, _handle, _network, nbytes):
+        nbytes._obj.value = 8
+
     def _engine(self, plan):
         return self.alive[plan[engines.PLAN_CONFIG]]["engine"]
 

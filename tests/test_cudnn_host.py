@@ -1,6 +1,8 @@
 """What cuDNN's convolutions and RNNs do on the host. The library is a fake, and needs no GPU."""
 
+import copy
 import gc
+import pickle
 import weakref
 from contextlib import suppress
 from types import SimpleNamespace
@@ -9,12 +11,15 @@ import numpy as np
 import pytest
 
 from nbnorm import BackendError, cudnn
-from nbnorm.cudnn import arguments, choice, convolution, engines, library
+from nbnorm.cudnn import arguments, choice, convolution, engines, library, rnn, rnn_passes
 from nbnorm.cudnn.engines import FALLBACK, RECOMMENDED
+from nbnorm.cudnn.rnn_weights import Slot
+from nbnorm.devices import Device
 from nbnorm.kernels import places
 from nbnorm.testing.transfer import channels_last
 
 from .cudnn_support import Engine, FakeCudnn
+from .support import assert_same_bits
 
 X, W = np.zeros((2, 4, 5, 5), "float32"), np.zeros((6, 4, 3, 3), "float32")
 
@@ -49,6 +54,16 @@ def fake(monkeypatch):
     gc.disable()
     yield binary
     gc.enable()
+
+
+@pytest.fixture
+def lstm(fake, monkeypatch):
+    """It has one parameter."""
+    monkeypatch.setattr(rnn, "Device", lambda _: Device("cpu"))
+    monkeypatch.setattr(rnn, "CuPyPlace", places._PLACES["numpy"])
+    monkeypatch.setattr(rnn, "find_slots", lambda *_: {"w": Slot(0, (2,))})
+    monkeypatch.setattr(rnn_passes, "zeroed", lambda place, array: array)
+    return cudnn.RNN("lstm", 5, 5, 2, bidirectional=True, input_mode="skip", tensor_cores="never")
 
 
 def chosen(fake, x=X, **options):
@@ -124,3 +139,36 @@ def test_the_bias_goes_on_the_stream_of_the_convolution(fake, torch, monkeypatch
     monkeypatch.setattr(convolution, "add_bias", lambda y, _: used.append(places.place_of(y)))
     cudnn.convolution_forward(X, W, np.zeros(6), out=torch.zeros(2, 6, 3, 3))
     assert [type(place) for place in used] == [places._PLACES["numpy"]]
+
+
+def test_a_failure_in_any_rnn_call_leaves_no_descriptor(fake, lstm):
+    def train():
+        cudnn.RNN("gru", 5, 3).forward(X[0])
+        y, _, _, saved = lstm.forward(X[0], lengths=[1, 2, 3, 4, 4])
+        lstm.backward(y, saved)
+
+    before, fake.calls = set(fake.alive), 0
+    train()
+    for failing in range(1, fake.calls + 1):
+        fake.calls, fake.failing = 0, failing
+        with pytest.raises(library.CudnnError):
+            train()
+        assert set(fake.alive) == before
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_an_rnn_has_its_own_descriptors(lstm, clone):
+    other = clone(lstm)
+    other.forward(X[0])
+    assert other._network.pointer != lstm._network.pointer
+    assert_same_bits(other.state_dict(), lstm.state_dict())
+    assert repr(other) == (
+        "nbnorm.cudnn.RNN(mode='lstm', input_size=5, hidden_size=5, num_layers=2, "
+        "bidirectional=True, dtype='float32', input_mode='skip', tensor_cores='never')"
+    )
+
+
+def test_a_state_dict_needs_weights_of_the_right_type(lstm):
+    state, lstm.weights = lstm.state_dict(), lstm.weights.astype("float16")
+    with pytest.raises(TypeError, match="weights must have the RNN's dtype"):
+        lstm.load_state_dict(state)

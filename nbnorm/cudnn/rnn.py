@@ -50,7 +50,7 @@ class RNN:
         architecture = self._architecture = architecture_of(
             mode, input_size, hidden_size, num_layers, bidirectional, input_mode, dtype
         )
-        fast = arguments.allows_tensor_cores(tensor_cores)
+        fast, self._tensor_cores = arguments.allows_tensor_cores(tensor_cores), tensor_cores
         random = np.random.default_rng(None if seed is None else checks.integer(seed, "seed", 0))
         library = load()
         self._device = Device("cuda")
@@ -67,12 +67,17 @@ class RNN:
         )
 
     def __repr__(self) -> str:
-        mode, inputs, hidden, layers, directions, skips_input, dtype = self._architecture
-        return (
-            f"nbnorm.cudnn.RNN({mode!r}, {inputs}, {hidden}, {layers}, "
-            f"bidirectional={directions == 2}, dtype={dtype.name!r}, "
-            f"input_mode={'skip' if skips_input else 'linear'!r})"
-        )
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        return f"nbnorm.cudnn.RNN({options})"
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """cuDNN's descriptors cannot be copied, so a copy is built anew, on the current GPU."""
+        return self._options(), self.state_dict()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        options, parameters = state
+        RNN.__init__(self, **options)
+        self.load_state_dict(parameters)
 
     def forward(
         self, x: Any, hx: Any = None, cx: Any = None, *, lengths: Any = None, training: bool = True
@@ -138,8 +143,22 @@ class RNN:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take NumPy, CuPy or torch values, all of them or none. Waits for the device."""
+        self._flat(self.weights, "weights")
         flat = flatten(state, self._slots, self._size, self._architecture.dtype.numpy)
         self._device.write(self.weights, flat)
+
+    def _options(self) -> dict[str, Any]:
+        mode, inputs, hidden, layers, directions, skips_input, dtype = self._architecture
+        return {
+            "mode": mode,
+            "input_size": inputs,
+            "hidden_size": hidden,
+            "num_layers": layers,
+            "bidirectional": directions == 2,
+            "dtype": dtype.name,
+            "input_mode": "skip" if skips_input else "linear",
+            "tensor_cores": self._tensor_cores,
+        }
 
     def _flat(self, value: Any, name: str) -> Array:
         array = arguments.typed(value, name, self._architecture.dtype, "the RNN")
