@@ -50,6 +50,11 @@ def fetched(**results):
     return {name: to_host(array) for name, array in results.items() if array is not None}
 
 
+def allowance(exact, tolerance):
+    """The inputs are about 1, and so are the terms of a result that comes out small."""
+    return {name: tolerance * max(np.abs(value).max(), 1) for name, value in exact.items()}
+
+
 def check(problem, dtype, tensor_cores="never", view=np.asarray):
     tf32 = (dtype, tensor_cores) == ("float32", "auto")  # which has float16's 10 bits
     tolerance = STEPS_OF_ROUNDING * TOLERANCE["float16" if tf32 else dtype]
@@ -61,9 +66,7 @@ def check(problem, dtype, tensor_cores="never", view=np.asarray):
     inferred, nothing = forward(rnn, problem, arrays, training=False)
     for name, value in inferred.items():
         results[f"inferred {name}"], exact[f"inferred {name}"] = value, exact[name]
-    # The inputs are about 1, and so are the terms of a result that comes out small.
-    allowed = {name: tolerance * max(np.abs(value).max(), 1) for name, value in exact.items()}
-    assert_close(results, exact, allowed, (problem, dtype, tensor_cores))
+    assert_close(results, exact, allowance(exact, tolerance), (problem, dtype, tensor_cores))
     assert {result.dtype.name for result in results.values()} == {dtype}
     assert nothing is None
     return results
@@ -124,6 +127,22 @@ def test_weights_go_to_torch_and_come_from_it(torch, mode, kind):
     exact = module(torch.tensor(x))[0].detach().numpy()
     y = to_host(other.forward(to_device(x))[0])
     assert_close({"y": y}, {"y": exact}, {"y": TOLERANCE["float64"]}, mode)
+
+
+def test_torch_tensors_give_torch_tensors(torch):
+    parameters, arrays, exact = LSTM.draw("float64")
+    rnn = built(LSTM, parameters, "float64")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, hx, cx, dy, dhy, dcy = (
+            torch.from_numpy(arrays[name]).cuda() for name in ("x", "hx", "cx", "dy", "dhy", "dcy")
+        )
+        y, hy, cy, saved = rnn.forward(x, hx, cx, lengths=torch.tensor(LSTM.lengths))
+        grads = rnn.backward(dy, saved, dhy, dcy)
+        results = {"y": y, "hy": hy, "cy": cy, "dx": grads.dx, "dhx": grads.dhx, "dcx": grads.dcx}
+        results |= rnn.split(grads.dweights)
+        results = {name: result.cpu().numpy() for name, result in results.items()}
+    tolerance = STEPS_OF_ROUNDING * TOLERANCE["float64"]
+    assert_close(results, exact, allowance(exact, tolerance), LSTM)
 
 
 def test_a_bad_call_changes_nothing():
