@@ -97,6 +97,18 @@ def test_past_its_length_a_sequence_has_zeros(lengths):
     assert not results["dx"][padding].any()
 
 
+def test_what_lies_past_a_length_is_not_read():
+    parameters, arrays, exact = LSTM.draw("float64")
+    padding = np.arange(LSTM.steps)[:, None] >= LSTM.lengths
+    arrays["x"][padding] = arrays["dy"][padding] = np.nan
+    rnn = built(LSTM, parameters, "float64")
+    arrays = {name: to_device(array) for name, array in arrays.items()}
+    results, saved = forward(rnn, LSTM, arrays)
+    results |= backward(rnn, saved, arrays)
+    tolerance = STEPS_OF_ROUNDING * TOLERANCE["float64"]
+    assert_close(results, exact, allowance(exact, tolerance), LSTM)
+
+
 @pytest.mark.parametrize("view", [sliced, unaligned])
 def test_awkward_inputs(view):
     check(LSTM, "float32", view=view)
