@@ -73,7 +73,7 @@ class BatchNormLayer:
                 f"x must have the layer's {self.filters} filters along axis 1, "
                 f"got shape {source.form.shape}"
             )
-        if source.form.dtype.real is not self._dtype:
+        if source.form.dtype.real.name != self._dtype.name:  # a copied layer has its own `Dtype`
             raise TypeError(
                 f"x must suit the layer's {self._dtype.name} buffers, got "
                 f"{source.form.dtype.name}; that needs dtype='{source.form.dtype.real.name}'"

@@ -1,5 +1,8 @@
 """Darknet's layer, and the exact relation between its two paths."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -197,3 +200,13 @@ def test_a_bad_buffer_is_found_before_the_first_step(shape):
     with pytest.raises(ValueError, match="variance_delta must"):
         layer.backward(DELTA)
     assert not layer.bias_updates.any()
+
+
+def test_a_copied_layer_works_as_the_original():
+    layer, x = BatchNormLayer(3), varied((4, 3, 5))
+    layer.forward(x.copy())
+    copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    expected = layer.forward(x.copy()), layer.backward(np.cos(x))
+    for each in copies:
+        np.testing.assert_array_equal((each.forward(x.copy()), each.backward(np.cos(x))), expected)
+        np.testing.assert_array_equal(each.rolling_mean, layer.rolling_mean)
