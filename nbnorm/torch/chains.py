@@ -41,7 +41,7 @@ class Chain:
         layer = self.modules[0]
         fits = self.add is None or residual is not None
         if fits and type(layer) in STOCK_CLASSES and not _observed(self.modules):
-            slope = getattr(self.activate, "negative_slope", 0.0)
+            slope = self.activate.negative_slope if self.activation == "leaky_relu" else 0.0
             try:
                 y = layer._on_our_kernels(x, residual, self.activation, slope)
             except (TypeError, ValueError):  # the layer will meet it again, and report it
