@@ -18,8 +18,10 @@ import nbnorm.torch
 from .tables import markdown, markdown_row
 from .timing import random_tensor
 
-LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 20, 5, 5
-HEADS = ["Setting", "Model", "ms", "Speed-up", "Peak MiB", "Loss", "Largest gap in loss"]
+LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 20, 7, 5
+# By default the backward has a thread of its own. On another core, that slows the host down.
+AUTOGRAD_THREADS = {"One thread": False, "Default threads": True}
+HEADS = ["Setting", "Model", *AUTOGRAD_THREADS, "Peak MiB", "Loss", "Largest gap in loss"]
 BATCHES = 2  # few enough to be learnt by heart, so that the loss falls
 
 MODELS: dict[str, Callable[[Any], Any]] = {
@@ -116,27 +118,31 @@ def measure(setting: Setting, models: dict[str, Callable[[Any], Any]]) -> dict[s
         name: {
             "losses": torch.stack([trainer.step() for _ in range(LOSS_STEPS)]).tolist(),
             "peak_mib": trainer.peak_mebibytes(),
-            "ms": [],
+            "ms": {threads: [] for threads in AUTOGRAD_THREADS},
         }
         for name, trainer in trainers.items()
     }
-    for _ in range(ROUNDS):  # by turns, so that a drift in the clocks hits all alike
-        for name, trainer in trainers.items():
-            results[name]["ms"].append(trainer.milliseconds())
+    for threads, several in AUTOGRAD_THREADS.items():
+        with torch.autograd.set_multithreading_enabled(several):
+            for _ in range(ROUNDS):  # by turns, so that a drift in the clocks hits all alike
+                for name, trainer in trainers.items():
+                    results[name]["ms"][threads].append(trainer.milliseconds())
     return results
 
 
 def lines_of(setting: Setting, results: dict[str, dict[str, Any]]) -> list[list[str]]:
     stock, lines = results["stock"], []
     for name, result in results.items():
-        ms, losses = statistics.median(result["ms"]), result["losses"]
+        losses, times = result["losses"], []
+        for threads in AUTOGRAD_THREADS:
+            ms, stock_ms = (statistics.median(each["ms"][threads]) for each in (result, stock))
+            times.append(f"{ms:.1f} ms" + ("" if result is stock else f", {stock_ms / ms:.2f}x"))
         gap = max(abs(a - b) for a, b in zip(losses, stock["losses"], strict=True))
         lines.append(
             [
                 str(setting) if result is stock else "",
                 name,
-                f"{ms:.1f}",
-                f"{statistics.median(stock['ms']) / ms:.2f}x",
+                *times,
                 f"{result['peak_mib']:.0f}",
                 f"{losses[0]:.3f} to {losses[-1]:.3f}",
                 "" if result is stock else f"{gap:.4f}",

@@ -372,6 +372,33 @@ def test_a_repeated_call_is_not_planned_again_unless_its_tensors_differ(monkeypa
                 )
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_gradient_in_another_layout_is_planned_once(device, layout, monkeypatch):
+    from nbnorm.torch import autograd
+
+    (layer, exact), x = pair(device), torch.randn(SHAPE).to(memory_format=layout)
+    broadcast = torch.randn(4, 6, 1, 1)
+    for planned in (True, False):
+        if device == "cuda" and not planned:
+            monkeypatch.delattr(autograd, "run_backward")
+        for dy in broadcast, torch.randn(SHAPE[::-1]).permute(3, 2, 1, 0):
+            results = step(layer, x.to(device), dy.to(device).expand(SHAPE))
+            expected = step(exact, x.double().contiguous(), dy.double().expand(SHAPE).contiguous())
+            assert_close(
+                results, expected, rtol=2e-5, atol=2e-5, check_device=False, check_dtype=False
+            )
+
+
+def test_a_pruned_weight(device):
+    from torch.nn.utils import prune
+
+    layers = pair(device)
+    for layer in layers:
+        prune.l1_unstructured(layer, "weight", 0.5)
+    y, *_ = assert_same_step(*layers, torch.randn(SHAPE, device=device))
+    assert on_our_kernels(y)
+
+
 def test_frozen_parameters_get_no_gradient(device):
     layer, exact = pair(device)
     x, dy = torch.randn(2, *SHAPE, device=device)

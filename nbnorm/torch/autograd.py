@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..execution import NO_GRADIENTS, run_backward, run_forward
 from ..kernels.arrays import as_array
+from ..kernels.forms import laid_out_alike
+from ..kernels.places import element_strides
 from ..kernels.problem import Mask, Statistics
 from ..results import Saved
 from . import repeats
@@ -78,24 +80,36 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, bits = ctx.saved_tensors
-        notes = ctx.notes
-        if not (torch.is_grad_enabled() or torch_is_watching()):
-            tensors, options = (dy, x, ctx.table, bits), (notes, ctx.needs_input_grad)
-            if found := repeats.find(tensors, options):
-                repeat, addresses = found
-                gradients = NO_GRADIENTS.copy()
-                gradients.update(zip(repeat.notes, repeat.run(addresses), strict=False))
-                return *gradients.values(), None, None
-            if in_memory(dy):
-                gradients, recipe = run_backward(dy, _saved(ctx, x, bits), None, None)
-                repeats.keep(tensors, options, recipe)
-                return *gradients.values(), None, None
-        saved, activation = _saved(ctx, x, bits), (notes.activation, notes.negative_slope)
+        if not (torch.is_grad_enabled() or torch_is_watching()) and (
+            gradients := _backward(ctx, dy, x, bits)
+        ):
+            return *gradients.values(), None, None
+        saved, activation = _saved(ctx, x, bits), (ctx.notes.activation, ctx.notes.negative_slope)
         return *composed_backward(dy, x, weight, bias, saved, *activation), None, None
 
 
 # `Function.apply` less its preparations for torch.func, whose calls never come here.
 _attach = super(torch.autograd.Function, NbnormBatchNorm).apply
+
+
+def _backward(ctx: Any, dy: Tensor, x: Tensor, bits: Tensor | None) -> dict[str, Any] | None:
+    """The gradients by name, or None if our kernels cannot read dy."""
+    tensors, options = (dy, x, ctx.table, bits), (ctx.notes, ctx.needs_input_grad)
+    if found := repeats.find(tensors, options):
+        repeat, addresses = found
+        gradients = NO_GRADIENTS.copy()
+        gradients.update(zip(repeat.notes, repeat.run(addresses), strict=False))
+        return gradients
+    if not in_memory(dy):
+        return None
+    wanted = ctx.notes.layout.working
+    if not laid_out_alike(as_array(dy, "dy").form, wanted):
+        # As after a pool or a sum. A call that makes a copy of its own cannot be repeated.
+        dense = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
+        return _backward(ctx, dense, x, bits)
+    gradients, recipe = run_backward(dy, _saved(ctx, x, bits), None, None)
+    repeats.keep(tensors, options, recipe)
+    return gradients
 
 
 def _saved(ctx: Any, x: Tensor, bits: Tensor | None) -> Saved:

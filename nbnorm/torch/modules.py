@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch.fx import Proxy
 from . import operators
 from .autograd import normalize
 from .dispatch import warn_of_refusal
+
+_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+_parameters_in, _buffers_in = itemgetter("weight", "bias"), itemgetter(*_BUFFERS)
 
 
 class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
@@ -49,24 +53,36 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
     ) -> Tensor | None:
         """None if the call is one for torch."""
         self._check_input_dim(x)
-        mean, var, counter, training, momentum = self._statistics_in_use()
-        tensors = x, self.weight, self.bias, mean, var, counter, residual
+        weight, bias, *statistics = self._tensors()
+        mean, var, counter, training, momentum = self._in_use(*statistics)
+        tensors = x, weight, bias, mean, var, counter, residual
         return normalize(tensors, (training, momentum, self.eps, activation, negative_slope))
 
-    def _statistics_in_use(self) -> tuple[Any, Any, Any, bool, float | None]:
-        """The running mean, variance and counter; whether to use the batch's; the momentum."""
-        mean = var = counter = None
-        if self.track_running_stats or not self.training:
-            mean, var = self.running_mean, self.running_var
-        if self.track_running_stats and self.training:
-            counter = self.num_batches_tracked
+    def _tensors(self) -> tuple[Any, ...]:
+        """The parameters and the buffers, if possible without the slow `Module.__getattr__`."""
+        if type(self) in STOCK_CLASSES:  # a subclass may hide them behind properties
+            try:
+                return _parameters_in(self._parameters) + _buffers_in(self._buffers)
+            except KeyError:  # pruning and sharding make plain attributes of them
+                pass
+        return self.weight, self.bias, *self._statistics()
+
+    def _statistics(self) -> list[Any]:
+        return [getattr(self, name, None) for name in _BUFFERS]
+
+    def _in_use(self, mean: Any, var: Any, counter: Any) -> tuple[Any, Any, Any, bool, Any]:
+        """These, or None where unused; whether to use the batch's statistics; the momentum."""
+        if not self.training:
+            counter = None
+        elif not self.track_running_stats:
+            mean = var = counter = None
         momentum = 0.0 if self.momentum is None and counter is None else self.momentum
         return mean, var, counter, self.training or (mean is None and var is None), momentum
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
         self._check_input_dim(x)
-        mean, var, counter, training, momentum = self._statistics_in_use()
+        mean, var, counter, training, momentum = self._in_use(*self._statistics())
         # In torch 2.11, `is_exporting()` is true under torch.compile as well.
         if self.keep_when_compiled and not torch.compiler._is_exporting_flag and x.numel():
             frozen: tuple[Any, Any] = (None, None) if training else (mean, var)
