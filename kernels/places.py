@@ -128,9 +128,14 @@ class CuPyPlace(Place):
         return Array(memory, "cupy", memory.ptr, form, self.device)
 
     def __exit__(self, *error: object) -> None:
-        if error[0] is None and self.temporaries and self.capturing():
-            hold_for_graph(self.stream.ptr, self.temporaries.copy())
-        super().__exit__(*error)
+        try:  # after an error too, since the caller may go on with the capture
+            if self.temporaries and self.capturing():
+                hold_for_graph(self.stream.ptr, self.temporaries.copy())
+        except RuntimeError:
+            if error[0] is None:  # otherwise that error has ended the capture, and says why
+                raise
+        finally:
+            super().__exit__(*error)
 
 
 class TorchPlace(Place):

@@ -1,6 +1,8 @@
 """Streams, threads, graphs, memory and other libraries' arrays, on a GPU."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -194,6 +196,21 @@ def test_a_graphs_temporaries_go_when_the_graph_has(cupy):
             stream.synchronize()
             used.append(pool.used_bytes())
     assert min(used[-10:]) - used[0] < 20 * x.nbytes
+
+
+@pytest.mark.cudnn
+def test_a_graph_keeps_the_copies_of_a_refused_call(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, pool = cupy.ones((64, 8, 64, 64), "float32")[::2], cupy.cuda.MemoryPool()
+        nbnorm.batch_norm(x, backend="cudnn")  # x is not dense, so each call copies it first
+        stream.begin_capture()
+        with cupy.cuda.using_allocator(pool.malloc), suppress(nbnorm.BackendError):
+            nbnorm.batch_norm(x, activation="mish", backend="cudnn")
+        graph = stream.end_capture()
+        gc.collect()
+        assert x.nbytes <= pool.used_bytes() < 2 * x.nbytes  # the copy, and no y
+        graph.launch(stream)
+        stream.synchronize()
 
 
 def test_a_capture_refuses_a_counter_on_the_host(cupy):
