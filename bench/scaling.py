@@ -10,6 +10,8 @@ from nbnorm.cli.timing import microseconds
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS
 
+from .tables import markdown, markdown_row
+
 BATCH, SAMPLE = 32, (64, 56, 56)  # of ResNet-50's first stage
 
 
@@ -25,14 +27,14 @@ def case_of(batch: int, layout: str) -> Case:
 def main() -> None:
     missing = missing_backends()
     print(f"Forward plus backward on float32 samples of {SAMPLE}, in microseconds\n")
-    print(f"| Back end | Layout | Batch {BATCH} | Batch {10 * BATCH} | Ratio |")
-    print("|---|---|---|---|---|")
+    print(markdown([["Back end", "Layout", f"Batch {BATCH}", f"Batch {10 * BATCH}", "Ratio"]]))
     for layout in LAYOUTS:
         cases = case_of(BATCH, layout), case_of(10 * BATCH, layout)
         for name, backend in BY_NAME.items():
             if name not in missing:
                 usual, large = (sum(microseconds(case, backend)) for case in cases)
-                print(f"| {name} | {layout} | {usual:.0f} | {large:.0f} | {large / usual:.1f} |")
+                figures = f"{usual:.0f}", f"{large:.0f}", f"{large / usual:.1f}"
+                print(markdown_row([name, layout, *figures]))
 
 
 if __name__ == "__main__":

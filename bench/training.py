@@ -15,6 +15,7 @@ import torchvision
 
 import nbnorm.torch
 
+from .suites import DTYPES
 from .tables import markdown, markdown_row
 from .timing import random_tensor
 
@@ -156,7 +157,7 @@ def main() -> None:
     parser.add_argument(
         "--compile", action="store_true", help=f"time torch.compile too, at {MOST_TUNED}; slow"
     )
-    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), action="append")
+    parser.add_argument("--dtype", choices=DTYPES, action="append")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="for JSON")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 3
