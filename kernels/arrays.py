@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from . import dlpack
 from .dtypes import FLOAT_NAMES, KNOWN
 from .errors import BackendError
 from .forms import Form, form_of
 
 HOST = -1
 DLPACK_CUDA = (2, 13)  # device memory, managed memory
+CUDA_INTERFACE = "__cuda_array_interface__"
+IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their DLPack exports do not say so
 
 INSTALL_CUPY = "install nbnorm-cuda's extra for your driver's CUDA version: [cu12] or [cu13]"
 
@@ -29,11 +32,23 @@ class Array:
     form: Form
     device: int  # a CUDA ordinal, or HOST
     writable: bool = True
+    storage: Any = None  # a torch tensor's, which the tensor may let go of
+    offset: int = 0  # of `address` in the storage
+    foreign: bool = False  # imported through DLPack or the CUDA array interface
+    stream: Any = None  # the one that a foreign array is ready on
 
     def seen_as(self, form: Form, offset: int = 0) -> Array:
         """The same memory in another form, from `offset` bytes on."""
-        address = self.address + offset
-        return Array(self.native, self.library, address, form, self.device, self.writable)
+        return Array(
+            *(self.native, self.library, self.address + offset, form, self.device, self.writable),
+            *(self.storage, self.offset + offset, self.foreign, self.stream),
+        )
+
+    def locate(self, name: str) -> None:
+        """Update the address of an array that was kept: torch can move or free a storage."""
+        if self.storage is not None:
+            self.address = self.storage.data_ptr() + self.offset
+            _require_memory(self, name)
 
 
 def import_cupy() -> Any:
@@ -48,9 +63,21 @@ def as_array(value: Any, name: str) -> Array:
     """Describe the argument called `name`, without copying it."""
     kind: type = type(value)
     try:
-        return _describer(kind)(value)
+        array = _describer(kind)(value)
     except _Unusable as reason:
         raise TypeError(f"{name} must be {reason}") from None
+    if array.storage is not None:
+        _require_memory(array, name)
+    return array
+
+
+def _require_memory(array: Array, name: str) -> None:
+    needed = array.offset + array.form.span[1]
+    held = array.storage.nbytes() if array.address else 0
+    if held < needed and array.form.size:
+        raise ValueError(
+            f"{name} must have {needed} bytes of storage, got {held}; was it freed or offloaded?"
+        )
 
 
 def numpy_view(array: Array) -> np.ndarray[Any, Any]:
@@ -130,28 +157,35 @@ def _describe_torch(value: Any) -> Array:
     # Autograd would not notice the write, and would go on to wrong gradients.
     writable = not (value.requires_grad and sys.modules["torch"].is_grad_enabled())
     try:
-        address = value.data_ptr()
+        address, storage = value.data_ptr(), value.untyped_storage()
     except RuntimeError:
         raise _Unusable("a tensor with memory of its own, got one being traced or mapped") from None
-    return Array(value, "torch", address, form, value.get_device(), writable)
+    offset = value.storage_offset() * form.dtype.itemsize
+    return Array(value, "torch", address, form, value.get_device(), writable, storage, offset)
 
 
 def _describe_foreign(value: Any) -> Array:
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in DLPACK_CUDA:
-        return _describe_cupy(import_cupy().from_dlpack(value))
-    interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is None:
+    immutable = type(value).__module__.partition(".")[0] in IMMUTABLE
+    has_dlpack = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in DLPACK_CUDA
+    interface = None if immutable and has_dlpack else getattr(value, CUDA_INTERFACE, None)
+    if has_dlpack:
+        cupy, export = import_cupy(), dlpack.Export(value)
+        array = _describe_cupy(cupy.from_dlpack(export))
+        array.writable, array.stream = export.writable, cupy.cuda.get_current_stream(array.device)
+    elif interface is not None:
+        # Told of the exporter's stream, CuPy would block the host on it.
+        unordered = {**interface, "stream": None}
+        exporter = SimpleNamespace(__cuda_array_interface__=unordered, owner=value)
+        array = _describe_cupy(import_cupy().asarray(exporter))
+    else:
         got = "a NumPy scalar" if isinstance(value, np.generic) else type(value).__name__
         raise _Unusable(f"a NumPy, CuPy, torch or other CUDA array, got {got}")
-    cupy = import_cupy()
-    # Told of the exporter's stream, CuPy would block the host on it. Wait on the device instead.
-    unordered = {**interface, "stream": None}
-    view = cupy.asarray(SimpleNamespace(__cuda_array_interface__=unordered, owner=value))
-    if interface.get("stream") is not None:
-        with view.device:
-            cupy.cuda.get_current_stream().wait_event(cupy_stream(interface["stream"]).record())
-    array = _describe_cupy(view)
-    array.writable = not interface["data"][1]
+    if interface is not None:
+        array.writable &= not interface["data"][1]
+        if interface.get("stream") is not None:
+            array.stream = cupy_stream(interface["stream"])
+    array.writable &= not immutable
+    array.foreign = True
     return array
 
 

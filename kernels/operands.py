@@ -39,7 +39,7 @@ class Operands:
         self.target, self._tensor_names = target, tuple(tensors)
         if self.x.device != HOST:
             admit(Outline(self.layout, self.tensors, False, reduces=target not in tensors))
-        self.place = place_of(self.x)
+        self.place = place_of(self.x, self.arrays.values(), {target: self.arrays.get(target)})
 
     @property
     def tensors(self) -> tuple[Array, ...]:

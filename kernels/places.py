@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
+from . import borrowed
 from .arrays import HOST, Array, cupy_stream, import_cupy, numpy_view
 from .cpu.pages import advise_huge_pages
 from .dtypes import BYTE
@@ -19,30 +20,71 @@ from .gpu.graphs import hold_for_graph
 
 
 class Place(ABC):
-    """A context manager: inside it the device is current, and temporaries are alive."""
+    """A context manager: inside it the device is current, and temporaries are alive.
+
+    Args:
+        uses: every argument that the call reads or writes.
+        writes: by name, those that torch would count as changed in place. Its own batch norm does
+            not count the running statistics.
+    """
+
+    library: str
 
     stream: Any = None  # a CuPy stream, on a device
     computed = False  # something other than our own kernels has worked here
 
-    def __init__(self, device: int) -> None:
+    def __init__(
+        self,
+        device: int,
+        uses: Iterable[Array | None] = (),
+        writes: dict[str, Array | None] | None = None,
+    ) -> None:
         self.device = device
         self.temporaries: list[Array] = []
         self.launched: list[Any] = []  # our own kernels
-        self._outer_device = device
+        self._borrowed = [
+            array
+            for array in uses
+            if array and (array.foreign or array.library != self.library) and array.device != HOST
+        ]
+        self._changed = _changed_tensors(writes) if writes else []
 
     def __enter__(self) -> Place:
         if self.device != HOST:
-            runtime = _cuda().runtime
-            self._outer_device = runtime.getDevice()
-            if self._outer_device != self.device:
-                runtime.setDevice(self.device)
+            cuda = _cuda()
+            self._outer = device, context = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
+            if device != self.device or not context:  # a new thread has none
+                cuda.runtime.setDevice(self.device)
             self.stream = self._current_stream()
+            borrowed.drop_finished(self.stream)
+            if self._borrowed:
+                borrowed.acquire(self._borrowed, self.stream)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.temporaries.clear()  # the allocators reuse memory in stream order, so this is safe
-        if self._outer_device != self.device:
-            _cuda().runtime.setDevice(self._outer_device)
+    def __exit__(self, *error: object) -> None:
+        if self._changed and error[0] is None:
+            sys.modules["torch"].autograd.graph.increment_version(self._changed)
+        try:  # after an error too: copies may be queued, and the caller may go on with a capture
+            if self.device != HOST:
+                self._keep_for_queued_work()
+        except RuntimeError:
+            if error[0] is None:  # otherwise that error has ended the capture, and says why
+                raise
+        finally:
+            self.temporaries.clear()  # the allocators reuse memory in stream order
+            if self.device != HOST:
+                self._restore_context()
+
+    def _keep_for_queued_work(self) -> None:
+        if self._borrowed:
+            borrowed.release(self._borrowed, self.stream)
+
+    def _restore_context(self) -> None:
+        device, context = self._outer
+        if context:  # on one device too: CuPy goes back to the primary context in places
+            _cuda().driver.ctxSetCurrent(context)
+        elif device != self.device:
+            _cuda().runtime.setDevice(device)
 
     @abstractmethod
     def empty(self, form: Form) -> Array:
@@ -69,7 +111,7 @@ class Place(ABC):
         return self.temporary(contiguous_form((nbytes,), BYTE)).address
 
     def capturing(self) -> bool:
-        return self.stream is not None and self.stream.ptr != 0 and self.stream.is_capturing()
+        return self.stream is not None and borrowed.is_capturing(self.stream)
 
     def view(self, array: Array) -> Any:
         """Any array of this device as NumPy's or CuPy's. Compute on it inside `computing`."""
@@ -100,6 +142,8 @@ class Place(ABC):
 
 
 class NumPyPlace(Place):
+    library = "numpy"
+
     def empty(self, form: Form) -> Array:
         native = np.empty(form.shape, form.dtype.numpy)
         if not form.contiguous:
@@ -111,6 +155,8 @@ class NumPyPlace(Place):
 
 
 class CuPyPlace(Place):
+    library = "cupy"
+
     def empty(self, form: Form) -> Array:
         cupy = sys.modules["cupy"]
         if form.contiguous:
@@ -127,18 +173,15 @@ class CuPyPlace(Place):
         memory = _cuda().alloc(form.span[1])
         return Array(memory, "cupy", memory.ptr, form, self.device)
 
-    def __exit__(self, *error: object) -> None:
-        try:  # after an error too, since the caller may go on with the capture
-            if self.temporaries and self.capturing():
-                hold_for_graph(self.stream.ptr, self.temporaries.copy())
-        except RuntimeError:
-            if error[0] is None:  # otherwise that error has ended the capture, and says why
-                raise
-        finally:
-            super().__exit__(*error)
+    def _keep_for_queued_work(self) -> None:
+        if self.temporaries and self.capturing():
+            hold_for_graph(self.stream.ptr, self.temporaries.copy())
+        super()._keep_for_queued_work()
 
 
 class TorchPlace(Place):
+    library = "torch"
+
     def empty(self, form: Form) -> Array:
         torch = sys.modules["torch"]
         native = torch.empty_strided(
@@ -149,10 +192,11 @@ class TorchPlace(Place):
         )
         if self.device == HOST:
             advise_huge_pages(native.data_ptr(), form.span[1])
-        return Array(native, "torch", native.data_ptr(), form, self.device)
+        storage = native.untyped_storage()
+        return Array(native, "torch", native.data_ptr(), form, self.device, storage=storage)
 
     def native_view(self, array: Array) -> Any:
-        offset = (array.address - array.native.data_ptr()) // array.form.dtype.itemsize
+        offset = array.offset // array.form.dtype.itemsize
         return array.native.as_strided(array.form.shape, element_strides(array.form), offset)
 
     def _current_stream(self) -> Any:
@@ -177,5 +221,19 @@ def element_strides(form: Form) -> list[int]:
 _PLACES: dict[str, type[Place]] = {"numpy": NumPyPlace, "cupy": CuPyPlace, "torch": TorchPlace}
 
 
-def place_of(array: Array) -> Place:
-    return _PLACES[array.library](array.device)
+def place_of(
+    x: Array, uses: Iterable[Array | None] = (), writes: dict[str, Array | None] | None = None
+) -> Place:
+    return _PLACES[x.library](x.device, uses, writes)
+
+
+def _changed_tensors(writes: dict[str, Array | None]) -> list[Any]:
+    tensors = []
+    for name, array in writes.items():
+        if array is not None and array.storage is not None:
+            if array.native.is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
+                raise ValueError(
+                    f"{name} must be writable, got an inference tensor outside inference mode"
+                )
+            tensors.append(array.native)
+    return tensors

@@ -76,7 +76,8 @@ def forward(
     if x.device != HOST:
         admit(Outline(layout, (x,), training=True, reduces=True))
 
-    with place_of(x) as place:
+    uses = x, weight, bias, *state.values()
+    with place_of(x, uses, {"num_batches_tracked": counter}) as place:
         y, statistics = place.empty(layout.result), Statistics.empty(place, layout)
         counts = place.empty(contiguous_form((layout.channels,), x.form.dtype.real))
         stage = Stage(place, layout)
@@ -113,7 +114,7 @@ def backward(
     """This rank's dx, and its shares of dweight and dbias, which add up to the whole batch's."""
     x, layout = checks.floats(x, "x"), saved.statistics.layout
     dy, table = checks.like(dy, "dy", x), saved.statistics.table
-    with place_of(x) as place:
+    with place_of(x, (x, dy)) as place:
         dx = place.empty(layout.result)
         dweight, dbias = (
             None if form is None else place.empty(contiguous_form(form.shape, form.dtype))

@@ -122,7 +122,7 @@ class BatchNormLayer:
         kernels.fast_mean_delta(delta, variance, eps=EPS, out=mean_delta)
         kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=variance_delta)
         kernels.normalize_delta(self.x, mean, variance, mean_delta, variance_delta, delta, eps=EPS)
-        with place_of(x) as place:
+        with place_of(x, written) as place:
             for buffer, draft in zip(written, drafts, strict=True):
                 place.copy(buffer, draft)
             place.temporaries += drafts  # a captured graph goes on using them
@@ -208,7 +208,7 @@ def _available(path: Path, device: Device) -> Path:
 
 def _copy(source: Array, form: Form, like: Array | None = None) -> Array:
     """A new array of a dense form, of the library of `like` or else of `source`."""
-    with place_of(like or source) as place:
+    with place_of(like or source, (source,)) as place:
         copy = place.empty(form)
         if form.size and laid_out_alike(source.form, form):  # then it is a plain memcpy
             as_bytes = contiguous_form((form.span[1],), BYTE)

@@ -11,6 +11,7 @@ import numpy as np
 from .backends.protocol import require_gpu
 from .kernels.arrays import HOST, import_cupy
 from .kernels.dtypes import FLOATS
+from .kernels.places import CuPyPlace
 
 
 class Device:
@@ -35,9 +36,8 @@ class Device:
         host = np.full(shape, value, dtype)
         if self.ordinal == HOST:
             return host
-        cupy = import_cupy()
-        with cupy.cuda.Device(self.ordinal):
-            array = cupy.empty(shape, dtype)
+        with CuPyPlace(self.ordinal):
+            array = import_cupy().empty(shape, dtype)
         self.write(array, host)
         return array
 
@@ -46,10 +46,11 @@ class Device:
             target[...] = host
             return
         # The layer's work may be queued on any stream, PyTorch's for one.
-        with import_cupy().cuda.Device(self.ordinal) as device:
-            device.synchronize()
+        with CuPyPlace(self.ordinal):
+            runtime = import_cupy().cuda.runtime
+            runtime.deviceSynchronize()
             target.set(np.array(host, target.dtype, order="C"))
-            device.synchronize()
+            runtime.deviceSynchronize()
 
 
 def host_copy(value: Any) -> Any:
@@ -58,8 +59,9 @@ def host_copy(value: Any) -> Any:
     if torch is not None and isinstance(value, torch.Tensor):
         value = (value.float() if _must_widen(value.dtype) else value).numpy(force=True)
     elif cupy is not None and isinstance(value, cupy.ndarray):
-        value.device.synchronize()
-        value = value.get()
+        with CuPyPlace(value.device.id):
+            cupy.cuda.runtime.deviceSynchronize()
+            value = value.get()
     array = np.array(value)
     return array.astype(np.float32) if _must_widen(array.dtype) else array
 

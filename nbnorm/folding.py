@@ -41,7 +41,7 @@ def fold(
     }
     eps = checks.finite(eps, "eps", 0)
 
-    with place_of(filters) as place, place.computing():
+    with place_of(filters, (filters, *arrays.values())) as place, place.computing():
         bias_dtype = arrays.get("conv_bias", filters).form.dtype
         folded_weight = place.empty(layout.result)
         folded_bias = place.empty(contiguous_form((layout.channels,), bias_dtype))

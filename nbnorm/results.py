@@ -92,7 +92,7 @@ class Saved:
         if training:
             checks.enough_values(tensor, layout, ddof, "ddof")
 
-        with place_of(tensor) as place, place.computing() as xp:
+        with place_of(tensor, (scales, means, invstds)) as place, place.computing() as xp:
             stage, statistics = Stage(place, layout), Statistics.empty(place, layout)
 
             def flat(array: Array) -> Any:

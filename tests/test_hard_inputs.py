@@ -36,6 +36,21 @@ def test_constant_channels_give_exactly_the_bias(runner, lay_out):
     assert (runner.check(case)["y"] == case.bias.reshape(5, 1, 1)).all()
 
 
+@pytest.mark.parametrize("value", [np.nextafter(2.0**40, 0), -np.nextafter(1.0, 0)])
+def test_a_float64_whose_low_word_is_all_ones(runner, lay_out, value):
+    """All ones mark a partial result that has not arrived."""
+    case = Case.around(lay_out(np.full((32, 4, 56, 56), value)))
+    assert (runner.check(case)["y"] == case.bias.reshape(4, 1, 1)).all()
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("float32", "int32"), ("float64", "int64")])
+def test_a_nan_that_is_all_ones(runner, lay_out, dtype, bits):
+    x = varied((32, 3, 56, 56), dtype)
+    x[:, 1] = np.array(-1, bits).view(dtype)
+    results = runner.check(Case.around(lay_out(x)))
+    assert list(np.isfinite(results["dweight"])) == [True, False, True]
+
+
 @pytest.mark.parametrize("where", [(0, 0, 0), (0, 0, 1), (7, 31, 5), (15, 63, 63)])
 def test_an_outlier(runner, lay_out, where):
     x = normal((16, 4, 64, 64))

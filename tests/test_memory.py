@@ -16,6 +16,7 @@ from .support import ROOT, python
 
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
 BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
+    "kernels/borrowed.py _IN_USE": "the work that is queued",
     "kernels/cpu/compiler.py compiled": "the CPU's variants",
     "kernels/cpu/pool.py _ENTRIES": "the CPU's variants",
     "kernels/cpu/pool.py _WORKERS": "the one count of threads",

@@ -67,6 +67,14 @@ def test_training(forced, plan, dtype):
             ]
 
 
+@pytest.mark.parametrize("plan", [plan for plan in PLANS if "teams" in plan])
+def test_blocks_exchange_every_bit_of_a_float64(forced, plan):
+    low_word_all_ones = np.nextafter(2.0**40, 0)
+    case = case_for(plan, "float64", lambda x: np.full_like(x, low_word_all_ones))
+    y = forced(replace(PLANS[plan][0], blocks=48)).run(case)["y"]
+    assert (np.moveaxis(y, 1, -1) == case.bias).all()
+
+
 @pytest.mark.parametrize("plan", PLANS)
 def test_inference(forced, plan):
     forced(PLANS[plan][0]).check(case_for(plan, training=False))

@@ -156,8 +156,8 @@ def prefetch_parameters(job: Any, channel: int) -> None:
 def post(mailbox: int, index: int, record: Any) -> None:
     """Show a record to the other blocks. A mailbox starts as 0xFF bytes and is written once.
 
-    No 32-bit word of a posted record is all ones, so each word shows its own arrival and no fence
-    is needed. A word that would be has its lowest bit cleared.
+    No field of a posted record is all ones, so each shows its own arrival and no fence is needed.
+    That pattern is a NaN, and is posted as another NaN.
     """
 
 

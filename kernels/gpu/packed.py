@@ -10,7 +10,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..errors import BackendError
 from .driver import check, driver
 from .variants import Variant
 
@@ -19,6 +18,10 @@ COOPERATIVE_LAUNCH_TOO_LARGE = 720
 ATTRIBUTE = struct.Struct("i4xi60x")  # CUlaunchAttribute, with an int for its value
 CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
 STREAM_WORD = 4
+
+
+class LaunchTooLarge(RuntimeError):
+    """The stream has too few multiprocessors for a cooperative launch. Nothing was written."""
 
 
 class Launch(NamedTuple):
@@ -66,10 +69,7 @@ class Packed:
             values[slot] = addresses[index]
         if status := self._launch(*self._call):
             if status == COOPERATIVE_LAUNCH_TOO_LARGE:
-                raise BackendError(
-                    "this process may use only part of the GPU, too little for a cooperative "
-                    "launch; set NBNORM_COOPERATIVE=0"
-                )
+                raise LaunchTooLarge
             check(status)
 
 

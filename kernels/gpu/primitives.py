@@ -18,26 +18,26 @@ from .geometry import OVERLAPPING_ARCH
 from .loops import STRIDED, UNROLLED, new_loop
 
 SHARED_SPACE = 3
-NOT_POSTED = 0xFFFFFFFF
 
 
-# Everything moves as 32-bit words, up to four in one access.
+# Data moves as words, of 32 bits unless said otherwise, and up to 16 bytes in one access.
 
 
-def _load(e: Emitter, operation: str, address: Value, count: int) -> list[Value]:
-    words = []
-    for first in range(0, count, 4):
-        n = min(count - first, 4)
-        text = f"{operation}{_access(n, 0)}, [${n}+{4 * first}];"
-        words += e.ptx(text, [I32] * n, address)
+def _load(e: Emitter, operation: str, address: Value, count: int, word: Any = I32) -> list[Value]:
+    words, size = [], word.width // 8
+    for first in range(0, count, 16 // size):
+        n = min(count - first, 16 // size)
+        text = f"{operation}{_access(n, word.width, 0)}, [${n}+{size * first}];"
+        words += e.ptx(text, [word] * n, address)
     return words
 
 
 def _store(e: Emitter, operation: str, address: Value, words: Sequence[Value]) -> None:
-    for first in range(0, len(words), 4):
-        some = words[first : first + 4]
-        suffix, registers = _access(len(some), 1).split(" ")
-        e.ptx(f"{operation}{suffix} [$0+{4 * first}], {registers};", [], address, *some)
+    size = words[0].type.width // 8
+    for first in range(0, len(words), 16 // size):
+        some = words[first : first + 16 // size]
+        suffix, registers = _access(len(some), 8 * size, 1).split(" ")
+        e.ptx(f"{operation}{suffix} [$0+{size * first}], {registers};", [], address, *some)
 
 
 def _split(e: Emitter, bits: Value) -> list[Value]:
@@ -53,10 +53,13 @@ def _join(e: Emitter, words: Sequence[Value], kind: Any) -> Value:
     return e.builder.bitcast(words[0], kind)
 
 
-def _record_words(e: Emitter, record: Value, kind: Type) -> list[Value]:
+def _reals(e: Emitter, record: Value, kind: Type) -> list[Value]:
     many = isinstance(kind, types.BaseTuple)
-    reals = cgutils.unpack_tuple(e.builder, record, len(kind)) if many else [record]
-    return [word for value in reals for word in _split(e, value)]
+    return list(cgutils.unpack_tuple(e.builder, record, len(kind))) if many else [record]
+
+
+def _record_words(e: Emitter, record: Value, kind: Type) -> list[Value]:
+    return [word for value in _reals(e, record, kind) for word in _split(e, value)]
 
 
 def _record(e: Emitter, words: Sequence[Value], kind: Type) -> Value:
@@ -67,10 +70,10 @@ def _record(e: Emitter, words: Sequence[Value], kind: Type) -> Value:
     return e.tuple(kind, reals) if many else reals[0]
 
 
-def _access(words: int, first: int) -> str:
+def _access(words: int, bits: int, first: int) -> str:
     """The type suffix and the registers of an access to `words` words."""
     registers = ",".join(f"${first + i}" for i in range(words))
-    return f".b32 {registers}" if words == 1 else f".v{words}.b32 {{{registers}}}"
+    return f".b{bits} {registers}" if words == 1 else f".v{words}.b{bits} {{{registers}}}"
 
 
 def _words_in(kind: Type) -> int:
@@ -281,21 +284,27 @@ def store_record(e: Emitter, address: Value, index: Value, record: Value) -> Non
 
 @_primitive(types.void)
 def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
+    reals, size = _reals(e, record, e.types[2]), 8 * e.dtype.real.itemsize
+    bits = ir.IntType(size)
     words = [
-        e.ptx(f"min.u32 $0, $1, {NOT_POSTED - 1};", [I32], word, pure=True)[0]
-        for word in _record_words(e, record, e.types[2])
+        e.ptx(f"min.u{size} $0, $1, {2**size - 2};", [bits], e.builder.bitcast(r, bits), pure=True)[
+            0
+        ]
+        for r in reals
     ]
-    _store(e, "st.relaxed.gpu.global", e.entry(mailbox, index, 4 * len(words)), words)
+    _store(e, "st.relaxed.gpu.global", e.entry(mailbox, index, len(words) * size // 8), words)
 
 
 @_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.int32)))
 def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
-    kind, count = e.types[2], _words_in(e.types[2])
-    words = _load(e, "ld.relaxed.gpu.global", e.entry(mailbox, index, 4 * count), count)
+    b, kind, nbytes = e.builder, e.types[2], 4 * _words_in(e.types[2])
+    size, address = e.dtype.real.itemsize, e.entry(mailbox, index, nbytes)
+    words = _load(e, "ld.relaxed.gpu.global", address, nbytes // size, ir.IntType(8 * size))
     arrived = cgutils.true_bit
     for word in words:
-        arrived = e.builder.and_(arrived, e.builder.icmp_unsigned("!=", word, I32(NOT_POSTED)))
-    return e.tuple(e.result, [_record(e, words, kind), e.builder.zext(arrived, I32)])
+        arrived = b.and_(arrived, b.icmp_unsigned("!=", word, word.type(-1)))
+    record = e.tuple(kind, [b.bitcast(word, F64 if size == 8 else F32) for word in words])
+    return e.tuple(e.result, [record, b.zext(arrived, I32)])
 
 
 @_primitive(VECTOR)

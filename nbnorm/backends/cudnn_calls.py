@@ -34,6 +34,8 @@ def backward(job: Backward, setting: Setting) -> None:
     call = _Call(job, setting)
     if call.fused and reserve.y is None:
         raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
+    if reserve.y is not None:
+        reserve.y.locate("the forward's y")
     call.cudnn.backward(
         call.tensor(job.x),
         call.tensor(job.dy),

@@ -133,7 +133,8 @@ def _compute(
     result = _run(problem, rules, inputs, target)
     if bias is not None and result.form.size:
         # `out` may be of another library, whose stream does not wait for the convolution.
-        add_bias(replace(result, library=leader.library), bias)
+        foreign = result.foreign or result.library != leader.library
+        add_bias(replace(result, library=leader.library, foreign=foreign), bias)
     return result.native if out is None else out
 
 
@@ -143,7 +144,8 @@ def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | 
         for name in "xwy"
     }
     form = forms[problem.written]
-    with place_of(next(iter(inputs.values()))) as place:
+    uses = *inputs.values(), out
+    with place_of(next(iter(inputs.values())), uses, {"out": out}) as place:
         result = out or place.empty(form)
         if form.size == 0:
             return result

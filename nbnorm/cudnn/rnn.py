@@ -98,7 +98,7 @@ class RNN:
         )
         weights = self._flat(self.weights, "weights")
         arguments.on_one_gpu({"weights": weights, "x": data, **states})
-        with place_of(data) as place:
+        with place_of(data, (weights, data, *states.values())) as place:
             return rnn_passes.forward(
                 place, self._network, weights, data, states["hx"], states["cx"], lengths, training
             )
@@ -127,7 +127,11 @@ class RNN:
         states = self._architecture.checked_states(saved.y.form.shape[1], dhy=dhy, dcy=dcy)
         weights = checks.flag(weights, "weights")
         arguments.on_one_gpu({"dy": gradient, **states})
-        with place_of(saved.y) as place:
+        kept = {name: getattr(saved, name) for name in ("weights", "x", "y", "hx", "cx")}
+        for name, array in kept.items():
+            if array is not None:
+                array.locate(f"the forward's {name}")
+        with place_of(saved.y, (gradient, *states.values(), *kept.values())) as place:
             return rnn_passes.backward(
                 place, saved, gradient, states["dhy"], states["dcy"], weights
             )

@@ -8,7 +8,6 @@ from nbnorm.kernels.dtypes import DTYPE_OF_CODE, FLOATS, INT64
 
 from .memory import Fault
 
-NOT_POSTED = 0xFFFFFFFF
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint32)
 
 
@@ -41,6 +40,8 @@ def twins(machine):
     memory, variant = machine.memory, machine.launch.variant
     dtype, width = FLOATS[variant.dtype], variant.width
     element, real = dtype.numpy, dtype.real.numpy
+    bits = np.dtype(f"u{real.itemsize}")
+    not_posted = np.iinfo(bits).max
 
     def shared(length, like):
         caller = sys._getframe(1)
@@ -95,14 +96,14 @@ def twins(machine):
         memory.store(address + index * values.nbytes, values)
 
     def post(mailbox, index, record):
-        if (load_reals(mailbox, index, record).view(WORD) != NOT_POSTED).any():
+        if (load_reals(mailbox, index, record).view(bits) != not_posted).any():
             raise Fault("a mailbox entry is written twice, or was not cleared")
-        words = np.minimum(reals_of(record).view(WORD), NOT_POSTED - 1)
+        words = np.minimum(reals_of(record).view(bits), not_posted - 1)
         memory.store(mailbox + index * words.nbytes, words)
         machine.announce_post()
 
     def peek(mailbox, index, like):
-        if (load_reals(mailbox, index, like).view(WORD) == NOT_POSTED).any():
+        if (load_reals(mailbox, index, like).view(bits) == not_posted).any():
             machine.wait_for_a_post()
             return like, False
         return load_record(mailbox, index, like), True
