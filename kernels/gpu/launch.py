@@ -21,6 +21,7 @@ from .variants import Variant
 
 OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
+CAPABILITY = 75, 76  # attributes of a device: major and minor
 
 # Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
 _ENVIRONMENT = vars(os.environ)["_data"]
@@ -46,7 +47,9 @@ class Gpu:
     def __init__(self, device: int) -> None:
         self._cuda, self._device = import_cupy().cuda, device
         properties = self._cuda.Device(device).attributes
-        arch = 10 * properties["ComputeCapabilityMajor"] + properties["ComputeCapabilityMinor"]
+        # CuPy's `compute_capability` would replace the thread's context.
+        major, minor = (self._cuda.runtime.deviceGetAttribute(each, device) for each in CAPABILITY)
+        arch = 10 * major + minor
         if arch < OLDEST_ARCH:
             raise BackendError(f"the cuda back end needs sm_{OLDEST_ARCH} or later, got sm_{arch}")
         self._alone = Card(
