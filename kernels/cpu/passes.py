@@ -12,7 +12,7 @@ from ..places import Place
 from ..records import Coefficients, Fusion, Partials
 from ..steps import kernel_for
 from .compiler import compiled
-from .geometry import Parts
+from .geometry import STRIP, Parts
 from .pool import run_shared, thread_count
 
 SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
@@ -24,26 +24,36 @@ ENOUGH_PARTS, MOST_PARTS = 16, 64
 
 
 @lru_cache(maxsize=4096)
-def plan(layout: Layout) -> tuple[str, int, Parts]:
-    """The family, the number of parts and their geometry.
+def plan(layout: Layout) -> tuple[str, int, int, Parts]:
+    """The family, the number of parts, the blocks in each, and their geometry.
 
     They follow from the shape alone, so that the number of threads does not change the bits.
     """
-    sample, size = layout.channels * layout.inner, layout.working.size
-    interleaved = layout.inner < SHORTEST_PLANE
+    channels, inner, size = layout.channels, layout.inner, layout.working.size
+    sample, interleaved = channels * inner, inner < SHORTEST_PLANE
     width = sample * -(-SHORTEST_ROW // sample) if interleaved else 1
-    part_size = width * -(-size // (_wanted_parts(size, layout.count) * width))
-    geometry = Parts(layout.channels, layout.inner, size, part_size, width)
-    return "interleaved" if interleaved else "planar", -(-size // part_size), geometry
-
-
-def _wanted_parts(size: int, count: int) -> int:
-    """A power of two, as most numbers of cores and most batch sizes are."""
     # Each part leaves a record for each channel, so it should hold many values of each.
-    affordable = min(size // LEAST_PART, count // 16)
+    parts = _wanted_items(min(size // LEAST_PART, layout.count // 16))
+    block_width = width
+    if interleaved and inner > 1 and sample >= 2 * STRIP:
+        # Each column costs a set-up in each part, so long rows are cut before the batch is.
+        items = _wanted_items(size // LEAST_PART)
+        blocks = min(items, _power_of_two_in(sample // STRIP))
+        parts, block_width = min(parts, items // blocks), inner * -(-channels // blocks)
+    part_size = width * -(-size // (parts * width))
+    geometry = Parts(channels, inner, size, part_size, width, block_width)
+    family = "interleaved" if interleaved else "planar"
+    return family, -(-size // part_size), -(-width // block_width), geometry
+
+
+def _wanted_items(affordable: int) -> int:
+    """A power of two, as most numbers of cores and most batch sizes are."""
     cheap = affordable // 8
-    wanted = max(min(affordable, ENOUGH_PARTS), min(cheap, MOST_PARTS), 1)
-    return 1 << (wanted.bit_length() - 1)
+    return _power_of_two_in(max(min(affordable, ENOUGH_PARTS), min(cheap, MOST_PARTS), 1))
+
+
+def _power_of_two_in(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
 
 
 class CpuPasses(Passes):
@@ -51,7 +61,7 @@ class CpuPasses(Passes):
 
     def __init__(self, place: Place, layout: Layout) -> None:
         self._place, self._dtype = place, layout.working.dtype
-        self._family, self._parts, self._geometry = plan(layout)
+        self._family, self._parts, self._blocks, self._geometry = plan(layout)
         self._threads = min(thread_count(), MOST_PARTS)
         self._calls: list[tuple[Any, ...]] = []
 
@@ -77,7 +87,8 @@ class CpuPasses(Passes):
         function = compiled(
             f"{self._family}.{kernel}", self._dtype, "", fused_by(fusion), fusion.kind
         )
-        self._calls.append((function, self._parts, 1, self._threads, *arguments, self._geometry))
+        items = self._parts * self._blocks
+        self._calls.append((function, items, 1, self._threads, *arguments, self._geometry))
 
     def _step(self, step: Step, count: int, grain: int, inputs: tuple[Any, ...], job: Any) -> int:
         real = self._dtype.real

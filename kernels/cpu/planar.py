@@ -34,7 +34,7 @@ from .sums import (
 
 def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
     for part in range(first, last):
-        clear_part(partials, part, NO_MOMENTS)
+        clear_part(partials, part, 0, parts.channels, NO_MOMENTS)
         start, end = bounds(parts, part, part + 1)
         while start < end:
             channel, stop = run_from(parts, start, end)
@@ -60,7 +60,7 @@ def gradient_sums(
 ) -> None:
     forward, flags = stack_array(TABLE, real(0)), stack_array(FLAGS, np.uint8(0))
     for part in range(first, last):
-        clear_part(partials, part, NO_SUMS)
+        clear_part(partials, part, 0, parts.channels, NO_SUMS)
         start, end = bounds(parts, part, part + 1)
         while start < end:
             channel, stop = run_from(parts, start, end)

@@ -25,8 +25,8 @@ def wide_element(tensor: int, index: int) -> Any:
     return np.float64(element(tensor, index))
 
 
-def clear_part(partials: Partials, part: int, empty: Any) -> None:
-    for channel in range(partials.channels):
+def clear_part(partials: Partials, part: int, first: int, last: int, empty: Any) -> None:
+    for channel in range(first, last):
         store_record(partials.address, part * partials.channels + channel, empty)
 
 
