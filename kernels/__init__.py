@@ -3,6 +3,7 @@
 It imports nothing from nbnorm, so the folder also works alone.
 """
 
+from . import cache as _cache  # noqa: F401  (first: it notes the sources before they are imported)
 from .errors import BackendError
 from .step_kernels import StepKernels as _StepKernels
 

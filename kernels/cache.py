@@ -6,10 +6,14 @@ import hashlib
 import os
 import tempfile
 import warnings
-from functools import cache
 from pathlib import Path
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+PACKAGE = Path(__file__).parent
+
+
+class CacheWarning(RuntimeWarning):
+    """A kernel was compiled, and could not be kept."""
 
 
 def cache_root() -> Path:
@@ -18,21 +22,16 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nbnorm")
 
 
-@cache
-def source_digest() -> str:
-    """Changes with any source file of this package, and not with where the package lies."""
-    package, digest = Path(__file__).parent, hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def folder(target: str) -> Path:
-    return cache_root() / source_digest() / target
+def folder(target: str, toolchain: object) -> Path:
+    """`toolchain` is all that decides the code, beside the source and the target."""
+    digest = hashlib.sha256(repr(toolchain).encode()).hexdigest()[:16]
+    return cache_root() / _SOURCE_DIGEST / f"{target}_{digest}"
 
 
 def read(path: Path) -> bytes | None:
     """None if the entry is absent, unreadable or damaged."""
+    if not _sources_are_as_imported():
+        return None
     try:
         stored = path.read_bytes()
     except OSError:
@@ -52,16 +51,45 @@ def write(path: Path, content: bytes) -> None:
 
 def keep(path: Path, content: bytes) -> None:
     """`write`, for a caller who can go on without the cache."""
+    if not _sources_are_as_imported():
+        _warn("its source files have changed since it was imported, or cannot be read")
+        return
     try:
         write(path, content)
     except OSError as error:
-        warnings.warn(
-            f"nbnorm cannot write to its kernel cache, {cache_root()} ({error.strerror}), so "
-            "each process compiles again; set NBNORM_CACHE_DIR to a writable folder",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        _warn(f"{error.strerror}; set NBNORM_CACHE_DIR to a writable folder")
+
+
+def _warn(reason: str) -> None:
+    message = f"cannot write to the kernel cache of nbnorm, {cache_root()}: {reason}"
+    warnings.warn(message, CacheWarning, stacklevel=1)
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _stamps() -> dict[Path, tuple[int, int]]:
+    found = {path: path.stat() for path in sorted(PACKAGE.rglob("[!.]*.py"))}
+    return {path: (status.st_mtime_ns, status.st_size) for path, status in found.items()}
+
+
+def _source_digest() -> str:
+    """Changes with any source file of this package, and not with where the package lies."""
+    digest = hashlib.sha256()
+    for path in _STAMPS:
+        digest.update(path.relative_to(PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _sources_are_as_imported() -> bool:
+    """Some modules are imported on first use, so after an edit a process may hold both versions."""
+    try:
+        return bool(_STAMPS) and _stamps() == _STAMPS
+    except OSError:
+        return False
+
+
+# Taken before the package imports any kernel source.
+_STAMPS = _stamps()
+_SOURCE_DIGEST = _source_digest()

@@ -5,22 +5,18 @@ They take float32 or float64. Importing this also lets numba-cuda compile under 
 
 from typing import Any
 
-from .arrays import INSTALL_CUPY
-from .dtypes import FLOAT32
-from .errors import BackendError
-
-try:
-    from numba import cuda
-
-    from .gpu import compiler, emitter, primitives
-except ImportError as error:
-    raise BackendError(f"numba-cuda cannot be imported ({error}); {INSTALL_CUPY}") from error
-
 from . import formulas
+from .dtypes import FLOAT32
 from .gpu import reductions
-from .gpu.cubins import OLDEST_ARCH
+from .gpu.cubins import OLDEST_ARCH, load_compiler
 from .records import Moments, Real
 from .template import Specializer
+
+_compiler = load_compiler()  # first, since it names the cause if numba-cuda is unusable
+
+from numba import cuda  # noqa: E402
+
+from .gpu import emitter, primitives  # noqa: E402
 
 __all__ = [
     "Moments",
@@ -53,13 +49,12 @@ def _add(a: Real, b: Real) -> Real:
 def _device_function(source: Any) -> Any:
     function = _specializer.copy(source)
     function.__doc__ = source.__doc__
-    return compiler.device_function(function)
+    return _compiler.device_function(function)
 
 
-compiler.load_numba()
 # These functions' primitives follow their arguments' types, and ignore the target.
 _fillings = {**primitives.build(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
-_specializer = Specializer(_fillings, compiler.device_function)
+_specializer = Specializer(_fillings, _compiler.device_function)
 
 moments_of = _device_function(_moments_of)
 no_moments = _device_function(_no_moments)

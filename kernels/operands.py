@@ -8,7 +8,8 @@ from typing import Any
 
 from . import checks
 from .arrays import HOST, Array
-from .forks import FORKS_WAIT
+from .errors import BackendError
+from .forks import uninterrupted
 from .forms import Layout, contiguous_form
 from .gpu.limits import admit
 from .passes import Passes, parameter_of
@@ -96,6 +97,18 @@ def device_passes(place: Place, layout: Layout, tensors: tuple[Array, ...]) -> P
 
 @cache
 def cpu_passes() -> Callable[[Place, Layout], Passes]:
-    with FORKS_WAIT:
-        from .cpu.passes import CpuPasses  # it imports Numba, which is slow
+    return uninterrupted(_import_cpu_passes)
+
+
+def _import_cpu_passes() -> Callable[[Place, Layout], Passes]:
+    try:
+        import numba
+
+        from .cpu.passes import CpuPasses
+    except Exception as error:  # packages that do not match fail in many ways
+        raise BackendError(
+            f"Numba cannot be imported ({type(error).__name__}: {error}); install nbnorm-cuda again"
+        ) from error
+    if numba.config.DISABLE_JIT:
+        raise BackendError("the CPU kernels must be compiled; unset NUMBA_DISABLE_JIT")
     return CpuPasses

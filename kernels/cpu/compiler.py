@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import sys
 from functools import cache as remember
@@ -14,10 +13,10 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
-from .. import cache
+from .. import cache, toolchain
 from ..activations import IDENTITY
 from ..dtypes import Dtype
-from ..forks import FORKS_WAIT
+from ..forks import uninterrupted
 from ..signatures import argument_types
 from ..steps import STEPS
 from ..target import Fused, fusion_constants, real_constants
@@ -32,8 +31,7 @@ def compiled(
     kernel: str, dtype: Dtype, step_name: str = "", fused: Fused = "plain", kind: int = IDENTITY
 ) -> CompileResult:
     """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
-    with FORKS_WAIT:
-        return _compile(kernel, dtype, step_name, fused, kind)
+    return uninterrupted(_compile, kernel, dtype, step_name, fused, kind)
 
 
 def _compile(kernel: str, dtype: Dtype, step_name: str, fused: Fused, kind: int) -> CompileResult:
@@ -80,8 +78,5 @@ class _DiskCache(NullCache):  # type: ignore[misc]
         cache.keep(self._path(result.codegen), dumps(result._reduce()))
 
     def _path(self, codegen: Any) -> Any:
-        host = repr((codegen.magic_tuple(), numba.__version__, sys.version, __package__))
-        return (
-            cache.folder(f"cpu_{hashlib.sha256(host.encode()).hexdigest()[:8]}")
-            / f"{self._name}.bin"
-        )
+        host = codegen.magic_tuple(), sys.version, __package__
+        return cache.folder("cpu", (host, toolchain.for_cpu())) / f"{self._name}.bin"

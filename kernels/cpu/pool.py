@@ -6,7 +6,7 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ..forks import FORKS_WAIT
+from ..forks import uninterrupted
 
 if TYPE_CHECKING:
     from .entries import Entry
@@ -41,23 +41,26 @@ def run_shared(kernel: Any, count: int, grain: int, threads: int, *arguments: An
 
 
 def _workers(threads: int) -> Workers:
-    if threads not in _WORKERS:
-        with FORKS_WAIT:
-            from .workers import Workers  # it imports Numba, which `thread_count` can do without
+    return _WORKERS.get(threads) or uninterrupted(_start_workers, threads)
 
-            fresh = Workers(threads)
-        if _WORKERS.setdefault(threads, fresh) is fresh:  # unless another caller was quicker
-            fresh.start()
+
+def _start_workers(threads: int) -> Workers:
+    from .workers import Workers  # it imports Numba, which `thread_count` can do without
+
+    if threads not in _WORKERS:  # unless another caller was quicker
+        _WORKERS[threads] = Workers(threads)
+        _WORKERS[threads].start()
     return _WORKERS[threads]
 
 
 def _entry(kernel: Any) -> Entry:
-    if kernel.entry_point not in _ENTRIES:
-        with FORKS_WAIT:
-            from .entries import Entry
+    return _ENTRIES.get(kernel.entry_point) or uninterrupted(_compile_entry, kernel)
 
-            _ENTRIES.setdefault(kernel.entry_point, Entry(kernel))
-    return _ENTRIES[kernel.entry_point]
+
+def _compile_entry(kernel: Any) -> Entry:
+    from .entries import Entry
+
+    return _ENTRIES.setdefault(kernel.entry_point, Entry(kernel))
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..activations import IDENTITY, KINKED, activations
 from ..dtypes import FLOATS, Dtype
+from ..operands import cpu_passes
 from ..steps import STEPS, kernel_for
 from ..target import Fused
 
@@ -27,7 +28,8 @@ class Variant(NamedTuple):
     kind: int = IDENTITY
 
     def add_to_cache(self) -> None:
-        from .compiler import compiled  # it imports Numba, which listing can do without
+        cpu_passes()  # it imports Numba, which listing can do without, or says why it cannot
+        from .compiler import compiled
 
         compiled(self.kernel, FLOATS[self.dtype], self.step, self.fused, self.kind)
 

@@ -12,7 +12,7 @@ from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.errors import BackendError
 from ..kernels.forms import Layout
 from ..kernels.problem import Backward, Forward, Outline
-from .protocol import Backend
+from .protocol import Backend, current_arch, require_gpu
 
 if TYPE_CHECKING:
     from .cudnn_calls import Setting
@@ -45,11 +45,10 @@ class CudnnBackend(Backend):
         from ..cudnn.library import INSTALL, load
 
         try:
-            super().require()
+            require_gpu()
         except BackendError as error:
-            raise BackendError(
-                f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}"
-            ) from error
+            raise BackendError(f"it needs CuPy, a GPU and cuDNN 9: {INSTALL}") from error
+        current_arch()
         load()
 
     def versions(self) -> dict[str, str]:

@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 
 from ..kernels.arrays import HOST, import_cupy
 from ..kernels.errors import BackendError
+from ..kernels.gpu.cubins import OLDEST_ARCH, cubin, load_compiler
+from ..kernels.gpu.variants import all_variants
+from ..kernels.operands import cpu_passes
 from ..kernels.problem import Backward, Forward, Outline
 
 
@@ -19,8 +22,11 @@ class Backend(ABC):
 
     def require(self) -> None:
         """Raise BackendError, with the cure, if this machine cannot run the back end."""
-        if not self.on_host:
+        if self.on_host:
+            cpu_passes()
+        else:
             require_gpu()
+            _require_kernels()
 
     def versions(self) -> dict[str, str]:
         """Of the libraries that it runs on, by name. Ask only if it is present."""
@@ -52,3 +58,18 @@ def require_gpu() -> None:
             f"CuPy finds no GPU ({error}); it needs an NVIDIA card, and a driver that is new "
             "enough for the extra installed ([cu12] or [cu13])"
         ) from error
+
+
+def current_arch() -> int:
+    """Of the current GPU. Raises BackendError if it is too old for our kernels."""
+    arch = int(import_cupy().cuda.Device().compute_capability)
+    if arch < OLDEST_ARCH:
+        raise BackendError(f"the GPU is too old: it is sm_{arch}, and sm_{OLDEST_ARCH} is needed")
+    return arch
+
+
+def _require_kernels() -> None:
+    """Only a compilation shows that the compiler's parts fit each other and the card."""
+    arch = current_arch()
+    load_compiler()
+    cubin(next(variant for variant in all_variants() if variant.step == "count_batch"), arch)

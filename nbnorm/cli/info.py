@@ -5,17 +5,23 @@ from __future__ import annotations
 import argparse
 import json
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 from .. import __version__
 from ..backends import BY_NAME
+from ..backends.protocol import require_gpu
 from ..kernels.arrays import import_cupy
 from ..kernels.cache import cache_root
 from ..kernels.cpu.pool import thread_count
 from ..kernels.errors import BackendError
+from ..kernels.gpu.cubins import OLDEST_ARCH
 
-PACKAGES = ("numpy", "numba", "numba-cuda", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch")
+PACKAGES = (
+    *("numpy", "numba", "llvmlite", "numba-cuda", "cuda-core", "cuda-bindings"),
+    *("cupy", "cupy-cuda12x", "cupy-cuda13x", "torch"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,21 +49,29 @@ def gather() -> dict[str, Any]:
     for name, backend in BY_NAME.items():
         if name not in missing:
             versions |= backend.versions()
-    devices = [f"CPU: {platform.machine()}, {thread_count()} threads"]
-    if "cuda" not in missing:
-        runtime = import_cupy().cuda.runtime
-        for index in range(runtime.getDeviceCount()):
-            card = runtime.getDeviceProperties(index)
-            devices.append(
-                f"GPU {index}: {card['name'].decode()}, sm_{card['major']}{card['minor']}, "
-                f"{card['multiProcessorCount']} SMs, {card['totalGlobalMem'] / 2**30:.0f} GiB"
-            )
+    devices = [f"CPU: {platform.machine()}, {thread_count()} threads", *_gpus()]
     return {
         "versions": versions,
         "devices": devices,
         "missing": missing,
         "cache": str(cache_root()),
     }
+
+
+def _gpus() -> Iterator[str]:
+    try:
+        require_gpu()
+    except BackendError:
+        return  # the cuda back end's entry says why
+    runtime = import_cupy().cuda.runtime
+    for index in range(runtime.getDeviceCount()):
+        card = runtime.getDeviceProperties(index)
+        arch = 10 * card["major"] + card["minor"]
+        age = " (too old)" if arch < OLDEST_ARCH else ""
+        yield (
+            f"GPU {index}: {card['name'].decode()}, sm_{arch}{age}, "
+            f"{card['multiProcessorCount']} SMs, {card['totalGlobalMem'] / 2**30:.0f} GiB"
+        )
 
 
 def missing_backends() -> dict[str, str]:

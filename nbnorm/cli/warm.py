@@ -5,22 +5,23 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import re
-import tempfile
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
-from ..backends.protocol import require_gpu
-from ..kernels.arrays import import_cupy
-from ..kernels.cache import cache_root
+from ..backends.protocol import current_arch, require_gpu
+from ..kernels.cache import CacheWarning, cache_root
 from ..kernels.cpu.pool import thread_count
 from ..kernels.cpu.variants import all_variants as cpu_variants
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
-from ..kernels.gpu.cubins import OLDEST_ARCH, add_to_cache, is_cached
+from ..kernels.gpu.cubins import OLDEST_ARCH, cubin, not_cached
 from ..kernels.gpu.variants import all_variants
 from .display import progress_bar
 from .errors import UsageError
+from .interrupts import children_ignore_ctrl_c
 
 CPU = 0  # in place of a GPU's architecture
 
@@ -43,44 +44,42 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--jobs must be at least 1, got {options.jobs}")
     dtypes = [FLOATS[name] for name in options.dtype or FLOATS]
     archs = set(options.arch or [_present_arch()])
-    wanted = [(variant, arch) for arch in archs - {CPU} for variant in all_variants(dtypes)]
-    absent = [partial(add_to_cache, *entry) for entry in wanted if not is_cached(*entry)]
+    gpus, variants = archs - {CPU}, all_variants(dtypes)
+    wanted = len(gpus) * len(variants)
+    absent = [partial(cubin, each, arch) for arch in gpus for each in not_cached(variants, arch)]
     on_cpu = [variant.add_to_cache for variant in cpu_variants(dtypes)] if CPU in archs else []
     if absent or on_cpu:
         _compile([*absent, *on_cpu], options.jobs or thread_count())
     if wanted:
         print(
-            f"{len(absent)} kernels compiled, {len(wanted) - len(absent)} already in {cache_root()}"
+            f"{len(absent)} kernels compiled, {wanted - len(absent)} already in {cache_root()}"
         )
     if on_cpu:
         print(f"{len(on_cpu)} kernels for this CPU are in {cache_root()}")
     return 0
 
 
-def _compile(entries: list[Callable[[], None]], jobs: int) -> None:
+def _compile(entries: list[Callable[[], object]], jobs: int) -> None:
     # A forked child could not use CUDA's libraries if this process has touched them.
     pool = ProcessPoolExecutor(min(jobs, len(entries)), multiprocessing.get_context("spawn"))
     try:
         with progress_bar() as progress:
-            futures = [pool.submit(_strictly, entry) for entry in entries]
+            with children_ignore_ctrl_c():
+                futures = [pool.submit(_strictly, entry) for entry in entries]
             for future in progress.track(
                 as_completed(futures), len(futures), description="compiling"
             ):
                 future.result()
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to the kernel cache, {cache_root()} ({error.strerror}); "
-            "set NBNORM_CACHE_DIR to a writable folder"
-        ) from error
+    except (CacheWarning, BrokenProcessPool) as error:
+        raise UsageError(error) from error
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _strictly(entry: Callable[[], None]) -> None:
+def _strictly(entry: Callable[[], object]) -> None:
     """Here, a cache that cannot be written is an error."""
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_root()):
-        entry()
+    warnings.simplefilter("error", CacheWarning)
+    entry()
 
 
 def _arch(text: str) -> int:
@@ -97,4 +96,4 @@ def _present_arch() -> int:
         require_gpu()
     except BackendError as error:
         raise UsageError("there is no GPU to ask, so name the target, as --arch sm_90") from error
-    return int(import_cupy().cuda.Device().compute_capability)
+    return current_arch()
