@@ -5,31 +5,39 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from .. import __version__
 from ..kernels.cpu.pool import thread_count
 from ..kernels.errors import BackendError
 from . import check, fuzz, info, warm
 from .errors import UsageError
-
-INTERRUPTED = 130
+from .interrupts import INTERRUPTED
+from .streams import CheckedStream, checked_streams
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a wrong result, or 2 if the command could not be carried out."""
+    try:
+        with checked_streams():
+            return _run(arguments)
+    except (UsageError, BackendError, MemoryError, OSError) as error:
+        if sys.stderr is not None:
+            with suppress(UsageError):
+                CheckedStream(sys.stderr, "standard error").write(f"nbnorm: {error}\n")
+        return 2
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()
         return 0
-    try:
-        _check_environment()
-        return int(options.run(options))
-    except (UsageError, BackendError, MemoryError) as error:
-        print(f"nbnorm: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    _check_environment()
+    return int(options.run(options))
 
 
 def _parser() -> argparse.ArgumentParser:

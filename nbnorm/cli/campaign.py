@@ -16,7 +16,7 @@ from ..testing.scope import Scope
 from ..testing.strategies import draw_problems
 from .display import progress_bar
 from .errors import UsageError
-from .fuzz_output import Outcome
+from .fuzz_output import CTRL_C, Outcome
 from .workers import Workers
 
 BACKLOG = 2000  # problems drawn ahead, so that one slow problem leaves no process idle
@@ -29,8 +29,9 @@ def campaign(
 ) -> Outcome:
     started, threads = time.monotonic(), ThreadPoolExecutor(jobs)
     run = _Run(workers, threads, scope, jobs)
+    report, greeting, stopped = Report(chosen_seed(seed)), None, None
     try:
-        greeting, report = workers.start(), Report(chosen_seed(seed))
+        greeting = workers.start()
         with progress_bar() as progress:
             task = progress.add_task("", total=examples)
             problems = islice(draw_problems(scope, report.seed), examples)
@@ -40,16 +41,21 @@ def campaign(
             shrunk = run.shrunk(report.findings, time.monotonic() + SHRINKING_SHARE * time_limit)
             if report.findings:
                 tracked = progress.track(shrunk, len(report.findings), description="shrinking")
-                report.findings = [with_script(found, greeting.script) for found in tracked]
+                for place, found in enumerate(tracked):
+                    report.findings[place] = found
+    except KeyboardInterrupt:
+        stopped = CTRL_C
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         workers.close()
-    if not report.examples:
-        raise UsageError(f"--time-limit {time_limit} ran out before the first problem")
-    stopped = None
-    if report.examples < examples:
+    if not stopped and report.examples < examples:
+        if not report.examples:
+            raise UsageError(f"--time-limit {time_limit} ran out before the first problem")
         stopped = "too many crashes" if run.crashed_too_often else "the time limit"
-    return Outcome(report, greeting.missing, stopped, time.monotonic() - started)
+    if greeting:
+        report.findings = [with_script(found, greeting.script) for found in report.findings]
+    missing = greeting.missing if greeting else {}
+    return Outcome(report, missing, stopped, time.monotonic() - started)
 
 
 class _Run:

@@ -13,7 +13,8 @@ from ..testing.contestants import NAMES
 from ..testing.problem import LAYOUTS
 from ..testing.scope import LARGEST, RANKS, Scope
 from .errors import UsageError
-from .fuzz_output import print_json, print_summary
+from .fuzz_output import CTRL_C, print_json, print_summary
+from .interrupts import INTERRUPTED
 from .workers import Subject, Workers
 
 TARGET = "package.module:function"
@@ -59,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     limit = options.time_limit or math.inf
     outcome = campaign(workers, scope, options.examples, options.seed, options.jobs, limit)
     (print_json if options.json else print_summary)(outcome)
-    return int(bool(outcome.report.findings))
+    return INTERRUPTED if outcome.stopped_by == CTRL_C else int(bool(outcome.report.findings))
 
 
 def _subject(options: argparse.Namespace) -> Subject:

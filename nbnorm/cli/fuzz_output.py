@@ -18,6 +18,7 @@ COLUMNS = {
 }
 HEADINGS = ("On", "dtype", "Problems", *COLUMNS, "Past the bar", "Ill-conditioned", "Refused")
 LEGEND = "Each error is the worst against float64, as a share of nbnorm's own bar."
+CTRL_C = "Ctrl-C"
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ..testing.findings import Judge, Script, Verdict, script_for
 from ..testing.parity import Parity
 from ..testing.problem import Problem
 from .errors import UsageError
+from .interrupts import children_ignore_ctrl_c
 
 # A forked child could not use CUDA if this process had.
 SPAWN = multiprocessing.get_context("spawn")
@@ -52,8 +53,9 @@ class Workers:
             self._idle.put(worker)
 
     def start(self) -> Greeting:
-        for worker in self._all:
-            worker.launch()
+        with children_ignore_ctrl_c():
+            for worker in self._all:
+                worker.launch()
         return self._all[0].greeting()
 
     def __call__(self, problem: Problem) -> Verdict:
