@@ -14,6 +14,7 @@ import numpy as np
 from . import dlpack
 from .dtypes import FLOAT_NAMES, KNOWN
 from .errors import BackendError
+from .forks import uninterrupted
 from .forms import Form, form_of
 
 HOST = -1
@@ -52,9 +53,13 @@ class Array:
 
 
 def import_cupy() -> Any:
+    return _import_cupy() if "cupy" in sys.modules else uninterrupted(_import_cupy)
+
+
+def _import_cupy() -> Any:
     try:
         import cupy
-    except ImportError as error:
+    except Exception as error:  # packages that do not match fail in many ways
         raise BackendError(f"CuPy cannot be imported ({error}); {INSTALL_CUPY}") from error
     return cupy
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
@@ -78,5 +79,5 @@ class _DiskCache(NullCache):  # type: ignore[misc]
         cache.keep(self._path(result.codegen), dumps(result._reduce()))
 
     def _path(self, codegen: Any) -> Any:
-        host = codegen.magic_tuple(), sys.version, __package__
+        host = codegen.magic_tuple(), sys.version, np.__version__, __package__
         return cache.folder("cpu", (host, toolchain.for_cpu())) / f"{self._name}.bin"
