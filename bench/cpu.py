@@ -18,28 +18,34 @@ from .suites import LAYOUTS
 from .timing import random_tensor
 
 BATCH, REPEATS = 32, 5
+NAMES = "nbnorm", "torch native"
+SMALL_PLANES = (32, 2048, 5, 5), (2, 100000, 1, 31), (128, 512, 4, 4), (256, 1024, 2, 2)
 SETTLE_SECONDS = 0.02  # PyTorch's threads spin for a while after a call, and would slow ours
 
 
 def measure(layout: str) -> dict[str, float]:
     """Milliseconds for ResNet-50's 53 layers in float32, forward plus backward."""
-    torch.set_num_threads(thread_count())
-    totals = {"nbnorm": 0.0, "torch native": 0.0}
+    totals = dict.fromkeys(NAMES, 0.0)
     for shape, count in shapes(RESNET50, BATCH).items():
-        x, dy = (random_tensor(shape, "float32", layout, "cpu") for _ in range(2))
-        layer = Layer(*(torch.rand(shape[1]) + 0.5 for _ in range(4)))
-        steps = [partial(_step, kind(layer, "plain"), x, dy) for kind in (Ours, TorchNative)]
-        for ours, theirs in zip(*(step() for step in steps), strict=True):
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max())
-        for name, step in zip(totals, steps, strict=True):
-            totals[name] += count * _milliseconds(step)
+        for name, milliseconds in measure_shape(shape, layout).items():
+            totals[name] += count * milliseconds
     return totals
 
 
-def summary(layout: str, totals: dict[str, float]) -> str:
+def measure_shape(shape: tuple[int, ...], layout: str) -> dict[str, float]:
+    torch.set_num_threads(thread_count())
+    x, dy = (random_tensor(shape, "float32", layout, "cpu") for _ in range(2))
+    layer = Layer(*(torch.rand(shape[1]) + 0.5 for _ in range(4)))
+    steps = [partial(_step, kind(layer, "plain"), x, dy) for kind in (Ours, TorchNative)]
+    for ours, theirs in zip(*(step() for step in steps), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max())
+    return dict(zip(NAMES, map(_milliseconds, steps), strict=True))
+
+
+def summary(work: str, totals: dict[str, float]) -> str:
     ours, theirs = totals.values()
-    label = f"cpu, {layout}, {thread_count()} threads"
-    return f"{label}: {ours:.0f} ms, {theirs / ours:.2f}x PyTorch's {theirs:.0f}"
+    label = f"cpu, {work}, {thread_count()} threads"
+    return f"{label}: {ours:.1f} ms, {theirs / ours:.2f}x PyTorch's {theirs:.1f}"
 
 
 def _step(contestant: Contestant, x: Any, dy: Any) -> tuple[Any, ...]:
@@ -60,3 +66,5 @@ def _milliseconds(call: Callable[[], Any]) -> float:
 if __name__ == "__main__":
     for order in LAYOUTS:
         print(summary(order, measure(order)))
+    for small in SMALL_PLANES:
+        print(summary(f"{'x'.join(map(str, small))} NCHW", measure_shape(small, "NCHW")))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .cudnn_calls import Setting
 
 Mode = Literal["auto", "spatial", "persistent", "per-activation"]
+FIRST_TO_NEED_SM_75 = 91100  # cuDNN 9.11
 MODES = get_args(Mode)
 
 
@@ -48,8 +49,8 @@ class CudnnBackend(Backend):
             require_gpu()
         except BackendError as error:
             raise BackendError(f"it needs CuPy, a GPU and cuDNN 9: {INSTALL}") from error
-        current_arch()
-        load()
+        if load().version >= FIRST_TO_NEED_SM_75:
+            current_arch()
 
     def versions(self) -> dict[str, str]:
         from ..cudnn.library import load
