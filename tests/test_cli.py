@@ -1,5 +1,9 @@
 import json
+import os
 import pickle
+import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,11 +16,11 @@ from nbnorm.kernels import cache
 from nbnorm.kernels.cpu.variants import Variant as CpuVariant
 from nbnorm.kernels.cpu.variants import all_variants as cpu_variants
 from nbnorm.kernels.dtypes import FLOAT32, FLOAT64
-from nbnorm.kernels.gpu.cubins import cubin
+from nbnorm.kernels.gpu.cubins import cubin, folder
 from nbnorm.kernels.gpu.variants import all_variants
 from nbnorm.testing.cases import Case
 
-from .support import python, varied
+from .support import ROOT, python, varied
 
 
 def check(capsys, *arguments):
@@ -195,7 +199,7 @@ def test_warm_compiles_what_the_cache_lacks(tmp_path, monkeypatch):
     monkeypatch.setenv("NBNORM_CACHE_DIR", str(tmp_path))
     variants = all_variants([FLOAT64])
     for variant in variants[3:]:  # compiling them all would take minutes
-        cache.write(cache.folder("sm_80") / f"{variant.name}.bin", b"stands for a cubin")
+        cache.write(folder(80) / f"{variant.name}.bin", b"stands for a cubin")
     command = ["-m", "nbnorm", "warm", "--arch", "sm_80", "--dtype", "float64", "--jobs", "2"]
     for compiled in (3, 0):
         done = python(*command, CUDA_VISIBLE_DEVICES="")
@@ -224,3 +228,38 @@ def test_warm_lists_the_cpu_kernels_that_calls_use(monkeypatch):
         Case.around(varied((4, 3)), **options).run("cpu", True)
     assert len(used) == 12
     assert used <= set(cpu_variants([FLOAT32]))
+
+
+def run_in_a_shell(command, redirection, **options):
+    line = f"exec {shlex.quote(sys.executable)} -m nbnorm {command} {redirection}"
+    return subprocess.run(
+        line, shell=True, cwd=ROOT, stderr=subprocess.PIPE, text=True, timeout=300, **options
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-", ""], ids=["full", "closed", "pipe"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--help",
+        "info",
+        "check --shape 4,4",
+        "check --shape 4,4 --json",
+        "fuzz tests.candidates:fixed_eps --examples 1 --max-size 8 --seed 0",
+    ],
+)
+def test_output_that_cannot_be_written(command, redirection):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as broken_pipe:
+        done = run_in_a_shell(command, redirection, stdout=broken_pipe)
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].startswith("nbnorm: cannot write to standard output")
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
+@pytest.mark.parametrize("command", ["check --shape 4,4", "check --shape 1,4", "check --shape 4"])
+def test_errors_that_cannot_be_written_either(command):
+    assert run_in_a_shell(command, ">/dev/full 2>&1").returncode == 2

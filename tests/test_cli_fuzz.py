@@ -1,4 +1,8 @@
 import json
+import os
+import signal
+import subprocess
+import sys
 from itertools import count
 from types import SimpleNamespace
 
@@ -124,3 +128,47 @@ def test_bad_flags(capfd, arguments):
     with pytest.raises(SystemExit, match="2"):
         run(arguments)
     assert "must be" in capfd.readouterr().err
+
+
+PRESSES_CTRL_C = """
+import itertools, os, signal, threading
+from tests.candidates import unbiased_variance
+calls = itertools.count(1)
+
+def forward(*arguments):
+    if next(calls) == {call}:
+        os.killpg(0, signal.SIGINT)  # as a terminal does
+        threading.Event().wait()
+    return unbiased_variance(*arguments)
+"""
+
+
+def interrupted(folder, call, arguments):
+    (folder / "target.py").write_text(PRESSES_CTRL_C.format(call=call))
+    done = subprocess.run(
+        [sys.executable, "-m", "nbnorm", "fuzz", "target:forward", *f"{SMALL} {arguments}".split()],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 130, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout
+
+
+def test_ctrl_c_prints_the_seed_and_what_was_found(tmp_path):
+    out = interrupted(tmp_path, 60, "--examples 200")
+    for expected in ("from seed 1", "n-1 variance", "cut short by Ctrl-C"):
+        assert expected in out
+
+
+@pytest.mark.parametrize(("call", "examples"), [(1, 0), (12, 5)], ids=["at once", "shrinking"])
+def test_ctrl_c_leaves_whole_json(tmp_path, call, examples):
+    report = json.loads(interrupted(tmp_path, call, "--examples 5 --json"))
+    assert (report["seed"], report["examples"], report["stopped_by"]) == (1, examples, "Ctrl-C")
+    assert bool(report["findings"]) == bool(examples)
+    assert all(found["script"] for found in report["findings"])

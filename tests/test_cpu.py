@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import nbnorm
+from nbnorm.kernels.cpu import passes
 from nbnorm.kernels.cpu.compiler import compiled
 from nbnorm.kernels.cpu.pool import run_shared
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.records import Table
 from nbnorm.testing.cases import Case
 
-from .support import assert_same_bits, python, varied
+from .support import assert_same_bits, assert_within_bar, forget_recipes, python, varied
 
 DIGEST = """
 import hashlib, numpy as np, nbnorm
@@ -158,3 +159,33 @@ def test_an_array_that_is_not_aligned_to_its_elements():
     x = varied((4, 3, 5))
     odd = np.ndarray(x.shape, x.dtype, bytearray(b"\0" + x.tobytes()), 1)
     assert (nbnorm.batch_norm(odd)[0] == nbnorm.batch_norm(x)[0]).all()
+
+
+SMALL_PLANES = [(32, 601, 5, 5), (2, 5003, 1, 31), (1, 9001, 3, 3), (70, 1031, 2), (9001, 3, 7)]
+
+
+@pytest.mark.parametrize("shape", SMALL_PLANES, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"training": False}, {"activation": "silu"}, {"activation": "relu", "residual": True}],
+    ids=["plain", "inference", "silu", "residual"],
+)
+def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, options):
+    case, results = Case.around(varied(shape), **options), []
+    for threads in (1, 5):
+        monkeypatch.setattr(passes, "thread_count", lambda threads=threads: threads)
+        forget_recipes()
+        results.append(case.run("cpu", True))
+    assert_within_bar(case, results[0])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("shape", [(32, 2048, 5, 5), (2, 100000, 1, 31)], ids=str)
+def test_small_planes_are_shared_out_by_channel(monkeypatch, shape):
+    plans, plan = [], passes.plan
+    monkeypatch.setattr(passes, "plan", lambda layout: plans.append(plan(layout)) or plans[-1])
+    forget_recipes()
+    nbnorm.batch_norm(np.zeros(shape, np.float32))
+    ((_, parts, blocks, _),) = plans
+    assert parts == 1
+    assert blocks >= passes.ENOUGH_PARTS

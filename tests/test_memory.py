@@ -27,6 +27,7 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/gpu/primitives.py build": "dtypes, widths and architectures",
     "kernels/gpu/variants.py step_variant": "steps and dtypes",
     "kernels/template.py _helpers": "the functions of one kernel",
+    "kernels/toolchain.py _library": "the two libraries of the compiler",
     "nbnorm/backends/cudnn_calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/choice.py plans": "MOST_REMEMBERED",
     "nbnorm/replay.py recipes": "MOST_RECIPES",

@@ -51,9 +51,7 @@ def run(options: argparse.Namespace) -> int:
     if absent or on_cpu:
         _compile([*absent, *on_cpu], options.jobs or thread_count())
     if wanted:
-        print(
-            f"{len(absent)} kernels compiled, {wanted - len(absent)} already in {cache_root()}"
-        )
+        print(f"{len(absent)} kernels compiled, {wanted - len(absent)} already in {cache_root()}")
     if on_cpu:
         print(f"{len(on_cpu)} kernels for this CPU are in {cache_root()}")
     return 0
