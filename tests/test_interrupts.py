@@ -44,7 +44,7 @@ COMPILER = pytest.mark.compiler
     [
         ("import", "numba.core.typing.templates", ON_CPU),
         ("import", "numba.np.arraymath", ON_CPU),
-        ("import", "nbnorm.kernels.cpu.interleaved", ON_CPU),
+        ("import", "nbnorm.kernels.cpu.runs", ON_CPU),
         ("tempfile.mkdtemp", "", ON_CPU),
         pytest.param("import", "numba.cuda.dispatcher", FOR_GPU, marks=COMPILER),
         pytest.param("import", "numba.cuda.np.arraymath", FOR_GPU, marks=COMPILER),
