@@ -12,12 +12,13 @@ from ..kernels.activations import IDENTITY, KINKED
 from ..kernels.errors import BackendError
 from ..kernels.forms import Layout
 from ..kernels.problem import Backward, Forward, Outline
-from .protocol import Backend
+from .protocol import Backend, current_arch, require_gpu
 
 if TYPE_CHECKING:
     from .cudnn_calls import Setting
 
 Mode = Literal["auto", "spatial", "persistent", "per-activation"]
+FIRST_TO_NEED_SM_75 = 91100  # cuDNN 9.11
 MODES = get_args(Mode)
 
 
@@ -45,12 +46,11 @@ class CudnnBackend(Backend):
         from ..cudnn.library import INSTALL, load
 
         try:
-            super().require()
+            require_gpu()
         except BackendError as error:
-            raise BackendError(
-                f"it needs all that the cuda back end does, and cuDNN 9: {INSTALL}"
-            ) from error
-        load()
+            raise BackendError(f"it needs CuPy, a GPU and cuDNN 9: {INSTALL}") from error
+        if load().version >= FIRST_TO_NEED_SM_75:
+            current_arch()
 
     def versions(self) -> dict[str, str]:
         from ..cudnn.library import load
