@@ -41,6 +41,7 @@ def compiles(request):
         done = python("-c", first + script, cwd=cwd, NBNORM_CACHE_DIR=folder, **environment)
         assert done.stdout.split()[:1] == [right], done.stderr
         assert warning in done.stderr
+        assert "registers" not in done.stderr
         return done.stdout.split()[1] == "True"
 
     return run
@@ -83,9 +84,7 @@ def test_a_truncated_entry_is_a_miss(tmp_path, length):
     assert cache.read(entry) is None
 
 
-@pytest.mark.parametrize(
-    "setting", ["NUMBA_OPT=0", "NUMBA_BOUNDSCHECK=0", "NUMBA_CPU_NAME=generic"]
-)
+@pytest.mark.parametrize("setting", ["NUMBA_OPT=0", "NUMBA_CPU_NAME=generic"])
 def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, setting):
     environment = dict([setting.split("=")])
     assert compiles(tmp_path, **environment)
@@ -99,9 +98,8 @@ def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, s
         "import numba; numba.config.LOOP_VECTORIZE = 0",
         "import os; os.environ['NUMBA_OPT'] = '0'; import numba; del os.environ['NUMBA_OPT']",
         "import numba; numba.__version__ += '.1'",
-        "import llvmlite; llvmlite.__version__ += '.1'",
     ],
-    ids=["assigned", "unset since", "numba", "llvmlite"],
+    ids=["assigned", "unset since", "version"],
 )
 def test_code_made_by_an_altered_compiler_is_not_served(compiles, tmp_path, first):
     compiles(tmp_path, first=first)

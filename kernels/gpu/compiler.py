@@ -30,11 +30,14 @@ class Compiled(NamedTuple):
     report: str  # the assembler's: registers, shared memory, spills
 
 
-def compile_variant(variant: Variant, arch: int) -> Compiled:
-    """The kernel in the cubin is called `variant.name`."""
+def compile_variant(variant: Variant, arch: int, report: bool = True) -> Compiled:
+    """The kernel in the cubin is called `variant.name`. CUDA 12.8 also prints the report."""
     ptx = _to_ptx(variant, arch)
     options = LinkerOptions(
-        arch=f"sm_{arch}", max_register_count=variant.budget.registers, verbose=True, no_cache=True
+        arch=f"sm_{arch}",
+        max_register_count=variant.budget.registers,
+        verbose=report,
+        no_cache=True,
     )
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)

@@ -59,7 +59,7 @@ def _file(variant: Variant) -> str:
 def _compile(variant: Variant, arch: int) -> bytes:
     compiler = load_compiler()
     try:
-        return compiler.compile_variant(variant, arch).cubin
+        return compiler.compile_variant(variant, arch, report=False).cubin
     except Exception as error:
         raise BackendError(
             f"{variant.name} does not compile for sm_{arch}: {error}; if CUDA's compiler libraries "
