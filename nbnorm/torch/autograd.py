@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from ..execution import NO_GRADIENTS, run_backward, run_forward
+from .. import execution
+from ..execution import NO_GRADIENTS
 from ..kernels.arrays import as_array
 from ..kernels.forms import laid_out_alike
+from ..kernels.gpu.launch import or_without_cooperation
 from ..kernels.places import element_strides
 from ..kernels.problem import Mask, Statistics
 from ..results import Saved
 from . import repeats
+from ._private import bare_apply
 from .composed import composed_backward
-from .dispatch import in_memory, served, torch_is_watching
+from .dispatch import has_memory, in_memory, served, span_of, torch_is_watching
 
 Tensors = tuple[Any, ...]  # x, weight, bias, running mean, running variance, counter, residual
 Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
+
+# A launch that does not fit is retried from here, so that its repeat is kept under the retry's key.
+run_forward, run_backward = unwrap(execution.run_forward), unwrap(execution.run_backward)
 
 
 class Notes:
@@ -30,19 +38,39 @@ class Notes:
         self.masked = saved._reserve is not None
 
 
+@or_without_cooperation
 def normalize(tensors: Tensors, options: Options) -> Tensor | None:
-    """`nbnorm.batch_norm`'s y, with a gradient, or None if the call is one for torch."""
-    if torch_is_watching():
-        return None
-    x, weight, bias, mean, var, _, residual = tensors
+    """`nbnorm.batch_norm`'s y, with a gradient, or None if the call is one for torch.
+
+    Call it only if not `torch_is_watching()`.
+    """
+    x, weight, bias, mean, var, counter, residual = tensors
     if found := repeats.find(tensors, options):
         repeat, addresses = found
         made, notes = repeat.run(addresses), repeat.notes
+        if counter is not None:  # torch's batch norm does not count the running statistics
+            increment_version(counter)
     elif served(x, weight, bias, mean, var, residual, options[0], options[2]):
-        made, notes = _forward(tensors, options)
+        try:
+            made, notes = _forward(tensors, options)
+        except (TypeError, ValueError):
+            _refuse_freed(tensors)
+            raise
     else:
         return None
     return _attach(x, weight, bias, residual, made, notes) if torch.is_grad_enabled() else made[0]
+
+
+def _refuse_freed(tensors: Tensors) -> None:
+    """Other refusals are passed on to torch's batch norm, but this one would crash it."""
+    names = "input", "weight", "bias", *execution.ARRAYS[4:]
+    for name, tensor in zip(names, tensors, strict=True):
+        if in_memory(tensor) and not has_memory(tensor, span_of(tensor)):
+            held = tensor.untyped_storage().nbytes()
+            raise RuntimeError(
+                f"{name} has {held} bytes of storage, too few for its shape {tuple(tensor.shape)}; "
+                "was it freed or offloaded?"
+            ) from None
 
 
 def _forward(tensors: Tensors, options: Options) -> tuple[list[Tensor], Notes]:
@@ -88,10 +116,10 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         return *composed_backward(dy, x, weight, bias, saved, *activation), None, None
 
 
-# `Function.apply` less its preparations for torch.func, whose calls never come here.
-_attach = super(torch.autograd.Function, NbnormBatchNorm).apply
+_attach = bare_apply(NbnormBatchNorm)  # calls under torch.func never come here
 
 
+@or_without_cooperation
 def _backward(ctx: Any, dy: Tensor, x: Tensor, bits: Tensor | None) -> dict[str, Any] | None:
     """The gradients by name, or None if our kernels cannot read dy."""
     tensors, options = (dy, x, ctx.table, bits), (ctx.notes, ctx.needs_input_grad)

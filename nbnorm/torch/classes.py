@@ -6,19 +6,19 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
+from ._private import BatchNormBase, is_lazy
 from .modules import STOCK_CLASSES, OnOurKernels
 from .sync import SyncBatchNorm
 
 _OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
-_KNOWN = (_BatchNorm, nn.SyncBatchNorm, OnOurKernels, SyncBatchNorm)
+_KNOWN = (BatchNormBase, nn.SyncBatchNorm, OnOurKernels, SyncBatchNorm)
 _ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
 
 
-def obstacle(layer: _BatchNorm) -> str | None:
+def obstacle(layer: nn.Module) -> str | None:
     """Why the layer must keep its class, if it must."""
     kind: Any = type(layer)
     if "forward" in vars(layer) or not all(
@@ -26,14 +26,14 @@ def obstacle(layer: _BatchNorm) -> str | None:
         for name in ("forward", "__call__")
     ):
         return "has a forward of its own"
-    if "_initialize_hook" in vars(layer):
+    if is_lazy(layer):
         return "is lazy and has not run"
     if is_parametrized(layer):  # torch keeps the parametrizations on the layer's class
         return "is parametrized"
     return None
 
 
-def make_ours(layer: _BatchNorm) -> None:
+def make_ours(layer: nn.Module) -> None:
     kind: type = type(layer)
     if kind is nn.SyncBatchNorm:
         layer.__class__ = SyncBatchNorm
@@ -43,7 +43,7 @@ def make_ours(layer: _BatchNorm) -> None:
         layer.__class__ = ours if kind in _OUR_CLASSES else _derived(kind, ours)
 
 
-def make_synchronised(layer: _BatchNorm, process_group: Any) -> None:
+def make_synchronised(layer: nn.Module, process_group: Any) -> None:
     """A layer that has a group keeps it, unless another is given."""
     if isinstance(layer, nn.SyncBatchNorm):
         make_ours(layer)

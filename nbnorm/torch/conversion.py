@@ -10,10 +10,10 @@ import warnings
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import classes
-from .fusion import FusedForward
+from . import classes, copies
+from ._private import BatchNormBase
+from .fusion import FusedForward, Plan, plan_of
 from .modules import STOCK_CLASSES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,7 +39,7 @@ def convert(
     _check(model)
     if process_group is not None and not sync:
         raise ValueError("process_group goes with sync=True, got sync=False")
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, BatchNormBase)}
     obstacles = {name: why for name, m in layers.items() if (why := classes.obstacle(m))}
     if sync:
         for name, why in obstacles.items():
@@ -80,10 +80,10 @@ def fusions(model: nn.Module) -> dict[str, str]:
     _check(model)
     found = {}
     for path, module in model.named_modules():
-        if isinstance(forward := vars(module).get("forward"), FusedForward):
-            for chain in forward.plan().chains:
-                if type(module._modules[chain.name]) not in STOCK_CLASSES:
-                    continue  # reverted or synchronised on its own since
+        forward = vars(module).get("forward")
+        in_use = isinstance(forward, FusedForward) or hasattr(forward, "__wrapped__")
+        if in_use and (plan := plan_of(module)):
+            for chain in plan.chains:
                 name = f"{path}.{chain.name}" if path else chain.name
                 found[name] = f"add+{chain.activation}" if chain.add else chain.activation
     return found
@@ -96,16 +96,15 @@ def _check(model: nn.Module) -> None:
 
 def _unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FusedForward):
-            del module.forward
+        copies.release(module)
 
 
 def _fuse(module: nn.Module, name: str) -> None:
     if "forward" in vars(module) or not any(type(c) in STOCK_CLASSES for c in module.children()):
         return
-    forward = FusedForward(module)
-    plan = forward.plan()
+    plan = Plan(module)
     if plan.chains:
-        module.forward = forward
+        module.forward = FusedForward(module)
+        vars(module)[copies.PLAN] = plan
     elif plan.obstacle:
         _LOG.info("%s is not fused: its forward cannot be traced (%s)", name, plan.obstacle)

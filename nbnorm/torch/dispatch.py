@@ -6,9 +6,10 @@ import warnings
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from ..kernels.dtypes import FLOATS
+from . import _private
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
@@ -21,10 +22,11 @@ def torch_is_watching() -> bool:
     """Is something recording or transforming torch's operators? It would not see our kernels."""
     return (
         torch.compiler.is_compiling()  # first, so that the compiler need not trace the others
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
+        or _private.in_func_transform()
+        or _private.dispatch_modes() > 0
+        or _private.in_jit_trace()
+        or _private.in_forward_ad()
+        or (has_torch_function((None,)) and not _private.only_the_default_device_mode())
     )
 
 
@@ -33,8 +35,8 @@ def in_memory(tensor: Any) -> bool:
     return (
         type(tensor) in _PLAIN
         and (tensor.is_cuda or tensor.is_cpu)
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and _private.has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg() or _private.is_zero_tensor(tensor))
     )
 
 
@@ -50,11 +52,27 @@ def served(
     for tensor in (weight, bias, mean, var):
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.dtype not in dtypes):
             return False
+    if not torch.is_inference_mode_enabled() and any(
+        tensor is not None and tensor.is_inference()
+        for tensor in (x, weight, bias, mean, var, residual)
+    ):
+        return False
     return mean is None or var is None or not (mean.requires_grad or var.requires_grad)
 
 
 def _kind(tensor: Any) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def has_memory(tensor: Any, span: int) -> bool:
+    """Does its storage reach `span` elements past its first? Offloaders free and shrink them."""
+    return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize
+
+
+def span_of(tensor: Any) -> int:
+    if tensor.numel() == 0:
+        return -tensor.storage_offset()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def warn_of_refusal(reason: str) -> None:

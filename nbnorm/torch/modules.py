@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,14 +9,14 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from . import operators
+from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered_tensors
 from .autograd import normalize
-from .dispatch import warn_of_refusal
+from .checkpoints import checkpointed, saving_like_ours
+from .dispatch import torch_is_watching, warn_of_refusal
+from .stock import batch_norm_is_stock
 
-_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
-_parameters_in, _buffers_in = itemgetter("weight", "bias"), itemgetter(*_BUFFERS)
 
-
-class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
+class OnOurKernels(BatchNormBase):  # type: ignore[misc]
     """Goes before a class of torch's among the bases."""
 
     keep_when_compiled = False
@@ -39,10 +38,16 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
             refusal = str(error)
         else:
-            return super().forward(input) if y is None else y
-        y = super().forward(input)
+            return self._on_torchs_kernels(input) if y is None else y
+        y = self._on_torchs_kernels(input)
         warn_of_refusal(refusal)
         return y
+
+    def _on_torchs_kernels(self, x: Tensor) -> Tensor:
+        forward = super().forward
+        if checkpointed(x):
+            return saving_like_ours(lambda: forward(x), x, self.weight, self.bias)
+        return forward(x)
 
     def _on_our_kernels(
         self,
@@ -52,7 +57,8 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
         negative_slope: float = 0.0,
     ) -> Tensor | None:
         """None if the call is one for torch."""
-        self._check_input_dim(x)
+        if torch_is_watching() or not (batch_norm_is_stock() and check_rank(self, x)):
+            return None
         weight, bias, *statistics = self._tensors()
         mean, var, counter, training, momentum = self._in_use(*statistics)
         tensors = x, weight, bias, mean, var, counter, residual
@@ -60,15 +66,13 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
 
     def _tensors(self) -> tuple[Any, ...]:
         """The parameters and the buffers, if possible without the slow `Module.__getattr__`."""
-        if type(self) in STOCK_CLASSES:  # a subclass may hide them behind properties
-            try:
-                return _parameters_in(self._parameters) + _buffers_in(self._buffers)
-            except KeyError:  # pruning and sharding make plain attributes of them
-                pass
+        # A subclass may hide them behind properties.
+        if type(self) in STOCK_CLASSES and (tensors := registered_tensors(self)):
+            return tensors
         return self.weight, self.bias, *self._statistics()
 
     def _statistics(self) -> list[Any]:
-        return [getattr(self, name, None) for name in _BUFFERS]
+        return [getattr(self, name, None) for name in BUFFERS]
 
     def _in_use(self, mean: Any, var: Any, counter: Any) -> tuple[Any, Any, Any, bool, Any]:
         """These, or None where unused; whether to use the batch's statistics; the momentum."""
@@ -81,10 +85,10 @@ class OnOurKernels(nn.modules.batchnorm._BatchNorm):  # type: ignore[misc]
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
-        self._check_input_dim(x)
+        if not (batch_norm_is_stock() and check_rank(self, x)):
+            return super().forward(x)
         mean, var, counter, training, momentum = self._in_use(*self._statistics())
-        # In torch 2.11, `is_exporting()` is true under torch.compile as well.
-        if self.keep_when_compiled and not torch.compiler._is_exporting_flag and x.numel():
+        if self.keep_when_compiled and not is_exporting() and x.numel():
             frozen: tuple[Any, Any] = (None, None) if training else (mean, var)
             y, batch_mean, batch_var = operators.normalize(
                 x, self.weight, self.bias, *frozen, self.eps

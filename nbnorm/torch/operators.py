@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +27,7 @@ def normalize(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y. If no statistics are given, the other two are the batch's mean and unbiased variance."""
-    y, table = torch.ops.nbnorm.batch_norm(x, weight, bias, mean, var, eps)
+    y, table = _VERSIONED(x, weight, bias, mean, var, eps)
     return y, table[MEAN], table[M2] / (x.numel() // x.shape[1] - 1)
 
 
@@ -74,18 +77,35 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(x, output[1])
 
 
-def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = torch.ops.nbnorm.batch_norm_backward(dy, *ctx.saved_tensors, ctx.training)
+def _differentiate(backward: Any, ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = backward(dy, *ctx.saved_tensors, ctx.training)
     wanted = zip(gradients, ctx.needs_input_grad, strict=False)
     return *(gradient if needed else None for gradient, needed in wanted), None, None, None
 
 
-_FORWARD = torch.library.custom_op("nbnorm::batch_norm", _forward, mutates_args=())
-_FORWARD.register_fake(_forward_results)
-_FORWARD.register_autograd(_differentiate, setup_context=_save)
-torch.library.custom_op(
-    "nbnorm::batch_norm_backward",
-    _backward,
-    mutates_args=(),
-    schema="(Tensor dy, Tensor x, Tensor table, bool training) -> (Tensor, Tensor, Tensor)",
-).register_fake(_backward_results)
+def _define(suffix: str) -> Any:
+    """Registers both operators, and returns the forward."""
+    forward_name, backward_name = f"batch_norm{suffix}", f"batch_norm_backward{suffix}"
+    torch.library.custom_op(
+        f"nbnorm::{backward_name}",
+        _backward,
+        mutates_args=(),
+        schema="(Tensor dy, Tensor x, Tensor table, bool training) -> (Tensor, Tensor, Tensor)",
+    ).register_fake(_backward_results)
+    forward = torch.library.custom_op(f"nbnorm::{forward_name}", _forward, mutates_args=())
+    forward.register_fake(_forward_results)
+    differentiate = partial(_differentiate, getattr(torch.ops.nbnorm, backward_name))
+    forward.register_autograd(differentiate, setup_context=_save)
+    return getattr(torch.ops.nbnorm, forward_name)
+
+
+def _digest() -> str:
+    """Of all that a compiled graph takes in: this file, and the layout of the table."""
+    layout = repr((MEAN, M2, STATISTICS_ROWS)).encode()
+    return hashlib.sha256(Path(__file__).read_bytes() + layout).hexdigest()[:12]
+
+
+# Inductor's cache knows an operator only by its name, and would outlive a change to its fake or
+# its backward. So the layers call a name that changes with them.
+_VERSIONED = _define(f"_{_digest()}")
+_define("")

@@ -2,9 +2,6 @@
 
 A call whose tensors look like an earlier one's goes straight to that one's allocations and
 launches. Like torch's batch norm, it does not look for overlap between its arguments.
-
-It checks and allocates with the functions that torch's compiled code calls. Between two
-convolutions, with the processor's caches cold, the public spellings take several times as long.
 """
 
 from __future__ import annotations
@@ -17,11 +14,12 @@ from torch import Tensor
 from ..kernels.gpu.launch import may_cooperate
 from ..kernels.places import element_strides
 from ..replay import Book, Key, Recipe
+from ._private import current_device, current_stream, empty_on_cuda, tensor_guard
+from .dispatch import has_memory, span_of
 
 MOST_ALIKE = 8  # repeats under one key: they differ in dtypes, strides, autocast and the like
 
 _BOOK = Book()
-_RUNTIME = torch._C._dynamo.guards
 
 
 class Repeat:
@@ -29,9 +27,7 @@ class Repeat:
 
     def __init__(self, recipe: Recipe, tensors: list[Tensor]) -> None:
         self.notes, self._launches = recipe.notes, recipe.launches
-        self.fits = _RUNTIME.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        self.fits, self.spans = tensor_guard(tensors), list(map(span_of, tensors))
         self.alignments = [tensor.data_ptr() & 15 for tensor in tensors]
         self._device = torch.cuda.current_device()
         self._forms = [
@@ -41,11 +37,11 @@ class Repeat:
 
     def run(self, addresses: list[int]) -> list[Tensor]:
         """Returns the new results, then the temporaries."""
-        empty, made = _RUNTIME._empty_strided_cuda, []
+        made = []
         for form in self._forms:
-            made.append(tensor := empty(*form))
+            made.append(tensor := empty_on_cuda(*form))
             addresses.append(tensor.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        stream = current_stream(self._device)
         for launch, found in self._launches:
             launch.start(stream, found, addresses)
         return made
@@ -61,7 +57,7 @@ def find(tensors: tuple[Any, ...], options: Any) -> tuple[Repeat, list[int]] | N
     except (AttributeError, RuntimeError):  # it has no shape: the slow way reports that
         return None
     for repeat in repeats:
-        if repeat.fits(*present):
+        if repeat.fits(*present) and all(map(has_memory, present, repeat.spans)):
             addresses = [tensor.data_ptr() for tensor in present]
             if [address & 15 for address in addresses] == repeat.alignments:
                 return repeat, addresses
@@ -77,5 +73,5 @@ def keep(tensors: tuple[Any, ...], options: Any, recipe: Recipe | None) -> None:
 
 
 def _key(tensors: tuple[Any, ...], options: Any) -> Key:
-    device = torch._C._cuda_getDevice()
-    return options, tensors[0].shape, device, may_cooperate(), *map(type, tensors)
+    modes = may_cooperate(), torch.is_inference_mode_enabled()
+    return options, tensors[0].shape, current_device(), modes, *map(type, tensors)

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from ._private import CHILDREN
+
 
 class _Name(str):
     __repr__ = str.__str__  # so a nest of names prints as source
@@ -39,7 +41,7 @@ def function_of(graph: fx.Graph, parent: nn.Module) -> Callable[..., Any]:
             if node.op == "call_method":
                 callee, args = f"{args[0]}.{node.target}", args[1:]
             elif node.op == "call_module":
-                callee = name_of(parent._modules[node.target])
+                callee = name_of(getattr(parent, CHILDREN)[node.target])
             else:
                 callee = name_of(node.target)
             arguments = [*map(repr, args), *([f"**{kwargs!r}"] if kwargs else [])]

@@ -7,25 +7,28 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..kernels import sync
+from ._private import BatchNormBase, check_rank, has_storage, is_zero_tensor, never_compiled
 from .dispatch import in_memory
 from .modules import OnOurKernels
+from .stock import sync_batch_norm_is_stock
 
 
-class _Unsynchronised(_BatchNorm):  # type: ignore[misc]
+class _Unsynchronised(BatchNormBase):  # type: ignore[misc]
     """What `OnOurKernels` falls back to: torch's synchronised forward refuses CPU tensors."""
 
-    forward = _BatchNorm.forward
+    def forward(self, input: Tensor) -> Tensor:
+        return BatchNormBase.forward(self, input)
 
 
 class SyncBatchNorm(OnOurKernels, _Unsynchronised, nn.SyncBatchNorm):  # type: ignore[misc]
     """`torch.nn.SyncBatchNorm` on nbnorm's kernels, for CUDA and CPU tensors."""
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        self._check_non_zero_input_channels(input)
+        # torch's forward words the error for an input with no channels.
+        if not (sync_batch_norm_is_stock() and check_rank(self, input)) or input.size(1) == 0:
+            return nn.SyncBatchNorm.forward(self, input)
         group = self._group_to_join()
         if group is None:
             return super().forward(input)
@@ -48,7 +51,7 @@ class SyncBatchNorm(OnOurKernels, _Unsynchronised, nn.SyncBatchNorm):  # type: i
         group = self.process_group or dist.group.WORLD
         return group if dist.get_world_size(group) > 1 else None
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]  # the public one imports all dynamo
+    @never_compiled
     def _synchronised(self, x: Tensor, group: Any) -> Tensor:
         options = {"momentum": self.momentum, "eps": self.eps}
         if self.track_running_stats:
@@ -85,7 +88,7 @@ class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         return y
 
     @staticmethod
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]  # a compiled step may call backward
+    @never_compiled  # a compiled step may call backward
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         # Even if this rank's x needs no gradient: another's may.
         given = _readable(dy, "the gradient"), *ctx.saved_tensors
@@ -116,8 +119,8 @@ def _readable(tensor: Tensor, name: str) -> Tensor:
     if in_memory(tensor):
         return tensor
     kind = type(tensor)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor):
-        lazy = tensor.is_neg() or tensor._is_zerotensor()
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and has_storage(tensor):
+        lazy = tensor.is_neg() or is_zero_tensor(tensor)
         plain = (tensor.clone() if lazy else tensor).as_subclass(Tensor)
         if in_memory(plain):
             return plain

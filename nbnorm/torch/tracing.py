@@ -1,165 +1,137 @@
 """One module's forward as a torch.fx graph, in which its children are opaque calls.
 
 fx's own tracer silently fixes whatever Python decided: a random draw, a global, `with no_grad()`.
-Here the forward sees only its input, its children, torch's functions and the module's scalar
-attributes. The first three are recorded rather than run, the last are reported, and anything
-else raises.
+Here the forward sees only its input, its children, its methods, torch's functions and the module's
+scalar attributes. Each is read without running any code and leaves a guard. Anything else raises.
 """
 
 from __future__ import annotations
 
-import dis
 import inspect
-import operator
-from collections.abc import Callable, Iterator
-from itertools import pairwise
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from types import FunctionType, ModuleType
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-_SCALARS = (bool, int, float, str, type(None))
-_SIDE_EFFECTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
-_MAY_BE_NONE = ("grad", "grad_fn", "_base")
-_IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul")
-_IN_PLACE_BITWISE = ("iand", "ior", "ixor", "ilshift", "irshift")
+from . import bytecode
+from ._private import CHILDREN, REGISTRIES
+from .bytecode import Untraceable
+from .guards import MISSING, Guards
+from .stand_ins import SCALARS, Callee, Namespace, Value, argument, inside, record
+from .stock import is_stock, stays_stock
 
 
-class Untraceable(Exception):
-    """The forward does something that a graph would not repeat."""
+def trace(module: nn.Module, guards: Guards, late: Guards) -> fx.Graph:
+    """The graph of `module(x)`, which is right while the guards hold.
 
-
-def trace(module: nn.Module, scalars: dict[str, Any]) -> fx.Graph:
-    """The graph of `module(x)`. It holds while the attributes put in `scalars` do not change."""
-    if isinstance(module, fx.GraphModule):  # nor could it be pickled with a forward of ours
+    `late` gets those for the attributes that are read after a call, which might change them.
+    """
+    if isinstance(module, fx.GraphModule):
         raise Untraceable("it is written anew whenever its graph is edited")
-    tracer = _Tracer(fx.Graph())
-    x = tracer.create_proxy("placeholder", "x", (), {})
+    tracer = _Tracer(module, guards, late)
     try:
-        y = tracer.confine(type(module).forward)(_stand_in(module, tracer, scalars), x)
-        tracer.graph.output(tracer.create_arg(y))
+        y = tracer.method(guards.member(tracer.kind, "forward"))(Value(tracer.input))
+        tracer.graph.output(argument(y, may_be_mutable=True))
+    except Untraceable:
+        raise
     except Exception as error:  # the user's code can fail on a stand-in in any way
         raise Untraceable(f"{type(error).__name__}: {error}") from error
     return tracer.graph
 
 
-class _Value(fx.Proxy):  # type: ignore[misc]
-    """fx's own proxy records `a += b` as `a + b`, which other names for `a` would not see."""
+class _Tracer:
+    def __init__(self, module: nn.Module, guards: Guards, late: Guards) -> None:
+        self._module, self._guards, self._late = module, guards, late
+        self._self = Namespace(self._attribute, self._children)
+        self.kind, self.graph = guards.class_of(module), fx.Graph()
+        self.input = self.graph.placeholder("x")
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _MAY_BE_NONE:
-            raise Untraceable(f"it reads a tensor's {name}")
-        if name.startswith("_") or not inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
-            return super().__getattr__(name)
-        # fx would read it where it is first used, by when the tensor may have changed.
-        return self.tracer.create_proxy("call_function", getattr, (self, name), {})
-
-    def __str__(self) -> NoReturn:
-        raise Untraceable("it makes text of a value")
-
-
-def _recorder(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, b: a.tracer.create_proxy("call_function", function, (a, b), {})
-
-
-for _name in _IN_PLACE + _IN_PLACE_BITWISE:
-    setattr(_Value, f"__{_name}__", _recorder(getattr(operator, _name)))
-
-
-class _Tracer(fx.proxy.GraphAppendingTracer):  # type: ignore[misc]
-    def proxy(self, node: fx.Node) -> _Value:
-        return _Value(node, self)
-
-    def confine(self, function: Any) -> FunctionType:
+    def method(self, function: Any) -> Callee:
         """The function with no builtins, and no globals but stand-ins for torch's modules."""
-        code = function.__code__
-        if code.co_freevars:
-            raise Untraceable("it uses a closure, a decorator or super()")
-        _check_code(code)
-        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        if not all(type(value) in _SCALARS for value in defaults):
+        if type(function) is not FunctionType:
+            raise Untraceable("it uses a property, or a method that is not a plain function")
+        reads = bytecode.check(self._guards.attribute(function, "__code__"))
+        visible: dict[str, Any] = {"__builtins__": {}}
+        for name in reads.global_names:
+            if _is_torchs(value := self._guards.item(function.__globals__, name)):
+                visible[name] = self._library(value)
+        confined = FunctionType(function.__code__, visible)
+        confined.__defaults__, confined.__kwdefaults__ = self._defaults(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(confined).bind(self._self, *args, **kwargs).arguments
+            for name in reads.compared:
+                if type(given.get(name)) is Value and inside(given[name])[0] is not self.input:
+                    raise Untraceable(f"it uses `is` on {name}, the result of a call")
+            return confined(self._self, *args, **kwargs)
+
+        return Callee(call)
+
+    def _defaults(self, function: FunctionType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        positional = self._guards.attribute(function, "__defaults__") or ()
+        table = self._guards.attribute(function, "__kwdefaults__") or {}
+        keywords = {name: self._guards.item(table, name) for name in table}
+        if not all(type(value) in SCALARS for value in (*positional, *keywords.values())):
             raise Untraceable("it has a default that is not a scalar")
-        visible = {
-            name: _Library(value, self)
-            for name, value in function.__globals__.items()
-            if _is_torchs(value)
-        }
-        confined = FunctionType(code, {**visible, "__builtins__": {}}, None, function.__defaults__)
-        confined.__kwdefaults__ = function.__kwdefaults__
-        return confined
+        return positional, keywords
 
+    def _library(self, library: ModuleType) -> Namespace:
+        def attribute(name: str) -> Any:
+            value = self._guards.item(vars(library), name)
+            if _is_torchs(value):
+                return self._library(value)
+            if type(value) is torch.dtype:
+                return value
+            if not callable(value):
+                raise Untraceable(f"it reads {library.__name__}.{name}")
+            computes = library in (torch, nn.functional) and is_stock(library, name)
+            return self._recorded(value, only_reads=computes)
 
-def _check_code(code: CodeType) -> None:
-    """Refuses what a stand-in would not notice, in inner functions too."""
-    if code.co_exceptiontable:
-        raise Untraceable("it uses `with` or `try`")
-    for before, step in pairwise(dis.get_instructions(code)):
-        if step.opname in _SIDE_EFFECTS:
-            raise Untraceable("it assigns to an attribute or a global, or imports")
-        if step.opname == "IS_OP" and before.opname != "LOAD_CONST":
-            raise Untraceable("it uses `is` with other than None, True or False")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            _check_code(constant)
+        return Namespace(attribute)
+
+    def _recorded(self, target: Any, only_reads: bool = False) -> Callee:
+        return Callee(lambda *args, **kwargs: record(self.graph, target, args, kwargs, only_reads))
+
+    def _attribute(self, name: str) -> Any:
+        """Python's search for `self.name`, as far as it can go without running code."""
+        if self._guards.member(self.kind, "__getattribute__") is not MISSING:
+            raise Untraceable("it has a __getattribute__ of its own")
+        value = shared = self._guards.member(self.kind, name)
+        if shared is not MISSING and type(shared) not in (*SCALARS, FunctionType):
+            raise Untraceable(f"it reads self.{name}, a {type(shared).__name__}")
+        if (own := self._entry("__dict__", name)) is not MISSING:
+            value = own
+        elif type(shared) is FunctionType:
+            return self.method(shared)
+        elif shared is MISSING and stays_stock(self._guards, self.kind, "__getattr__"):
+            for registry in REGISTRIES:
+                if (value := self._entry(registry, name)) is not MISSING:
+                    if registry == CHILDREN and value is not None:
+                        return self._recorded(name)
+                    break
+        if type(value) not in SCALARS:
+            raise Untraceable(f"it reads self.{name}, which is not a scalar, a child or a method")
+        return value
+
+    def _entry(self, table: str, name: str) -> Any:
+        place = f"{{}}.{table}", self._module, getattr(self._module, table), name
+        if len(self.graph.nodes) > 1:
+            self._late.entry(*place)
+        return self._guards.entry(*place)
+
+    def _children(self) -> list[Callee]:
+        iterate = self._guards.attribute(self.kind, "__iter__")
+        if iterate is not nn.Sequential.__iter__ or not is_stock(nn.Sequential, "__iter__"):
+            raise Untraceable("it iterates over self")
+        names = list(children := getattr(self._module, CHILDREN))
+        self._guards.require(f"list({{}}.{CHILDREN}) == {{}}", self._module, names)
+        for guards in self._guards, self._late:
+            for name in names:
+                if guards.entry(f"{{}}.{CHILDREN}", self._module, children, name) is None:
+                    raise Untraceable(f"its child {name} is None")
+        return list(map(self._recorded, names))
 
 
 def _is_torchs(value: Any) -> bool:
-    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch"
-
-
-class _Call:
-    """A child or a function of torch's. It can be called, and nothing else."""
-
-    def __init__(self, tracer: _Tracer, kind: str, target: Any) -> None:
-        self._tracer, self._kind, self._target = tracer, kind, target
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._kind == "call_module" and _holds_mutable((*args, *kwargs.values())):
-            raise Untraceable(f"it gives {self._target} a list or a dict, which that may change")
-        return self._tracer.create_proxy(self._kind, self._target, args, kwargs)
-
-    def __bool__(self) -> bool:
-        raise Untraceable(f"it asks whether {self._target} is empty")
-
-
-def _holds_mutable(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_holds_mutable, value))
-    return isinstance(value, (list, dict))
-
-
-class _Library:
-    def __init__(self, module: ModuleType, tracer: _Tracer) -> None:
-        self._module, self._tracer = module, tracer
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        if _is_torchs(value):
-            return _Library(value, self._tracer)
-        if isinstance(value, torch.dtype):
-            return value
-        if not callable(value):
-            raise Untraceable(f"it reads {self._module.__name__}.{name}")
-        return _Call(self._tracer, "call_function", value)
-
-
-def _stand_in(module: nn.Module, tracer: _Tracer, scalars: dict[str, Any]) -> Any:
-    class StandIn:
-        def __getattribute__(self, name: str) -> Any:
-            value = getattr(module, name)
-            if type(value) in _SCALARS:
-                scalars[name] = value
-                return value
-            if module._modules.get(name) is value:
-                return _Call(tracer, "call_module", name)
-            if isinstance(value, MethodType) and value.__self__ is module:
-                return MethodType(tracer.confine(value.__func__), self)
-            raise Untraceable(f"it reads self.{name}, a {type(value).__name__}")
-
-        def __iter__(self) -> Iterator[_Call]:
-            if type(module).__iter__ is not nn.Sequential.__iter__:
-                raise Untraceable("it iterates over self")
-            return (_Call(tracer, "call_module", name) for name in module._modules)
-
-    return StandIn()
+    return type(value) is ModuleType and value.__name__.partition(".")[0] == "torch"

@@ -1,0 +1,188 @@
+"""Every private name of torch's that we use, each with what stands in for it if it is gone.
+
+A fallback is slower, or answers so that torch's own code runs. It never changes a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from operator import itemgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(path: str, fallback: Any = None) -> Any:
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return fallback
+
+
+# What is watching torch's calls.
+
+
+class _Probe(torch.autograd.Function):  # type: ignore[misc]
+    """It has no `setup_context`, so torch.func refuses it."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _refused(attempt: Callable[[], object]) -> bool:
+    try:
+        attempt()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _enter(context: Any) -> None:
+    with context:
+        pass
+
+
+in_func_transform = _find("_C._are_functorch_transforms_active", lambda: _refused(_Probe.apply))
+in_jit_trace = _find("_C._is_tracing", torch.jit.is_tracing)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)  # nothing public can tell
+
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_function_modes = _find("_C._len_torch_function_stack")
+_function_mode_at = _find("_C._get_function_stack_at")
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+
+
+def in_forward_ad() -> bool:
+    if _HAS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return _refused(lambda: _enter(forward_ad.dual_level()))  # levels do not nest
+
+
+def is_exporting() -> bool:
+    """In torch 2.11 the public function is true under torch.compile as well."""
+    if _HAS_EXPORTING_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
+def only_the_default_device_mode() -> bool:
+    """Is `torch.device`'s the one function mode that is active?"""
+    if _function_modes is None or _function_mode_at is None or _function_modes() != 1:
+        return False
+    kind = type(_function_mode_at(0))
+    return (kind.__module__, kind.__name__) == ("torch.utils._device", "DeviceContext")
+
+
+def in_checkpoint() -> bool:
+    """Do saved tensors go to a non-reentrant checkpoint? The fallback takes any hooks for one."""
+    if _top_hooks is None:
+        return _refused(lambda: _enter(torch.autograd.graph.disable_saved_tensors_hooks("")))
+    hooks = _top_hooks(False)
+    return hooks is not None and "checkpoint" in str(getattr(hooks[0], "__module__", ""))
+
+
+# Tensors.
+
+has_storage = _find("_C._has_storage", lambda tensor: not _refused(tensor.untyped_storage))
+is_zero_tensor = _find(
+    "Tensor._is_zerotensor", lambda tensor: _refused(tensor.data_ptr) or not tensor.data_ptr()
+)
+
+# What torch's compiled code calls. With cold caches the public spellings take several times longer.
+
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+current_device = _find("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _find(
+    "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+empty_on_cuda = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+
+def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A test of whether its arguments are like these tensors in all but values and addresses."""
+    if _TensorGuards is not None:
+        try:
+            return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        except TypeError:  # it takes other arguments now
+            pass
+    looks = list(map(_look, tensors))
+    return lambda *others: list(map(_look, others)) == looks
+
+
+def _look(t: Tensor) -> tuple[Any, ...] | None:
+    if t.layout is not torch.strided or t.is_nested or not has_storage(t):
+        return None
+    flags = t.requires_grad, t.is_inference(), t.is_neg(), is_zero_tensor(t)
+    return type(t), t.dtype, t.device, t.shape, t.stride(), flags
+
+
+# Autograd and the compiler.
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` less its preparations for torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which would import all of dynamo."""
+    return (_find("_disable_dynamo") or torch.compiler.disable)(function)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise. Unmarked, the function is traced."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+# Modules.
+
+BatchNormBase: Any = _find("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)
+REPLICATE = "_replicate_for_data_parallel"
+CALL_METHODS = ("__call__", "_call_impl")  # between `module(x)` and its forward
+CHILDREN = "_modules"
+REGISTRIES = (CHILDREN, "_parameters", "_buffers")  # where `Module.__getattr__` looks
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)  # in `torch.nn.modules.module`
+CALL_OVERRIDES = ("forward", "_call_impl", "_compiled_call_impl")  # on an instance
+
+MODULES_ARE_KNOWN = (  # or else nothing is fused
+    {*REGISTRIES, *HOOKS} <= vars(nn.Module()).keys()
+    and all(hasattr(nn.Module, name) for name in (REPLICATE, *CALL_METHODS))
+    and all(hasattr(nn.modules.module, name) for name in GLOBAL_HOOKS)
+)
+
+BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+_parameters_in, _buffers_in = itemgetter("weight", "bias"), itemgetter(*BUFFERS)
+_CHECKS_RANK = hasattr(BatchNormBase, "_check_input_dim")
+
+
+def registered_tensors(layer: nn.Module) -> tuple[Any, ...] | None:
+    """Weight, bias and `BUFFERS` without the slow `Module.__getattr__`, if that can be done."""
+    try:
+        return _parameters_in(layer._parameters) + _buffers_in(layer._buffers)
+    except (AttributeError, KeyError):  # pruning and sharding make plain attributes of them
+        return None
+
+
+def check_rank(layer: nn.Module, x: Tensor) -> bool:
+    """Raises the layer's error for x's rank. False means that only its forward can tell."""
+    if _CHECKS_RANK:
+        layer._check_input_dim(x)
+    return _CHECKS_RANK
+
+
+def is_lazy(layer: nn.Module) -> bool:
+    if "_initialize_hook" in vars(layer):
+        return True
+    return isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params()

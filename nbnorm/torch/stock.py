@@ -1,0 +1,64 @@
+"""Whether torch's code is still torch's. Our kernels stand in for that, not for a user's patch."""
+
+from __future__ import annotations
+
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.modules import batchnorm
+
+from ._private import BatchNormBase, constant_when_compiled
+from .guards import MISSING, Guards
+
+_COMPILED = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+
+
+def is_stock(owner: Any, name: str) -> bool:
+    """Judged by where it was defined, since a patch may be older than our import."""
+    function = getattr(owner, name, None)
+    if isinstance(function, _COMPILED):
+        return function.__name__ == name
+    if type(function) is not FunctionType:
+        return False
+    homes = [base.__name__ for base in owner.__mro__] if isinstance(owner, type) else [name]
+    in_torch = str(function.__globals__.get("__name__")).startswith("torch.")
+    return in_torch and function.__code__.co_qualname.partition(".")[0] in homes
+
+
+def stays_stock(guards: Guards, owner: Any, *names: str) -> bool:
+    """Are those of the names that exist torch's own? The guards keep the answer true."""
+    return all(guards.attribute(owner, name) is MISSING or is_stock(owner, name) for name in names)
+
+
+def _own(owner: Any, name: str) -> tuple[Any, Any]:
+    if not is_stock(owner, name):
+        return MISSING, MISSING
+    function = getattr(owner, name)
+    return function, getattr(function, "__code__", None)
+
+
+_FORWARD, _FORWARD_CODE = _own(BatchNormBase, "forward")
+_SYNC_FORWARD, _SYNC_FORWARD_CODE = _own(nn.SyncBatchNorm, "forward")
+_FUNCTIONAL, _FUNCTIONAL_CODE = _own(functional, "batch_norm")
+_OPERATOR, _ = _own(torch, "batch_norm")
+
+
+@constant_when_compiled
+def batch_norm_is_stock() -> bool:
+    """From the layers' forward down to the operator."""
+    return (
+        nn.BatchNorm2d.forward is nn.BatchNorm1d.forward is nn.BatchNorm3d.forward is _FORWARD
+        and _FORWARD.__code__ is _FORWARD_CODE
+        and batchnorm.F.batch_norm is _FUNCTIONAL
+        and _FUNCTIONAL.__code__ is _FUNCTIONAL_CODE
+        and torch.batch_norm is _OPERATOR
+    )
+
+
+@constant_when_compiled
+def sync_batch_norm_is_stock() -> bool:
+    forward = nn.SyncBatchNorm.forward
+    return forward is _SYNC_FORWARD and forward.__code__ is _SYNC_FORWARD_CODE
