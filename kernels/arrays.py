@@ -29,7 +29,7 @@ INSTALL_CUPY = "install nbnorm-cuda's extra for your driver's CUDA version: [cu1
 class Array:
     native: Any  # the object that keeps the memory alive
     library: str
-    address: int
+    address: Any  # an int, or in a launch plan a Pointer
     form: Form
     device: int  # a CUDA ordinal, or HOST
     writable: bool = True
@@ -44,6 +44,24 @@ class Array:
             *(self.native, self.library, self.address + offset, form, self.device, self.writable),
             *(self.storage, self.offset + offset, self.foreign, self.stream),
         )
+
+    def aligned_to(self, nbytes: int) -> bool:
+        return self.address % nbytes == 0
+
+    def starts_at(self, other: Array) -> bool:
+        return self.address == other.address
+
+    def overlaps(self, other: Array) -> bool:
+        if self.device != other.device or not (self.form.size and other.form.size):
+            return False
+        (low, high), (other_low, other_high) = self.form.span, other.form.span
+        gap = other.address - self.address
+        if gap == 0 or not low - other_high < gap < high - other_low:
+            return gap == 0
+        try:  # spans can interleave and share nothing, as two columns of one table do
+            return bool(np.shares_memory(numpy_view(self), numpy_view(other), max_work=100_000))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
 
     def locate(self, name: str) -> None:
         """Update the address of an array that was kept: torch can move or free a storage."""
@@ -99,18 +117,6 @@ def numpy_view(array: Array) -> np.ndarray[Any, Any]:
     return np.asarray(exporter).view(form.dtype.numpy)
 
 
-def share_memory(a: Array, b: Array) -> bool:
-    (a_low, a_high), (b_low, b_high) = a.form.span, b.form.span
-    if a.address + a_high <= b.address + b_low or b.address + b_high <= a.address + a_low:
-        return False
-    if a.form.size == 0 or b.form.size == 0:
-        return False
-    try:  # spans can interleave and share nothing, as two columns of one table do
-        return bool(np.shares_memory(numpy_view(a), numpy_view(b), max_work=100_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
 class _Unusable(Exception):
     """What an argument must be, and what it is."""
 
@@ -119,7 +125,7 @@ class _Unusable(Exception):
 def _describer(kind: type) -> Callable[[Any], Array]:
     # Whoever holds a CuPy or torch array has imported that library already.
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    if kind is Array:
+    if issubclass(kind, Array):
         return lambda array: array
     if issubclass(kind, np.ndarray):
         return _describe_numpy

@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from .activations import NO_ACTIVATION, Activation, activations
-from .arrays import HOST, Array, as_array, numpy_view, share_memory
+from .arrays import HOST, Array, as_array, numpy_view
 from .dtypes import FLOAT_NAMES, FLOATS, INT64, Dtype
 from .forms import Layout, laid_out_alike, layout_of
 
@@ -48,6 +48,10 @@ def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
     return beside(array, name, x, x_name)
 
 
+def optional_like(value: Any, name: str, x: Array) -> Array | None:
+    return None if value is None else like(value, name, x)
+
+
 def has_dtype(array: Array, name: str, dtype: Dtype, owner: str) -> Array:
     if array.form.dtype is not dtype:
         got = array.form.dtype.name
@@ -76,13 +80,16 @@ def counter(value: Any, name: str, x: Array) -> Array:
         raise TypeError(f"{name} must be an int64 array, got {array.form.dtype.name}")
     if array.form.size != 1:
         raise ValueError(f"{name} must hold one value, got shape {array.form.shape}")
-    if array.address % INT64.itemsize:
-        raise ValueError(f"{name} must be aligned to 8 bytes, got address {array.address:#x}")
-    if array.device != HOST:  # reading it would wait for the device
-        return beside(array, name, x, "x")
-    if (count := numpy_view(array).item()) < 0:
-        raise ValueError(f"{name} must be at least 0, got {count}")
-    return array
+    if not array.aligned_to(INT64.itemsize):
+        raise ValueError(f"{name} must be aligned to 8 bytes, got an unaligned array")
+    return array if array.device == HOST else beside(array, name, x, "x")
+
+
+def count(array: Array, name: str, x: Array) -> int:
+    """The value of a `counter` on the host. To read one on a device would wait for that."""
+    if (value := numpy_view(counter(array, name, x)).item()) < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+    return value
 
 
 def finite(value: Any, name: str, least: float = -math.inf) -> float:
@@ -155,9 +162,7 @@ def together(running_mean: Array | None, running_var: Array | None) -> None:
 
 
 def same_elements(a: Array, b: Array) -> bool:
-    return a.address == b.address and (
-        a.form.strides == b.form.strides or laid_out_alike(a.form, b.form)
-    )
+    return a.starts_at(b) and (a.form.strides == b.form.strides or laid_out_alike(a.form, b.form))
 
 
 def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> None:
@@ -173,7 +178,7 @@ def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> 
             strides = array.form.strides
             raise ValueError(f"{name} must not overlap itself, got byte strides {strides}")
         for other_name, other in others:
-            if array.device == other.device and share_memory(array, other):
+            if array.overlaps(other):
                 raise ValueError(f"{name} must not overlap {other_name}, but they share memory")
         others.append((name, array))
 

@@ -11,9 +11,11 @@ from .activations import IDENTITY, NO_ACTIVATION
 from .arrays import Array
 from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
-from .forms import contiguous_form
-from .problem import Backward, Forward, Mask
+from .forms import Layout, contiguous_form
+from .jobs import Backward, Forward
+from .pipeline.plan import PlanBuilder
 from .records import (
+    Address,
     Coefficients,
     Fusion,
     Gradients,
@@ -31,134 +33,131 @@ from .target import Fused
 Step = Callable[..., Coefficients]
 
 NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, Table(0, 0))
+MASK = "mask"  # the reserve that a forward leaves after a residual: see `Fusion.mask`
 NOT_GIVEN = Parameter(0, ABSENT)
 
 
 class Passes(ABC):
-    """Queues work on tensors of one layout. Tensors and per-channel arrays are addresses.
-
-    Compiling and allocating happen while queueing, so a failure there leaves nothing half done.
-    """
+    """Adds launches for tensors of one layout to a plan."""
 
     partials_dtype: Dtype  # of the fields of the records in a `Partials`
 
-    def moments(self, x: int) -> Partials:
+    def __init__(self, plan: PlanBuilder, layout: Layout) -> None:
+        self.plan, self.layout = plan, layout
+
+    def forward(self, job: Forward) -> None:
+        x, y, mask = job.x.address, job.y.address, None
+        if job.residual is not None and job.activation.kind != IDENTITY:
+            # The GPU's mask has a byte for every 16 of x, in whole words; the CPU's is denser.
+            nbytes = 4 * -(-job.layout.working.span[1] // 64)
+            mask = self.plan.temporary(contiguous_form((nbytes,), BYTE), MASK)
+        fusion = _fusion(job, job.residual, mask)
+        if not job.training:
+            self.normalize(x, y, self.each_channel(channels.infer, inference_of(job)), fusion)
+        elif not self._persistent("forward", (x, y), fusion, params := training_of(job)):
+            self.normalize(x, y, self.finish(channels.train, self.moments(x), params), fusion)
+        self.count_batch(job)
+
+    def backward(self, job: Backward) -> None:
+        x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
+        if job.dresidual is not None and job.activation.kind != IDENTITY and not job.reserve:
+            raise BackendError("after a residual and an activation it must run the forward too")
+        fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), gradients_of(job)
+        if job.training and self._persistent("backward", (x, dy, dx), fusion, params):
+            return
+        if job.training or job.dweight is not None or job.dbias is not None:
+            partials = self.gradient_sums(x, dy, saved.address, fusion)
+            coefficients = self.finish(channels.differentiate, partials, params)
+        if job.training:
+            self.input_gradient(x, dy, dx, coefficients, fusion)
+        elif fusion is not NO_FUSION:
+            scales = self.each_channel(channels.differentiate_frozen_fused, saved)
+            self.input_gradient(x, dy, dx, scales, fusion)
+        else:  # x is not even read
+            self.normalize(dy, dx, self.each_channel(channels.differentiate_frozen, saved))
+
+    def count_batch(self, job: Forward) -> None:
+        """Last of all, where the running statistics read the count. Otherwise `track` counts."""
+        if job.counter is not None and job.momentum is None:
+            self._each(channels.count_batch, 1, job.counter.address)
+
+    def moments(self, x: Address) -> Partials:
         return self._reduce("moments", Moments, NO_FUSION, x)
 
-    def gradient_sums(self, x: int, dy: int, means: int, fusion: Fusion = NO_FUSION) -> Partials:
+    def gradient_sums(
+        self, x: Address, dy: Address, means: Address, fusion: Fusion = NO_FUSION
+    ) -> Partials:
         return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
 
-    def normalize(self, x: int, y: int, coefficients: int, fusion: Fusion = NO_FUSION) -> None:
-        self._sweep("normalize", fusion, x, y, coefficients, fusion)
+    def normalize(
+        self, x: Address, y: Address, coefficients: Address, fusion: Fusion = NO_FUSION
+    ) -> None:
+        self._pass("normalize", fusion, x, y, coefficients, fusion)
 
     def input_gradient(
-        self, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion = NO_FUSION
+        self,
+        x: Address,
+        dy: Address,
+        dx: Address,
+        coefficients: Address,
+        fusion: Fusion = NO_FUSION,
     ) -> None:
-        self._sweep("input_gradient", fusion, x, dy, dx, coefficients, fusion)
+        self._pass("input_gradient", fusion, x, dy, dx, coefficients, fusion)
+
+    def each_channel(self, step: Step, job: Any) -> Address:
+        """Run a finalizer that needs no reduction. Returns its coefficients."""
+        return self._each(step, self.layout.channels, job)
 
     @abstractmethod
-    def finish(self, step: Step, partials: Partials, job: Any) -> int:
+    def finish(self, step: Step, partials: Partials, job: Any) -> Address:
         """Merge each channel's partials and run `step` on the total. Returns its coefficients."""
 
     @abstractmethod
-    def each_channel(self, step: Step, count: int, job: Any) -> int:
-        """Run a step that needs no reduction. Returns its coefficients."""
+    def _each(self, step: Step, count: int, job: Any) -> Address:
+        """`each_channel`, for the first `count`."""
 
     @abstractmethod
-    def run(self) -> None:
-        """Do, or on a GPU start, all that was queued."""
+    def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+        """`_pass`, with room for the partial `record`s that the kernel leaves."""
 
     @abstractmethod
-    def _reduce(self, kernel: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        """`_sweep`, with room for the partial `record`s that the kernel leaves."""
+    def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
+        """Launch one of the four passes."""
 
-    @abstractmethod
-    def _sweep(self, kernel: str, fusion: Fusion, *arguments: Any) -> None:
-        """Queue the pass of that name."""
-
-
-def queue_forward(passes: Passes, job: Forward, fusion: Fusion) -> None:
-    if job.training:
-        partials = passes.moments(job.x.address)
-        coefficients = passes.finish(channels.train, partials, training_of(job))
-    else:
-        coefficients = passes.each_channel(channels.infer, job.layout.channels, inference_of(job))
-    passes.normalize(job.x.address, job.y.address, coefficients, fusion)
-
-
-def queue_count(passes: Passes, counter: Array | None, momentum: float | None) -> None:
-    """Last of all, where the running statistics read the count. Otherwise `track` counts."""
-    if counter is not None and momentum is None:
-        passes.each_channel(channels.count_batch, 1, counter.address)
-
-
-def queue_backward(passes: Passes, job: Backward, fusion: Fusion) -> None:
-    x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
-    if job.training or job.dweight is not None or job.dbias is not None:
-        partials = passes.gradient_sums(x, dy, saved.address, fusion)
-        coefficients = passes.finish(channels.differentiate, partials, gradients_of(job))
-    if job.training:
-        passes.input_gradient(x, dy, dx, coefficients, fusion)
-    elif fusion is not NO_FUSION:
-        scales = passes.each_channel(
-            channels.differentiate_frozen_fused, job.layout.channels, saved
-        )
-        passes.input_gradient(x, dy, dx, scales, fusion)
-    else:  # x is not even read
-        scales = passes.each_channel(channels.differentiate_frozen, job.layout.channels, saved)
-        passes.normalize(dy, dx, scales)
+    def _persistent(
+        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, job: Any
+    ) -> bool:
+        """Launch one kernel that is all of training's "forward" or "backward", if there is one."""
+        return False
 
 
 def fused_by(fusion: Fusion) -> Fused:
     return "residual" if fusion.residual else "plain" if fusion.kind == IDENTITY else "activation"
 
 
-def forward_fusion(job: Forward) -> Fusion:
-    """It leaves the mask, if the backward will need one, as the job's reserve."""
-    if job.residual is not None and job.activation.kind != IDENTITY:
-        # The GPU's mask has a byte for every 16 of the tensor, in whole words; the CPU's is denser.
-        nbytes = 4 * -(-job.layout.working.span[1] // 64)
-        job.reserve = Mask(job.place.temporary(contiguous_form((nbytes,), BYTE)))
-    return _fusion(job, job.residual)
-
-
-def backward_fusion(job: Backward) -> Fusion:
-    masked = job.dresidual is not None and job.activation.kind != IDENTITY
-    if masked and not isinstance(job.reserve, Mask):
-        raise BackendError("after a residual and an activation it must have run the forward too")
-    return _fusion(job, job.dresidual)
-
-
-def _fusion(job: Forward | Backward, residual: Array | None) -> Fusion:
+def _fusion(job: Forward | Backward, residual: Array | None, mask: Array | None) -> Fusion:
     if residual is None and job.activation.kind == IDENTITY:
         return NO_FUSION
-    mask = job.reserve.bits.address if isinstance(job.reserve, Mask) else 0
-    return Fusion(*job.activation, residual.address if residual else 0, mask, job.statistics.table)
+    addresses = residual.address if residual else 0, mask.address if mask else 0
+    return Fusion(*job.activation, *addresses, job.statistics.table)
 
 
 def training_of(job: Forward) -> Training:
     count = job.layout.count
-    per_m2 = 0.0 if job.running_var is None else 1 / (count - job.running_ddof)
-    running = running_of(job.running_mean, job.running_var, per_m2, job.momentum, job.counter)
+    running = running_of(job, 0.0 if job.running_var is None else 1 / (count - job.running_ddof))
     weight, bias = parameter_of(job.weight), parameter_of(job.bias)
     return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
 
 
-def running_of(
-    mean: Array | None,
-    variance: Array | None,
-    per_m2: float,
-    momentum: float | None,
-    counter: Array | None,
-) -> Running:
-    address = counter.address if counter else 0
+def running_of(job: Forward, per_m2: float) -> Running:
+    address = job.counter.address if job.counter else 0
     return Running(
-        parameter_of(mean),
-        parameter_of(variance),
+        parameter_of(job.running_mean),
+        parameter_of(job.running_var),
         per_m2,
-        momentum or 0.0,
-        counter=address if momentum is None else 0,
-        tally=0 if momentum is None else address,
+        job.momentum or 0.0,
+        counter=address if job.momentum is None else 0,
+        tally=0 if job.momentum is None else address,
     )
 
 

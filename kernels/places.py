@@ -31,7 +31,6 @@ class Place(ABC):
     library: str
 
     stream: Any = None  # a CuPy stream, on a device
-    computed = False  # something other than our own kernels has worked here
 
     def __init__(
         self,
@@ -41,7 +40,6 @@ class Place(ABC):
     ) -> None:
         self.device = device
         self.temporaries: list[Array] = []
-        self.launched: list[Any] = []  # our own kernels
         self._borrowed = [
             array
             for array in uses
@@ -126,12 +124,15 @@ class Place(ABC):
     @contextmanager
     def computing(self) -> Iterator[Any]:
         """Yields NumPy or CuPy, set to work on this place's stream."""
-        self.computed = True
         if self.device == HOST:
             yield np
         else:
             with self.stream:
                 yield import_cupy()
+
+    def fill(self, array: Array, value: float) -> None:
+        with self.computing():
+            self.view(array)[...] = value
 
     def copy(self, target: Array, source: Array) -> None:
         with self.computing() as xp:

@@ -1,10 +1,11 @@
 """The named tuples that kernels compute with, and those that they are launched with.
 
-In a kernel's arguments an `int` is an int64 and a `float` a float64. Addresses are plain ints.
+In a kernel's arguments an `int` is an int64 and a `float` a float64.
 """
 
 from typing import Any, NamedTuple
 
+Address = Any  # an int64 in a kernel, and a Pointer in a launch plan; 0 if absent
 Real = Any  # float32 in kernels for 16- and 32-bit data, float64 in those for float64
 
 
@@ -46,14 +47,14 @@ class Saved(NamedTuple):
 class Parameter(NamedTuple):
     """One value per channel, of a type that is only known at run time."""
 
-    address: int
+    address: Address
     code: int  # a `Dtype.code`, or `dtypes.ABSENT`
 
 
 class Table(NamedTuple):
     """The saved statistics: a row for each of the indices below, a column for each channel."""
 
-    address: int
+    address: Address
     pitch: int  # bytes from one row to the next
 
 
@@ -66,15 +67,15 @@ class Fusion(NamedTuple):
 
     kind: int  # an `Activation`, field by field
     slope: float
-    residual: int  # in the backward, its gradient; 0 if there is none
-    mask: int  # after a residual, a bit for each element: whether it passed the kink; or 0
+    residual: Address  # in the backward, its gradient; 0 if there is none
+    mask: Address  # after a residual, a bit for each element: whether it passed the kink; or 0
     saved: Table  # from which the backward otherwise recomputes the activation's input
 
 
 class Partials(NamedTuple):
     """A (parts, channels) array of Moments or Sums, which a reducing pass leaves to be merged."""
 
-    address: int
+    address: Address
     parts: int
     channels: int
 
@@ -84,8 +85,8 @@ class Running(NamedTuple):
     variance: Parameter
     per_m2: float  # 1 / (count - running_ddof)
     momentum: float
-    counter: int  # if not 0, the address of the batches seen so far, which sets the momentum
-    tally: int  # if not 0, the address of a count that nothing reads, for channel 0 to raise
+    counter: Address  # if not 0, the address of the batches seen so far, which sets the momentum
+    tally: Address  # if not 0, the address of a count that nothing reads, for channel 0 to raise
 
 
 class Training(NamedTuple):

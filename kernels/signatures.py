@@ -17,7 +17,7 @@ def argument_types(kernel: Any, step: Any = None) -> tuple[Any, ...]:
 
 
 def _numba_type(hint: Any) -> Any:
-    if hint is int:
+    if hint in (int, Any):  # an Address is an Any
         return types.int64
     if hint is float:
         return types.float64

@@ -12,7 +12,7 @@ import numpy as np
 from .channels import read, read_exactly, write
 from .dtypes import ABSENT
 from .formulas import no_coefficients
-from .records import Coefficients, Moments, Parameter, Real, Sums
+from .records import Address, Coefficients, Moments, Parameter, Real, Sums
 from .target import inverse_root, real, store_record
 
 
@@ -39,7 +39,7 @@ class Variance(NamedTuple):
 
 
 class Centres(NamedTuple):
-    address: int
+    address: Address
     mean: Parameter
 
 

@@ -17,18 +17,18 @@ from .channels import (
 )
 from .dtypes import ABSENT
 from .formulas import no_coefficients
-from .records import Coefficients, Gradients, Moments, Parameter, Running, Sums, Training
+from .records import Address, Coefficients, Gradients, Moments, Parameter, Running, Sums, Training
 from .target import load_record, real, store_record
 
 
 class JointTraining(NamedTuple):
     training: Training  # its divisors are not read
-    counts: int  # where each channel's count is left for the backward
+    counts: Address  # where each channel's count is left for the backward
 
 
 class JointGradients(NamedTuple):
     gradients: Gradients  # its divisors are not read
-    counts: int
+    counts: Address
     outgoing: Parameter
 
 

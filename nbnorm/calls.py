@@ -1,4 +1,4 @@
-"""One call's arguments: checked, made dense, and given to a back end as a job."""
+"""`batch_norm` and its backward on the pipeline: their planners, and what runs them."""
 
 from __future__ import annotations
 
@@ -8,222 +8,200 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .kernels import checks
-from .kernels.activations import IDENTITY
-from .kernels.arrays import Array, numpy_view
-from .kernels.forms import Form, contiguous_form
+from .kernels.arrays import HOST, Array, as_array, numpy_view
+from .kernels.forms import Layout, contiguous_form
+from .kernels.jobs import Backward, Forward, Statistics, statistics_form
+from .kernels.pipeline.plan import PlanBuilder
+from .kernels.pipeline.runner import Executable
+from .kernels.pipeline.staging import Stage
 from .kernels.places import Place
-from .kernels.problem import Backward, Forward, Outline, Statistics
-from .kernels.staging import Stage
-from .results import Settings, form_or_none
+from .results import Saved, Settings, form_or_none
+
+COUNTER = "num_batches_tracked"
+ARRAYS = "x", "out", "weight", "bias", "running_mean", "running_var", COUNTER, "residual"
+GRADIENTS = "dx", "dweight", "dbias", "dresidual"
 
 
-class ForwardCall:
-    """Making one raises for any bad argument; `batch_norm` says what they mean."""
+def run_forward(
+    given: tuple[Any, ...], options: tuple[Any, ...], choice: Choice
+) -> tuple[Any, Saved, Executable]:
+    """`given` holds the `ARRAYS`, and `options` those of `plan_forward`."""
+    arrays = {
+        name: as_array(value, name)
+        for name, value in zip(ARRAYS, given, strict=True)
+        if value is not None or name == "x"
+    }
+    x, counter = arrays["x"], arrays.get(COUNTER)
+    if counter is not None and counter.device == HOST:  # a planner cannot read it
+        seen = checks.count(counter, COUNTER, x)
+        if options[1] is None and x.device != HOST:
+            options = options[0], 1 / (seen + 1), *options[2:]
+    backend, results, executable = backends.run(choice, plan_forward, arrays, options)
+    reserve = {name: results[name] for name in backend.reserve if name in results}
+    saved = Saved(x, results["statistics"], executable.plan.metadata, reserve, backend.name, choice)
+    return results["y"].native if given[1] is None else given[1], saved, executable
 
-    def __init__(
-        self,
-        arrays: list[Array | None],
-        training: Any,
-        momentum: Any,
-        eps: Any,
-        channel_axis: Any,
-        ddof: Any,
-        running_ddof: Any,
-        activation: Any,
-        negative_slope: Any,
-    ) -> None:
-        given, out, weight, bias, running_mean, running_var, counter, residual = arrays
-        x, layout = self.x, self.layout = checks.tensor(given, channel_axis)
-        self.out = out and checks.like(out, "out", x)
-        self.residual = residual and checks.like(residual, "residual", x)
-        self.weight = checks.optional_per_channel(weight, "weight", x, layout)
-        self.bias = checks.optional_per_channel(bias, "bias", x, layout)
-        self.running_mean = checks.optional_per_channel(running_mean, "running_mean", x, layout)
-        self.running_var = checks.optional_per_channel(running_var, "running_var", x, layout)
-        self.counter = counter and checks.counter(counter, "num_batches_tracked", x)
-        self.training, self.eps = checks.flag(training, "training"), checks.finite(eps, "eps", 0)
-        self.momentum = None if momentum is None else checks.finite(momentum, "momentum")
-        self.ddof = checks.degrees_of_freedom(ddof, "ddof")
-        self.running_ddof = checks.degrees_of_freedom(running_ddof, "running_ddof")
-        self.activation = checks.activation(activation, negative_slope, residual is not None)
-        self.in_place = out is not None and checks.same_elements(out, x)
-        self.counter_on_host = counter is not None and counter.device != x.device
-        self._check_statistics()
-        self._check_overlap()
 
-    def outline(self) -> Outline:
-        fused = self.residual is not None or self.activation.kind != IDENTITY
-        tensors = self.x, self.out, self.residual
-        return Outline(self.layout, tensors, self.training, self.training, fused)
+def run_backward(
+    dy: Any, saved: Saved, out: Any, choice: Choice | None
+) -> tuple[dict[str, Any], Executable]:
+    """Returns the `GRADIENTS` by name."""
+    arrays = {"x": saved._x, "saved": saved._statistics, **saved._reserve}
+    for name, array in arrays.items():
+        array.locate(f"the forward's {name}")
+    arrays["dy"] = as_array(dy, "dy")
+    if out is not None:
+        arrays["out"] = as_array(out, "out")
+    choice = saved._choice if choice is None else choice
+    _, results, executable = backends.run(choice, plan_backward, arrays, (saved._settings,))
+    gradients = {name: results[name].native if name in results else None for name in GRADIENTS}
+    return gradients if out is None else gradients | {"dx": out}, executable
 
-    def settings(self, choice: Choice) -> Settings:
-        return Settings(
-            weight=form_or_none(self.weight),
-            bias=form_or_none(self.bias),
-            training=self.training,
-            ddof=self.ddof,
-            eps=self.eps,
-            choice=tuple(choice) if isinstance(choice, list) else choice,
-            activation=self.activation,
-            had_residual=self.residual is not None,
-            x_overwritten=self.in_place,
+
+def plan_forward(
+    plan: PlanBuilder,
+    arrays: dict[str, Array],
+    backend: Backend,
+    training: Any,
+    momentum: Any,
+    eps: Any,
+    channel_axis: Any,
+    ddof: Any,
+    running_ddof: Any,
+    activation: Any,
+    negative_slope: Any,
+) -> Settings:
+    """`batch_norm` says what the arguments mean."""
+    x, layout = checks.tensor(arrays["x"], channel_axis)
+    out, residual = (checks.optional_like(arrays.get(n), n, x) for n in ("out", "residual"))
+    weight, bias, mean, variance = (
+        checks.optional_per_channel(arrays.get(name), name, x, layout)
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    counter = checks.counter(arrays[COUNTER], COUNTER, x) if COUNTER in arrays else None
+    settings = Settings(
+        layout=layout,
+        weight=form_or_none(weight),
+        bias=form_or_none(bias),
+        training=(training := checks.flag(training, "training")),
+        eps=checks.finite(eps, "eps", 0),
+        ddof=checks.degrees_of_freedom(ddof, "ddof"),
+        activation=checks.activation(activation, negative_slope, residual is not None),
+        had_residual=residual is not None,
+        x_overwritten=out is not None and checks.same_elements(out, x),
+    )
+    momentum = None if momentum is None else checks.finite(momentum, "momentum")
+    running_ddof = checks.degrees_of_freedom(running_ddof, "running_ddof")
+    checks.together(mean, variance)
+    if not training and mean is None:
+        raise ValueError("running_mean and running_var must be given when training=False")
+    if training and not backend.spans_ranks:
+        checks.enough_values(x, layout, settings.ddof, "ddof")
+        checks.enough_values(x, layout, 0 if mean is None else running_ddof, "running_ddof")
+    if training and mean is not None and momentum is None and counter is None:
+        raise ValueError("num_batches_tracked must be given when momentum=None, got None")
+    state = {"running_mean": mean, "running_var": variance, COUNTER: counter}
+    read = {"x": None if settings.x_overwritten else x, "weight": weight, "bias": bias}
+    read |= {"residual": residual}
+    checks.outputs({"out": out, **(state if training else {})}, read if training else read | state)
+    backend.accept(x.device)
+
+    counter = counter if training else None
+    plan.mutated += [name for name, array in (("out", out), (COUNTER, counter)) if array]
+    y = out or plan.output("y", layout.result)
+    # A temporary, because a captured graph writes it even if the caller drops `saved`.
+    statistics = Statistics(plan.temporary(statistics_form(layout), "statistics"), layout)
+    if _nothing_to_do(layout, backend):
+        plan.fill(statistics.array, math.nan)
+        return settings
+    counts_on_host = counter is not None and counter.device != x.device
+    if counts_on_host:
+        plan.call(_refuse_capture)
+    elif counter is not None:
+        plan.written.append(counter)
+    stage = Stage(plan, layout)
+    job = Forward(
+        layout=layout,
+        x=stage.tensor(x),
+        y=stage.tensor(y, read=False, write=True),
+        weight=stage.per_channel(weight),
+        bias=stage.per_channel(bias),
+        running_mean=stage.per_channel(mean, write=training),
+        running_var=stage.per_channel(variance, write=training),
+        counter=None if counts_on_host else counter,
+        statistics=statistics,
+        training=training,
+        momentum=momentum,
+        eps=settings.eps,
+        ddof=settings.ddof,
+        running_ddof=running_ddof,
+        activation=settings.activation,
+        residual=residual and stage.tensor(residual),
+    )
+    backend.forward(plan, job)
+    stage.commit()
+    if counts_on_host:
+        plan.call(_count_on_host, counter)
+    return settings
+
+
+def plan_backward(
+    plan: PlanBuilder, arrays: dict[str, Array], backend: Backend, settings: Settings
+) -> None:
+    x, saved, layout = arrays["x"], arrays["saved"], settings.layout
+    dy, out = checks.like(arrays["dy"], "dy", x), checks.optional_like(arrays.get("out"), "out", x)
+    if settings.x_overwritten and settings.needs_x:
+        raise ValueError(
+            "saved must come from a forward that kept x, but out=x overwrote it, "
+            "and this backward needs it"
         )
+    if out is not None:
+        read = {"dy": None if checks.same_elements(out, dy) else dy, "saved": saved}
+        checks.outputs({"out": out}, read | {"x": None if settings.x_overwritten else x})
+        plan.mutated.append("out")
+    backend.accept(x.device)
 
-    def run(
-        self, place: Place, candidates: list[Backend], y: Array, statistics: Statistics
-    ) -> tuple[str, Any]:
-        """Returns the name of the back end that ran it, and its reserve."""
-        if self.x.form.size == 0:
-            _fill(place, statistics.array, math.nan)
-            return candidates[0].name, None
-        momentum, host_count = self.momentum, None
-        if self.training and self.counter is not None and self.counter_on_host:
-            host_count = _host_count(self.counter, place)
-            momentum = 1 / (host_count.item() + 1) if momentum is None else momentum
-        stage = Stage(place, self.layout)
-        job = Forward(
-            place=place,
-            layout=self.layout,
-            x=stage.tensor(self.x),
-            y=stage.tensor(y, read=False, write=True),
-            weight=stage.per_channel(self.weight),
-            bias=stage.per_channel(self.bias),
-            running_mean=stage.per_channel(self.running_mean, write=self.training),
-            running_var=stage.per_channel(self.running_var, write=self.training),
-            counter=self.counter if self.training and host_count is None else None,
-            statistics=statistics,
-            training=self.training,
-            momentum=momentum,
-            eps=self.eps,
-            ddof=self.ddof,
-            running_ddof=self.running_ddof,
-            activation=self.activation,
-            residual=self.residual and stage.tensor(self.residual),
-        )
-        name = backends.run(candidates, job)
-        stage.commit()
-        if host_count is not None:
-            host_count += 1
-        return name, job.reserve
-
-    def _check_statistics(self) -> None:
-        tracked = self.running_mean is not None
-        checks.together(self.running_mean, self.running_var)
-        if not self.training:
-            if not tracked:
-                raise ValueError("running_mean and running_var must be given when training=False")
-            return
-        checks.enough_values(self.x, self.layout, self.ddof, "ddof")
-        if tracked:
-            checks.enough_values(self.x, self.layout, self.running_ddof, "running_ddof")
-            if self.momentum is None and self.counter is None:
-                raise ValueError("num_batches_tracked must be given when momentum=None, got None")
-
-    def _check_overlap(self) -> None:
-        read = {
-            "x": None if self.in_place else self.x,
-            "weight": self.weight,
-            "bias": self.bias,
-            "residual": self.residual,
-        }
-        state = {
-            "running_mean": self.running_mean,
-            "running_var": self.running_var,
-            "num_batches_tracked": self.counter,
-        }
-        if self.training:
-            checks.outputs({"out": self.out, **state}, read)
-        else:
-            checks.outputs({"out": self.out}, read | state)
+    dx = out or plan.output("dx", layout.result)
+    dweight, dbias = (
+        form and plan.output(name, contiguous_form(form.shape, form.dtype))
+        for name, form in (("dweight", settings.weight), ("dbias", settings.bias))
+    )
+    dresidual = plan.output("dresidual", layout.result) if settings.had_residual else None
+    if _nothing_to_do(layout, backend):
+        for gradient in filter(None, (dweight, dbias)):
+            plan.fill(gradient, 0)
+        return
+    stage = Stage(plan, layout)
+    job = Backward(
+        layout=layout,
+        x=stage.tensor(x),
+        dy=stage.tensor(dy),
+        dx=stage.tensor(dx, read=False, write=True),
+        dweight=stage.per_channel(dweight, read=False, write=True),
+        dbias=stage.per_channel(dbias, read=False, write=True),
+        statistics=Statistics(saved, layout),
+        training=settings.training,
+        eps=settings.eps,
+        ddof=settings.ddof,
+        activation=settings.activation,
+        dresidual=dresidual and stage.tensor(dresidual, read=False, write=True),
+        reserve={name: arrays[name] for name in backend.reserve if name in arrays},
+    )
+    backend.backward(plan, job)
+    stage.commit()
 
 
-class BackwardCall:
-    """Making one raises for any bad argument."""
-
-    def __init__(
-        self,
-        dy: Array,
-        out: Array | None,
-        x: Array,
-        statistics: Statistics,
-        settings: Settings,
-        reserve: Any,
-    ) -> None:
-        self.dy, self.out = checks.like(dy, "dy", x), out and checks.like(out, "out", x)
-        self.x, self.statistics, self.settings, self.reserve = x, statistics, settings, reserve
-        if settings.x_overwritten and settings.needs_x:
-            raise ValueError(
-                "saved must come from a forward that kept x, but out=x overwrote it, "
-                "and this backward needs it"
-            )
-        if out is not None:
-            read = {
-                "dy": None if checks.same_elements(out, dy) else dy,
-                "x": None if settings.x_overwritten else x,
-                "saved": statistics.array,
-            }
-            checks.outputs({"out": out}, read)
-
-    def outline(self) -> Outline:
-        settings, tensors = self.settings, (self.x, self.dy, self.out)
-        reduces = settings.training or settings.weight is not None or settings.bias is not None
-        fused = settings.had_residual or settings.activation.kind != IDENTITY
-        return Outline(self.statistics.layout, tensors, settings.training, reduces, fused)
-
-    def result_forms(self) -> dict[str, Form]:
-        """Those of the gradients that must be allocated, by name."""
-        tensor, weight, bias = (
-            self.statistics.layout.result,
-            self.settings.weight,
-            self.settings.bias,
-        )
-        forms = {
-            "dx": None if self.out else tensor,
-            "dweight": weight and contiguous_form(weight.shape, weight.dtype),
-            "dbias": bias and contiguous_form(bias.shape, bias.dtype),
-            "dresidual": tensor if self.settings.had_residual else None,
-        }
-        return {name: form for name, form in forms.items() if form is not None}
-
-    def run(self, place: Place, candidates: list[Backend], results: dict[str, Array]) -> str:
-        """Returns the name of the back end that ran it."""
-        if self.x.form.size == 0:
-            for array in results.values():
-                _fill(place, array, 0)
-            return candidates[0].name
-        settings, dresidual = self.settings, results.get("dresidual")
-        stage = Stage(place, self.statistics.layout)
-        job = Backward(
-            place=place,
-            layout=self.statistics.layout,
-            x=stage.tensor(self.x),
-            dy=stage.tensor(self.dy),
-            dx=stage.tensor(self.out or results["dx"], read=False, write=True),
-            dweight=stage.per_channel(results.get("dweight"), read=False, write=True),
-            dbias=stage.per_channel(results.get("dbias"), read=False, write=True),
-            statistics=self.statistics,
-            training=settings.training,
-            eps=settings.eps,
-            ddof=settings.ddof,
-            activation=settings.activation,
-            dresidual=dresidual and stage.tensor(dresidual, read=False, write=True),
-            reserve=self.reserve,
-        )
-        name = backends.run(candidates, job)
-        stage.commit()
-        return name
+def _nothing_to_do(layout: Layout, backend: Backend) -> bool:
+    return not layout.working.size and not backend.spans_ranks
 
 
-def _host_count(counter: Array, place: Place) -> Any:
+def _refuse_capture(place: Place) -> None:
     if place.capturing():
         raise ValueError(
             "num_batches_tracked must be on x's device in a captured graph, whose replays "
             "cannot count on the host, got a host array"
         )
-    return numpy_view(counter)
 
 
-def _fill(place: Place, array: Array, value: float) -> None:
-    if array.form.size:
-        with place.computing():
-            place.view(array)[...] = value
+def _count_on_host(place: Place, counter: Array) -> None:
+    numpy_view(counter)[...] += 1

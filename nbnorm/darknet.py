@@ -10,13 +10,12 @@ from .backends.cudnn import CudnnBackend
 from .devices import Device
 from .functional import batch_norm, batch_norm_backward
 from .kernels import checks
-from .kernels.arrays import HOST, Array
+from .kernels.arrays import Array
+from .kernels.dispatch import check_size
 from .kernels.dtypes import BYTE
 from .kernels.errors import BackendError
 from .kernels.forms import Form, Layout, contiguous_form, laid_out_alike
-from .kernels.gpu import limits
 from .kernels.places import place_of
-from .kernels.problem import Outline
 from .layer_arguments import float_dtype
 from .results import Saved
 
@@ -172,11 +171,10 @@ class BatchNormLayer:
 
     def _check_size(self, x: Array, layout: Layout, train: bool) -> None:
         """Before x is copied."""
-        outline = Outline(layout, (), training=train, reduces=train)
         if train and self._path == "cudnn":
-            CUDNN.admit(outline)
-        elif x.device != HOST:
-            limits.admit(outline)
+            CUDNN.admit(layout, train)
+        else:
+            check_size(x.device, layout, train)
 
     def _check_buffers(self, x: Array, layout: Layout) -> None:
         """The caller may have replaced one, and a later step must not be the first to notice."""

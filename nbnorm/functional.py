@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .backends import Choice
-from .execution import run_backward, run_forward
+from .calls import run_backward, run_forward
 from .kernels import checks
 from .results import Gradients, Saved
 
@@ -54,7 +54,7 @@ def batch_norm(
         ValueError, TypeError: a bad argument. Nothing has been written.
         BackendError: no back end asked for is present and takes the problem.
     """
-    if isinstance(channel_axis, tuple):  # a replay is not checked, and (1.0,) equals (1,)
+    if isinstance(channel_axis, tuple):  # a repeated call is not checked, and (1.0,) equals (1,)
         checks.axes_of(channel_axis)
     given = x, out, weight, bias, running_mean, running_var, num_batches_tracked, residual
     options = training, momentum, eps, channel_axis, ddof, running_ddof, activation, negative_slope

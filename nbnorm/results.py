@@ -8,23 +8,25 @@ from typing import Any, NamedTuple
 from .backends import Choice
 from .kernels import checks
 from .kernels.activations import IDENTITY, NO_ACTIVATION, Activation
-from .kernels.arrays import Array
-from .kernels.forms import Form, contiguous_form
-from .kernels.places import place_of
-from .kernels.problem import Statistics
+from .kernels.arrays import Array, as_array
+from .kernels.forms import Form, Layout, contiguous_form
+from .kernels.jobs import Statistics, statistics_form
+from .kernels.pipeline import runner
+from .kernels.pipeline.plan import PlanBuilder
+from .kernels.pipeline.staging import Stage
+from .kernels.places import Place, place_of
 from .kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
-from .kernels.staging import Stage
 
 
 class Settings(NamedTuple):
     """What a backward needs to know of its forward, apart from arrays."""
 
+    layout: Layout
     weight: Form | None
     bias: Form | None
     training: bool
     ddof: int
     eps: float = 0.0
-    choice: Choice = "auto"
     activation: Activation = NO_ACTIVATION
     had_residual: bool = False
     x_overwritten: bool = False
@@ -42,17 +44,19 @@ def form_or_none(array: Array | None) -> Form | None:
 class Saved:
     """Pass it to `batch_norm_backward`. It refers to x, and owns all else that it needs."""
 
-    __slots__ = ("_reserve", "_settings", "_statistics", "_x", "backend")
+    __slots__ = ("_choice", "_reserve", "_settings", "_statistics", "_x", "backend")
 
     def __init__(
         self,
         x: Array,
-        statistics: Statistics,
+        statistics: Array,
         settings: Settings,
-        reserve: Any,
+        reserve: dict[str, Array],
         backend: str | None,
+        choice: Choice = "auto",
     ) -> None:
         self._x, self._statistics, self._settings, self._reserve = x, statistics, settings, reserve
+        self._choice = tuple(choice) if isinstance(choice, list) else choice
         self.backend = backend
         """The name of the back end that ran the forward; None from `from_statistics`."""
 
@@ -83,31 +87,12 @@ class Saved:
 
         `bias` only lends dbias its shape and dtype; without it, dbias follows `weight`.
         """
-        tensor, layout = checks.tensor(x, channel_axis)
-        scales = checks.optional_per_channel(weight, "weight", tensor, layout)
-        biases = checks.optional_per_channel(bias, "bias", tensor, layout) or scales
-        means = checks.per_channel(mean, "mean", tensor, layout)
-        invstds = checks.per_channel(invstd, "invstd", tensor, layout)
-        training, ddof = checks.flag(training, "training"), checks.degrees_of_freedom(ddof, "ddof")
-        if training:
-            checks.enough_values(tensor, layout, ddof, "ddof")
-
-        with place_of(tensor, (scales, means, invstds)) as place, place.computing() as xp:
-            stage, statistics = Stage(place, layout), Statistics.empty(place, layout)
-
-            def flat(array: Array) -> Any:
-                form = contiguous_form((layout.channels,), array.form.dtype)
-                return place.view(stage.per_channel(array).seen_as(form))
-
-            table, given = place.view(statistics.array)[:, : layout.channels], flat(means)
-            table[MEAN], table[INVSTD] = given, flat(invstds)
-            table[MEAN_LOW] = 0
-            if given.itemsize > table.itemsize:
-                xp.subtract(given, table[MEAN], out=table[MEAN_LOW])
-            table[BIAS] = 0
-            table[WEIGHT] = 1 if scales is None else flat(scales)
-        settings = Settings(form_or_none(scales), form_or_none(biases), training, ddof)
-        return cls(tensor, statistics, settings, None, None)
+        given = {"x": x, "mean": mean, "invstd": invstd}
+        given |= {name: a for name, a in (("weight", weight), ("bias", bias)) if a is not None}
+        arrays = {name: as_array(value, name) for name, value in given.items()}
+        axes = tuple(checks.axes_of(channel_axis))
+        results, executable = runner.run(_plan_statistics, arrays, (training, ddof, axes))
+        return cls(arrays["x"], results["statistics"], executable.plan.metadata, {}, None)
 
     def __repr__(self) -> str:
         shape, training = self._x.form.shape, self._settings.training
@@ -121,8 +106,40 @@ class Saved:
         )
 
     def _statistic(self, row: int) -> Any:
-        statistics = self._statistics
+        statistics = Statistics(self._statistics, self._settings.layout)
         return place_of(statistics.array).native_view(statistics.row(row))
+
+
+def _plan_statistics(
+    plan: PlanBuilder, arrays: dict[str, Array], training: Any, ddof: Any, channel_axis: Any
+) -> Settings:
+    x, layout = checks.tensor(arrays["x"], channel_axis)
+    weight, bias, mean, invstd = (
+        checks.optional_per_channel(arrays.get(name), name, x, layout)
+        for name in ("weight", "bias", "mean", "invstd")
+    )
+    training, ddof = checks.flag(training, "training"), checks.degrees_of_freedom(ddof, "ddof")
+    if training:
+        checks.enough_values(x, layout, ddof, "ddof")
+    stage, statistics = Stage(plan, layout), plan.temporary(statistics_form(layout), "statistics")
+    plan.call(_fill_statistics, statistics, *map(stage.per_channel, (weight, mean, invstd)))
+    return Settings(layout, form_or_none(weight), form_or_none(bias or weight), training, ddof)
+
+
+def _fill_statistics(
+    place: Place, statistics: Array, weight: Array | None, mean: Array, invstd: Array
+) -> None:
+    def flat(array: Array) -> Any:
+        return place.view(array.seen_as(contiguous_form((array.form.size,), array.form.dtype)))
+
+    with place.computing() as xp:
+        table, given = place.view(statistics)[:, : mean.form.size], flat(mean)
+        table[MEAN], table[INVSTD] = given, flat(invstd)
+        table[MEAN_LOW] = 0
+        if given.itemsize > table.itemsize:
+            xp.subtract(given, table[MEAN], out=table[MEAN_LOW])
+        table[BIAS] = 0
+        table[WEIGHT] = 1 if weight is None else flat(weight)
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)

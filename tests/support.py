@@ -8,8 +8,8 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
-from nbnorm import replay
 from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.pipeline import runner
 from nbnorm.testing.cases import worst_shares
 from nbnorm.testing.transfer import to_device
 
@@ -64,11 +64,11 @@ def unaligned(x):
     return moved
 
 
-def forget_recipes():
+def forget_plans():
     """So that this thread's next calls are checked and planned afresh."""
-    replay._BOOK.recipes.clear()
-    if repeats := sys.modules.get("nbnorm.torch.repeats"):
-        repeats._BOOK.recipes.clear()
+    runner._CACHE.plans.clear()
+    if fast_path := sys.modules.get("nbnorm.torch.fast_path"):
+        fast_path._CACHE.plans.clear()
 
 
 def python(*arguments, cwd=ROOT, **environment):

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nbnorm.torch as ours
-from nbnorm.kernels import sync
+from nbnorm.torch import sync
 
 from .sync_cases import assert_make_up_the_whole, hard_cases, share
 from .test_torch import step
@@ -261,13 +261,13 @@ def compiling(world):
 @check
 def a_compiled_step_does_not_trace_our_backward(world):
     model, _ = world.pair(nn.Sequential(nn.BatchNorm2d(6)))
-    backward, traced = sync.backward, []
+    backward, traced = sync.batch_norm_backward, []
 
     def watched(*arguments):
         traced.append(torch.compiler.is_compiling())
         return backward(*arguments)
 
-    with mock.patch.object(sync, "backward", watched):
+    with mock.patch.object(sync, "batch_norm_backward", watched):
         compiled = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
         compiled(world.own(torch.randn(SHAPE)))
     assert traced == [False]

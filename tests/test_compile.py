@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from nbnorm.kernels.dtypes import BFLOAT16
-from nbnorm.kernels.gpu.variants import BUDGETS, all_variants, sweep_variant
+from nbnorm.kernels.gpu import interleaved, on_chip, slabs
+from nbnorm.kernels.gpu.variants import TENSOR_KERNELS, all_variants
 
 VARIANTS = all_variants()
 FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
@@ -51,8 +52,8 @@ def test_machine_code(variant):
     assert not re.search(r"[1-9]\d* bytes spill", report)
     assert ".local" not in ptx
     assert not re.search(r"\b(atom|red)\.(?!global\.(and|or)\.b32)", ptx)  # those set mask bits
-    assert int(re.search(r"(\d+) registers", report)[1]) <= variant.budget.registers
-    if variant.kernel not in BUDGETS:
+    assert int(re.search(r"(\d+) registers", report)[1]) <= variant.registers
+    if variant.kernel not in TENSOR_KERNELS:
         return
     loops = loops_over_the_tensor(ptx)
     assert loops
@@ -61,17 +62,17 @@ def test_machine_code(variant):
     if variant.access != "scalar":
         accesses = re.findall(r"\b(ld|st)\.global\.c[gs](\.v4)?\.b\d+", ptx)
         assert all(wide for _, wide in accesses)
-        assert accesses.count(("ld", ".v4")) >= variant.budget.depth
-        reduces = variant.kernel.endswith(("moments", "sums"))
-        assert accesses.count(("st", ".v4")) >= (0 if reduces else variant.budget.depth)
+        assert accesses.count(("ld", ".v4")) >= variant.vectors
+        reduces = variant.kernel.name.endswith(("moments", "sums"))
+        assert accesses.count(("st", ".v4")) >= (0 if reduces else variant.vectors)
 
 
 @pytest.mark.compiler
 @pytest.mark.parametrize(
     "variant",
     [
-        sweep_variant(kernel, BFLOAT16, "vector", "residual")
-        for kernel in ("on_chip.forward", "slabs.backward", "interleaved.normalize")
+        kernel.variant(BFLOAT16, "vector", "residual")
+        for kernel in (on_chip.forward, slabs.backward, interleaved.normalize)
     ],
     ids=lambda variant: variant.name,
 )

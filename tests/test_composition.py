@@ -1,5 +1,7 @@
 """The step kernels, one after another, are a batch norm: by float64's judgement and by cuDNN's."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from nbnorm.testing.cases import Case
 from nbnorm.testing.tolerances import Bar
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from .simulator import Simulator
+from .simulator import Simulator, standing_in
 from .support import DTYPES, Runner, varied
 
 shapes = st.tuples(
@@ -22,9 +24,7 @@ layouts, seeds = st.sampled_from(list(LAYOUTS.values())), st.integers(0, 2**16)
 
 
 def contestant(place):
-    if place == "simulator":
-        return Runner(StepsBackend(True, Simulator().engine))
-    return Runner(StepsBackend(on_host=place == "cpu"))
+    return Runner(StepsBackend(on_host=place != "cuda"))
 
 
 def in_darknets_order(case, move):
@@ -75,7 +75,8 @@ def test_the_contestant_is_within_the_bar(place, dtypes, examples):
     def within_the_bar(shape, layout, dtype, training, far, seed):
         offset = far * {"float32": 1e6, "float64": 1e12}.get(dtype, 100)
         x = layout((varied(shape, "float64", seed) + offset).astype(dtype))
-        contestant(place).check(Case.around(x, seed + 1, training=training or far))
+        with standing_in(Simulator()) if place == "simulator" else nullcontext():
+            contestant(place).check(Case.around(x, seed + 1, training=training or far))
 
     within_the_bar()
 

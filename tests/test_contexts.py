@@ -10,7 +10,7 @@ from nbnorm.kernels.arrays import cupy_stream
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from .support import forget_recipes, python, varied
+from .support import forget_plans, python, varied
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +63,7 @@ def test_a_small_part_of_the_gpu_takes_the_general_path(cupy, green, layout, cap
     whole = {name: to_host(array) for name, array in step().items()}
     for afresh in (False, True, False):
         if afresh:
-            forget_recipes()
+            forget_plans()
         with cupy_stream(green[1]) as stream:
             if captured:
                 stream.begin_capture()

@@ -15,7 +15,7 @@ from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.records import Table
 from nbnorm.testing.cases import Case
 
-from .support import assert_same_bits, assert_within_bar, forget_recipes, python, varied
+from .support import assert_same_bits, assert_within_bar, forget_plans, python, varied
 
 DIGEST = """
 import hashlib, numpy as np, nbnorm
@@ -174,7 +174,7 @@ def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, opt
     case, results = Case.around(varied(shape), **options), []
     for threads in (1, 5):
         monkeypatch.setattr(passes, "thread_count", lambda threads=threads: threads)
-        forget_recipes()
+        forget_plans()
         results.append(case.run("cpu", True))
     assert_within_bar(case, results[0])
     assert_same_bits(*results)
@@ -184,7 +184,7 @@ def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, opt
 def test_small_planes_are_shared_out_by_channel(monkeypatch, shape):
     plans, plan = [], passes.plan
     monkeypatch.setattr(passes, "plan", lambda layout: plans.append(plan(layout)) or plans[-1])
-    forget_recipes()
+    forget_plans()
     nbnorm.batch_norm(np.zeros(shape, np.float32))
     ((_, parts, blocks, _),) = plans
     assert parts == 1

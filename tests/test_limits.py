@@ -10,14 +10,13 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import CudnnBackend
-from nbnorm.kernels import checks, sync
+from nbnorm.backends.sync import SyncBackend
+from nbnorm.kernels import checks
 from nbnorm.kernels.arrays import Array
 from nbnorm.kernels.dtypes import FLOAT16
 from nbnorm.kernels.forms import contiguous_form
-from nbnorm.kernels.gpu import limits
 from nbnorm.kernels.gpu.plan import plan_one_launch, plan_pass
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Shape
-from nbnorm.kernels.problem import Outline
 
 from .allocations import before_each_allocation
 from .simulator import Simulator
@@ -95,7 +94,7 @@ def test_the_layers_and_the_step_kernels(torch):
         (nbnorm.torch.BatchNorm1d(2).cuda(), tensor),
         (nbnorm.kernels.fast_mean, x),
         (lambda x: nbnorm.kernels.fast_variance_delta(x, x, per_channel, per_channel), x),
-        (lambda x: sync.forward(TwinRanks(), x, None, None), x),
+        (lambda x: nbnorm.batch_norm(x, backend=SyncBackend(TwinRanks())), x),
     ]:
         with refused_at_once("cuda", "vectors in a channel"):
             call(given)
@@ -108,21 +107,21 @@ def test_a_convolution():
         nbnorm.cudnn.convolution_forward(x, w)
 
 
-def outline(shape, address=0, training=True, fused=False):
-    x = Array(None, "cupy", address, contiguous_form(shape, FLOAT16), 0)
-    return Outline(checks.tensor(x, 1)[1], (x,), training, training, fused)
+def layout(shape):
+    return checks.tensor(Array(None, "cupy", 0, contiguous_form(shape, FLOAT16), 0), 1)[1]
 
 
 def test_only_an_unaligned_channel_is_limited_in_elements():
-    limits.admit(outline((2**11, 2, 2**20)))
+    aligned, unaligned = (Shape(2**11, 2, 2**20, FLOAT16, flag) for flag in (True, False))
+    assert plan_pass("moments", aligned, H100, AUTOMATIC).variant.access == "vector"
     with pytest.raises(nbnorm.BackendError, match="vectors in a channel"):
-        limits.admit(outline((2**11, 2, 2**20), address=2))
+        plan_pass("moments", unaligned, H100, AUTOMATIC)
 
 
 def test_cudnn_admits_its_tallest_batches():
     for shape, training in [((131070, 8), True), ((262136, 8), False), ((65535, 8, 2), False)]:
-        assert CudnnBackend().admit(outline(shape, training=training)) is None
-    assert CudnnBackend().admit(outline((131071, 8), fused=True)) is None
+        assert CudnnBackend().admit(layout(shape), training) is None
+    assert CudnnBackend().admit(layout((131071, 8)), True, fused=True) is None
 
 
 @pytest.mark.parametrize("channels", [2**28 + 1, 2**30 + 1])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nbnorm
-from nbnorm import replay
+from nbnorm.kernels.pipeline.runner import MOST_PLANS, PlanCache
 from nbnorm.testing.transfer import LAYOUTS, to_device
 
 from .allocations import before_each_allocation
@@ -25,12 +25,11 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/gpu/launch.py gpu": "the devices",
     "kernels/gpu/primitives.py _PRIMITIVES": "the primitives in that file",
     "kernels/gpu/primitives.py build": "dtypes, widths and architectures",
-    "kernels/gpu/variants.py step_variant": "steps and dtypes",
+    "kernels/pipeline/runner.py plans": "MOST_PLANS",
     "kernels/template.py _helpers": "the functions of one kernel",
     "kernels/toolchain.py _library": "the two libraries of the compiler",
     "nbnorm/backends/cudnn_calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/choice.py plans": "MOST_REMEMBERED",
-    "nbnorm/replay.py recipes": "MOST_RECIPES",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
     "nbnorm/torch/fusion.py _scalars": "the attributes of one module",
 }
@@ -64,11 +63,11 @@ def test_every_cache_is_bounded_or_keyed_by_a_finite_set():
     assert found == set(BOUNDED_BY)
 
 
-def test_the_oldest_recipes_are_forgotten():
-    book = replay.Book()
-    for key in range(3 * replay.MOST_RECIPES):
-        book.enter(key, "a recipe")
-    assert list(book.recipes) == list(range(2 * replay.MOST_RECIPES, 3 * replay.MOST_RECIPES))
+def test_the_oldest_plans_are_forgotten():
+    cache = PlanCache()
+    for key in range(3 * MOST_PLANS):
+        cache.add(key, "a plan")
+    assert list(cache.plans) == list(range(2 * MOST_PLANS, 3 * MOST_PLANS))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -11,14 +11,14 @@ import pytest
 import nbnorm
 from nbnorm import darknet
 from nbnorm.backends.steps import StepsBackend
+from nbnorm.backends.sync import SyncBackend
 from nbnorm.devices import host_copy
-from nbnorm.kernels import sync
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from .allocations import before_each_allocation
 from .stress.workload import TwinRanks
-from .support import assert_same_bits, forget_recipes, unaligned, varied
+from .support import assert_same_bits, forget_plans, unaligned, varied
 
 SHAPE = (64, 4, 20, 20)  # on a GPU, several blocks share a channel
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
@@ -47,12 +47,12 @@ def assert_survives(device, prepare, compare=assert_same_bits):
     """`prepare` makes a fresh `Attempt`. Each allocation fails in turn, planned and replayed."""
     call, state = prepare()
     expected = snapshot([*call(), *state()])
-    for replayed in (False, True) if device == "cuda" else (False,):
+    for replayed in (False, True):
         for failing in count():
             call, state = prepare()
             before = snapshot(state())
             if not replayed:
-                forget_recipes()
+                forget_plans()
             try:
                 with before_each_allocation(device, partial(fail_at, failing, count())):
                     call()
@@ -156,9 +156,11 @@ def test_the_layer(device):
 
 
 def test_a_synchronised_forward(device):
+    backend = SyncBackend(TwinRanks())
+
     def prepare():
         x, layer = put(device, varied(SHAPE)), nbnorm.BatchNorm(SHAPE[1], device=device)
-        call = partial(sync.forward, TwinRanks(), x, **layer._state(), momentum=None)
+        call = partial(nbnorm.batch_norm, x, **layer._state(), momentum=None, backend=backend)
         return Attempt(lambda: call()[:1], lambda: layer.state_dict().values())
 
     assert_survives(device, prepare)
@@ -206,7 +208,7 @@ def test_a_real_pool_that_has_room_for_y_alone(cupy, replayed):
     (call, state), pool = forward("cuda", x), cupy.cuda.MemoryPool()
     before = snapshot(state())
     if not replayed:
-        forget_recipes()
+        forget_plans()
     pool.set_limit(size=x.nbytes)
     with cupy.cuda.using_allocator(pool.malloc):
         with pytest.raises(cupy.cuda.memory.OutOfMemoryError):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import count, islice
 from math import prod
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
 from nbnorm.backends.steps import StepsBackend
-from nbnorm.kernels import activations
+from nbnorm.kernels import activations, passes
 from nbnorm.kernels.arrays import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.contestants import Contestant, present
@@ -21,6 +22,7 @@ from nbnorm.testing.scope import Scope
 from nbnorm.testing.strategies import draw_problems
 
 from .simulator import Simulator
+from .support import forget_plans
 
 CPU = Contestant(CpuBackend())
 STEPS = Contestant(StepsBackend(on_host=True), may_refuse=True)
@@ -29,13 +31,15 @@ STEPS = Contestant(StepsBackend(on_host=True), may_refuse=True)
 class Apart(Simulator):
     """The GPU's mask is not the CPU's, and only here can one be handed to the other."""
 
-    def forward(self, job):
-        super().forward(job)
-        job.reserve = [job.reserve]
+    reserve = ("simulated mask",)
 
-    def backward(self, job):
-        job.reserve = job.reserve[0] if isinstance(job.reserve, list) else None
-        super().backward(job)
+    def forward(self, plan, job):
+        with mock.patch.object(passes, "MASK", *self.reserve):
+            super().forward(plan, job)
+
+    def backward(self, plan, job):
+        with mock.patch.object(passes, "MASK", *self.reserve):
+            super().backward(plan, job)
 
 
 SIMULATOR = Contestant(Apart(), with_policy=Apart)
@@ -71,15 +75,17 @@ class Tampered(CpuBackend):
     def __init__(self, forward=None, backward=None):
         self._tamper = {"forward": forward, "backward": backward}
 
-    def forward(self, job):
-        super().forward(job)
-        if self._tamper["forward"]:
-            self._tamper["forward"](job, numpy_view(job.y))
+    def forward(self, plan, job):
+        super().forward(plan, job)
+        plan.call(self._tamper_with, "forward", job, job.y)
 
-    def backward(self, job):
-        super().backward(job)
-        if self._tamper["backward"]:
-            self._tamper["backward"](job, numpy_view(job.dx))
+    def backward(self, plan, job):
+        super().backward(plan, job)
+        plan.call(self._tamper_with, "backward", job, job.dx)
+
+    def _tamper_with(self, place, direction, job, array):
+        if self._tamper[direction]:
+            self._tamper[direction](job, numpy_view(array))
 
 
 PROBLEM = Problem((6, 3, 5), out="given", plan=Plan("planar"))
@@ -147,10 +153,14 @@ def test_a_fault_under_one_plan():
 
 
 def test_a_backward_that_needs_its_own_forward():
-    def leave_a_reserve(job, _):
-        job.reserve = "kept"
+    class Reserving(Tampered):
+        reserve = ("kept",)
 
-    backend = Tampered(leave_a_reserve, spoil_if(lambda job: job.reserve is None))
+        def forward(self, plan, job):
+            super().forward(plan, job)
+            plan.temporary(job.x.form, "kept")
+
+    backend = Reserving(backward=spoil_if(lambda job: not job.reserve))
     assert kinds(CPU, Contestant(backend)) == [("cpu into tampered", "crossed", "dx")]
 
 
@@ -169,7 +179,7 @@ def test_a_forward_whose_slope_is_not_the_backward():
 class Refusing(CpuBackend):
     name = "refusing"
 
-    def backward(self, job):
+    def backward(self, plan, job):
         raise BackendError(f"it takes 4 samples, got {job.layout.outer}; use another")
 
 
@@ -198,10 +208,12 @@ def test_a_wider_tolerance_explains_a_loss_and_counts_it():
 def test_replay_without_functions_judges_the_back_ends(monkeypatch):
     replay(PROBLEM, backends=["cpu"])
     monkeypatch.setattr(CpuBackend, "backward", lambda *_: None)
+    forget_plans()
     with pytest.raises(AssertionError, match=r"dx\[0, 0, 0\] is nan") as failure:
         replay(PROBLEM, backends=["cpu"])
     with pytest.raises(type(failure.value)):
         exec(failure.value.finding.script, {})
+    forget_plans()
 
 
 FUSIONS = [(name, False) for name in activations.NAMES]

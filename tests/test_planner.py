@@ -50,12 +50,12 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, card):
         assert variant in VARIANTS  # so `nbnorm warm` has it, whatever the batch size
         assert 0 < grid_x < 2**31
         assert 0 < grid_y < 2**16
-        assert 0 < threads * variant.budget.registers <= card.registers_per_sm
+        assert 0 < threads * variant.registers <= card.registers_per_sm
         if sweep in one_launch and sweep.records:
-            registers = grid_x * grid_y * threads * variant.budget.registers
+            registers = grid_x * grid_y * threads * variant.registers
             assert registers <= card.multiprocessors * card.registers_per_sm
         if isinstance(geometry, Planes):
-            last = geometry.pieces * threads * variant.budget.depth - 1
+            last = geometry.pieces * threads * variant.vectors - 1
             assert geometry.channel_slots - 1 <= last < 2**31
             assert geometry.multiplier < 2**32
             for slot in (last, geometry.channel_slots - 1, geometry.channel_slots):

@@ -59,7 +59,7 @@ def test_training(forced, plan, dtype):
     runner.check(case_for(plan, dtype))
     if isinstance(runner.backend, Simulator):
         first = runner.backend.launches[0].variant
-        assert plan.startswith(f"{first.kernel.split('.')[0]} {first.access}")
+        assert plan.startswith(f"{first.kernel.__module__.split('.')[-1]} {first.access}")
         if "teams" in plan:
             assert [launch.grid[policy is SLABS] >= 3 for launch in runner.backend.launches] == [
                 True,

@@ -3,7 +3,6 @@
 import pytest
 
 from nbnorm.kernels.dtypes import FLOATS
-from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.variants import all_variants
 
 from .simulator import Simulator
@@ -19,11 +18,9 @@ EVERY_KERNEL = "".join(f"{LAUNCHED} {variant.name}\n" for variant in all_variant
 class Planner(Simulator):
     """It lists the launches, and runs none."""
 
-    def passes(self, place, layout, tensors):
-        return GpuPasses(place, layout, tensors, self, self.policy)
-
-    def run(self, launches, place):
-        self.launches += launches
+    def __init__(self, policy, card, listed):
+        super().__init__(policy, card)
+        self.run = lambda launch, memory: listed.append(launch)
 
 
 @pytest.mark.parametrize("card", [H100, T4], ids=["H100", "T4"])
@@ -31,9 +28,7 @@ class Planner(Simulator):
 def test_the_workload_reaches_every_kernel(dtype, card):
     launches = []
     for _, policy, run in trials(dtype):
-        planner = Planner(policy, card)
-        run(Runner(planner))
-        launches += planner.launches
+        run(Runner(Planner(policy, card, launches)))
     wanted = set(all_variants([FLOATS[dtype]]))
     assert {launch.variant for launch in launches} == wanted
 
@@ -41,7 +36,7 @@ def test_the_workload_reaches_every_kernel(dtype, card):
     alone = [launch for launch in launches if not launch.cooperative]
     for group in (in_teams, alone):
         assert {launch.variant for launch in group} >= {
-            variant for variant in wanted if variant.kernel.startswith(("on_chip", "slabs"))
+            variant for variant in wanted if variant.kernel.name.startswith(("on_chip", "slabs"))
         }
     several_warps = [launch for launch in in_teams if launch.block[0] * launch.block[1] > 64]
     assert len({launch.variant.kernel for launch in several_warps}) == 4

@@ -11,8 +11,8 @@ from .support import Runner, varied
 
 def run_with(change):
     class Tampered(Simulator):
-        def run(self, launches, place):
-            super().run([launches[0], change(launches[1])], place)
+        def run(self, launch, memory):
+            super().run(change(launch) if launch.cooperative else launch, memory)
 
     Runner(Tampered(Policy("on_chip", threads=32))).check(Case.around(varied((48, 2, 256))))
 

@@ -2,6 +2,7 @@
 
 import inspect
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,10 +11,9 @@ from hypothesis import strategies as st
 
 from nbnorm import kernels
 from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.kernels.step_kernels import StepKernels
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from .simulator import Simulator
+from .simulator import Simulator, standing_in
 from .step_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
 from .support import DTYPES, ROOT, normal, python, unaligned, varied
 
@@ -49,8 +49,8 @@ def run(place, kernel, arrays, **options):
     moved = {name: move(arrays[name]) for name in names}
     if "out" in options:
         options["out"] = move(options["out"])
-    source = StepKernels(Simulator(FORCED).engine) if place == "simulator" else kernels
-    result = getattr(source, kernel)(*moved.values(), **options)
+    with standing_in(Simulator(FORCED)) if place == "simulator" else nullcontext():
+        result = getattr(kernels, kernel)(*moved.values(), **options)
     assert not [n for n in names if n != target and to_host(moved[n]).tobytes() != before[n]]
     assert (result is None) == (target is not None)
     assert options.get("out", result) is result
@@ -92,9 +92,10 @@ def test_against_float64(place, kernel, data):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_simulator_shares_a_filter_among_blocks(layout):
     simulator, x = Simulator(FORCED), LAYOUTS[layout](varied((9, 1, 13, 13)))
-    StepKernels(simulator.engine).fast_mean(x)
+    with standing_in(simulator):
+        kernels.fast_mean(x)
     moments, finish = simulator.launches
-    assert moments.variant.kernel.endswith(".moments")
+    assert moments.variant.kernel.name.endswith("_moments")
     assert finish.arguments[0].parts >= 3
 
 

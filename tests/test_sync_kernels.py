@@ -4,69 +4,47 @@ import numpy as np
 import pytest
 from greenlet import getcurrent, greenlet
 
-from nbnorm.kernels import sync
-from nbnorm.kernels.arrays import as_array
-from nbnorm.kernels.gpu.passes import GpuPasses
-from nbnorm.kernels.places import NumPyPlace
+import nbnorm
+from nbnorm.backends.sync import SyncBackend
 from nbnorm.testing.cases import Case
 
-from .simulator import Simulator
+from .simulator import Simulator, standing_in
 from .support import varied
 from .sync_cases import assert_make_up_the_whole, hard_cases, share
 
 CASES = hard_cases()
 
 
-class Rank(Simulator):
-    """It may read its inputs, and write its state and what it allocates."""
-
+class Rank:
     def __init__(self, size):
-        super().__init__()
-        self.size, self._written = size, []
+        self.size = size
 
     def gather(self, everyone, own):
         everyone[:] = getcurrent().parent.switch(own)
 
-    def passes(self, place, layout, tensors):
-        self._staged = len(place.temporaries)
-        return GpuPasses(place, layout, tensors, self, self.policy)
-
-    def allocated(self, array):
-        array.native[...] = 0x7F  # where zeros might pass for right
-        self._written.append(array)
-        return array
-
     def step(self, case, x, dy, **options):
-        getcurrent().rank = self
         state = {name: getattr(case, name) for name in ("running_mean", "running_var")}
         state = {name: array.copy() for name, array in state.items() if array is not None}
         state["num_batches_tracked"] = np.array(3)
-        self._read = [as_array(a, "") for a in (x, dy, case.weight, case.bias) if a is not None]
-        self._written += [as_array(array, name) for name, array in state.items()]
-        y, saved = sync.forward(
-            self, x, case.weight, case.bias, **state, **options, engine=self.passes
+        y, saved = nbnorm.batch_norm(
+            x, case.weight, case.bias, **state, **options, backend=SyncBackend(self)
         )
-        dx, dweight, dbias = sync.backward(self, dy, x, saved, self.passes)
+        got = nbnorm.batch_norm_backward(dy, saved)
         assert state["num_batches_tracked"] == 4
-        results = {"y": y, "dx": dx, "dweight": dweight, "dbias": dbias, **state}
+        results = {"y": y, "dx": got.dx, "dweight": got.dweight, "dbias": got.dbias, **state}
         return {name: array for name, array in results.items() if array is not None}
-
-
-@pytest.fixture(autouse=True)
-def _watch_allocations(monkeypatch):
-    empty = NumPyPlace.empty
-    monkeypatch.setattr(NumPyPlace, "empty", lambda *a: getcurrent().rank.allocated(empty(*a)))
 
 
 def run(case, sizes, **options):
     ranks = [greenlet(Rank(len(sizes)).step) for _ in sizes]
-    sent = [
-        rank.switch(case, share(case.x, sizes, i), share(case.dy, sizes, i), **options)
-        for i, rank in enumerate(ranks)
-    ]
-    for _ in ("forward", "backward"):
-        everyone = np.concatenate(sent)
-        sent = [rank.switch(everyone) for rank in ranks]
+    with standing_in(Simulator()):
+        sent = [
+            rank.switch(case, share(case.x, sizes, i), share(case.dy, sizes, i), **options)
+            for i, rank in enumerate(ranks)
+        ]
+        for _ in ("forward", "backward"):
+            everyone = np.concatenate(sent)
+            sent = [rank.switch(everyone) for rank in ranks]
     assert all(rank.dead for rank in ranks)
     return sent
 

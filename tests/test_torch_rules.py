@@ -4,47 +4,51 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbnorm.kernels.arrays import as_array
-from nbnorm.kernels.gpu.launch import may_cooperate
-from nbnorm.kernels.gpu.packed import LaunchTooLarge
-from nbnorm.replay import Book, Recipe
+from nbnorm.kernels.cpu.passes import CpuPasses
+from nbnorm.kernels.errors import LaunchTooLarge
 
-from .test_torch import SHAPE, ours
+from .support import forget_plans
+from .test_torch import SHAPE, ours, step
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """Gives the CPU recipes whose launches only take notes, so that the fast path runs."""
-    from nbnorm.torch import autograd, repeats
+    """Passes the CPU off as a GPU, so that its plans take the fast path."""
+    from nbnorm.torch import fast_path
 
-    card, run_forward = SimpleNamespace(is_small=False, repeated=[]), autograd.run_forward
+    card = SimpleNamespace(is_small=False, repeats=0)
+    load, run = CpuPasses.load, fast_path.GuardedPlan.run
 
-    def start(cooperative):
-        if cooperative and card.is_small:
-            raise LaunchTooLarge
+    def load_if_it_fits(passes, launch):
+        start = load(passes, launch)
 
-    def planned(*arguments):
-        start(cooperative := may_cooperate())
-        y, saved, _ = run_forward(*arguments)
-        launch = SimpleNamespace(
-            start=lambda *_: start(cooperative) or card.repeated.append(cooperative)
-        )
-        forms = [as_array(y, "y").form], [saved._statistics.array.form]
-        return y, saved, Recipe(*forms, [(launch, [])], None)
+        def start_if_it_fits(*arguments):
+            if passes.plan.cooperative and card.is_small:
+                raise LaunchTooLarge
+            start(*arguments)
+
+        return start_if_it_fits
+
+    def counted(*arguments):
+        results = run(*arguments)
+        card.repeats += 1
+        return results
 
     def empty(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
     monkeypatch.delenv("NBNORM_COOPERATIVE", raising=False)
-    monkeypatch.setattr(autograd, "run_forward", planned)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
-    monkeypatch.setattr(repeats, "_BOOK", Book())
-    monkeypatch.setattr(repeats, "current_device", lambda: -1)
-    monkeypatch.setattr(repeats, "current_stream", lambda device: 0)
-    monkeypatch.setattr(repeats, "empty_on_cuda", empty)
-    return card
+    monkeypatch.setattr(CpuPasses, "load", load_if_it_fits)
+    monkeypatch.setattr(fast_path.GuardedPlan, "run", counted)
+    monkeypatch.setattr(fast_path, "_on_current_gpu", lambda tensor: True)
+    monkeypatch.setattr(fast_path, "current_device", lambda: -1)
+    monkeypatch.setattr(fast_path, "current_stream", lambda device: 0)
+    monkeypatch.setattr(fast_path, "empty_on_cuda", empty)
+    forget_plans()
+    yield card
+    forget_plans()
 
 
 @pytest.fixture
@@ -114,8 +118,20 @@ def test_a_launch_that_does_not_fit_leaves_the_cooperative_repeat_alone(card, sm
     for small in (small_first, not small_first):
         card.is_small = small
         layer(x)
-    for small in (False, True, False):
+    for small, repeats in ((False, 1), (True, 1), (False, 2)):
         card.is_small = small
         layer(x)
-    assert card.repeated == [True, False, True]
+        assert card.repeats == repeats
+    assert layer.num_batches_tracked == 5
     assert layer.num_batches_tracked._version == torch.nn.BatchNorm2d(6).weight._version + 5
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_fast_path_follows_new_tensors(card, training, momentum):
+    kinds = ours.BatchNorm2d, torch.nn.BatchNorm2d
+    for _ in range(3):
+        x, dy = torch.randn(2, *SHAPE)
+        layers = [kind(6, momentum=momentum).train(training) for kind in kinds]
+        torch.testing.assert_close(*(step(layer, x, dy) for layer in layers))
+    assert card.repeats == 4

@@ -8,6 +8,7 @@ Whoever has claimed an item may read the header: it cannot change until that ite
 from typing import NamedTuple
 
 from .holes import atomic_add, atomic_read, atomic_swap, call
+from .kernel import kernel
 
 LINE = 128  # bytes: threads that write to different lanes do not share a cache line
 BUSY, UNDONE, ENTRY, ARGUMENTS, COUNT, GRAIN = range(0, 48, 8)  # in the header
@@ -25,6 +26,7 @@ class Board(NamedTuple):
     give_way: int
 
 
+@kernel()
 def lead(board: Board, entry: int, arguments: int, count: int, grain: int) -> None:
     """Have `entry(first, last, arguments)` cover `count`, in items of `grain`."""
     header, items = board.address, (count + grain - 1) // grain
@@ -47,6 +49,7 @@ def lead(board: Board, entry: int, arguments: int, count: int, grain: int) -> No
     atomic_swap(header + BUSY, 0)
 
 
+@kernel()
 def serve(board: Board, seat: int) -> None:
     """A worker's whole life. If it falls asleep just as work comes, the others do its share."""
     lane = lane_of(board, seat)

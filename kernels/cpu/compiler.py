@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import sys
 from functools import cache as remember
-from importlib import import_module
 from typing import Any
 
 import numba
@@ -15,31 +14,24 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from .. import cache, toolchain
-from ..activations import IDENTITY
-from ..dtypes import Dtype
+from ..dtypes import FLOATS
 from ..forks import uninterrupted
 from ..signatures import argument_types
-from ..steps import STEPS
-from ..target import Fused, fusion_constants, real_constants
+from ..target import fusion_constants, real_constants
 from ..template import Specializer
 from .primitives import PRIMITIVES
+from .variants import Variant
 
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
 
 
 @remember
-def compiled(
-    kernel: str, dtype: Dtype, step_name: str = "", fused: Fused = "plain", kind: int = IDENTITY
-) -> CompileResult:
-    """`kernel` is module.function; a per-channel one runs the step called `step_name`."""
-    return uninterrupted(_compile, kernel, dtype, step_name, fused, kind)
+def compiled(variant: Variant) -> CompileResult:
+    return uninterrupted(_compile, variant)
 
 
-def _compile(kernel: str, dtype: Dtype, step_name: str, fused: Fused, kind: int) -> CompileResult:
-    module, function = kernel.split(".")
-    source = getattr(import_module(f"{__package__}.{module}"), function)
-    step = STEPS.get(step_name)
-    name = "_".join(filter(None, (module, function, step_name, dtype.name, fused, str(kind))))
+def _compile(variant: Variant) -> CompileResult:
+    kernel, dtype, name, step = variant.kernel, FLOATS[variant.dtype], variant.name, variant.step
 
     def jit(copy: Any, **options: Any) -> Any:
         copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide
@@ -48,16 +40,16 @@ def _compile(kernel: str, dtype: Dtype, step_name: str, fused: Fused, kind: int)
     def helper(copy: Any) -> Any:
         return jit(copy, forceinline=True, no_cpython_wrapper=True)
 
-    fillings = real_constants(dtype.real) | fusion_constants(fused) | PRIMITIVES
+    fillings = real_constants(dtype.real) | fusion_constants(variant.fused) | PRIMITIVES
     fillings |= {
         "CODE": dtype.code,
-        "KIND": kind,
-        "BY_COLUMN": module == "interleaved",
+        "KIND": variant.kind,
+        "BY_COLUMN": kernel.by_column,
         "step": step,
     }
-    dispatcher = jit(Specializer(fillings, helper).copy(source), nogil=True)
+    dispatcher = jit(Specializer(fillings, helper).copy(kernel.source), nogil=True)
     dispatcher._cache = _DiskCache(name)
-    signature = argument_types(source, step)
+    signature = argument_types(kernel.source, step)
     dispatcher.compile(signature)
     return dispatcher.overloads[signature]
 

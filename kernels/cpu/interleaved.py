@@ -16,6 +16,7 @@ from ..records import Coefficients, Fusion, Partials, Sums
 from ..target import load_record, real
 from .geometry import STRIP, Parts
 from .holes import add_in_any_order, stack_array
+from .kernel import kernel
 from .masks import FLAGS
 from .planar import bounds
 from .runs import (
@@ -40,6 +41,7 @@ from .sums import (
 VALUES_PER_PIVOT = 4096  # bounds the cancellation when the first of them is an outlier
 
 
+@kernel(by_column=True)
 def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
     span = VALUES_PER_PIVOT // parts.inner * parts.width
     for item in range(first, last):
@@ -87,6 +89,7 @@ def strip_moments(
         channel = next_channel(parts, channel)
 
 
+@kernel(by_column=True)
 def gradient_sums(
     first: int,
     last: int,
@@ -123,6 +126,7 @@ def gradient_sums(
                 channel = next_channel(parts, channel)
 
 
+@kernel(by_column=True)
 def normalize(
     first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
 ) -> None:
@@ -139,6 +143,7 @@ def normalize(
                 write_outputs(x, y, row, min(columns, end - row), table, fusion)
 
 
+@kernel(by_column=True)
 def input_gradient(
     first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
 ) -> None:

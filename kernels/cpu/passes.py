@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from ..dtypes import FLOAT64
 from ..forms import Layout
 from ..passes import Passes, Step, fused_by
-from ..places import Place
-from ..records import Coefficients, Fusion, Partials
-from ..steps import kernel_for
+from ..pipeline.plan import PlanBuilder, Start, bind
+from ..records import Address, Coefficients, Fusion, Partials
+from . import interleaved, planar
 from .compiler import compiled
 from .geometry import STRIP, Parts
 from .pool import run_shared, thread_count
+from .variants import Variant, step_variant
 
 SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
 SHORTEST_ROW = 256
@@ -24,25 +26,25 @@ ENOUGH_PARTS, MOST_PARTS = 16, 64
 
 
 @lru_cache(maxsize=4096)
-def plan(layout: Layout) -> tuple[str, int, int, Parts]:
-    """The family, the number of parts, the blocks in each, and their geometry.
+def plan(layout: Layout) -> tuple[ModuleType, int, int, Parts]:
+    """The kernels' module, the number of parts, the blocks in each, and their geometry.
 
     They follow from the shape alone, so that the number of threads does not change the bits.
     """
     channels, inner, size = layout.channels, layout.inner, layout.working.size
-    sample, interleaved = channels * inner, inner < SHORTEST_PLANE
-    width = sample * -(-SHORTEST_ROW // sample) if interleaved else 1
+    sample, by_column = channels * inner, inner < SHORTEST_PLANE
+    width = sample * -(-SHORTEST_ROW // sample) if by_column else 1
     # Each part leaves a record for each channel, so it should hold many values of each.
     parts = _wanted_items(min(size // LEAST_PART, layout.count // 16))
     block_width = width
-    if interleaved and inner > 1 and sample >= 2 * STRIP:
+    if by_column and inner > 1 and sample >= 2 * STRIP:
         # Each column costs a set-up in each part, so long rows are cut before the batch is.
         items = _wanted_items(size // LEAST_PART)
         blocks = min(items, _power_of_two_in(sample // STRIP))
         parts, block_width = min(parts, items // blocks), inner * -(-channels // blocks)
     part_size = width * -(-size // (parts * width))
     geometry = Parts(channels, inner, size, part_size, width, block_width)
-    family = "interleaved" if interleaved else "planar"
+    family = interleaved if by_column else planar
     return family, -(-size // part_size), -(-width // block_width), geometry
 
 
@@ -56,43 +58,60 @@ def _power_of_two_in(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 
 
+class Launch(NamedTuple):
+    """The kernel is called on ranges of `grain` items that together cover `count`."""
+
+    variant: Variant
+    items: int
+    grain: int
+    arguments: tuple[Any, ...]
+
+
 class CpuPasses(Passes):
+    """It is also the launcher of what it plans."""
+
     partials_dtype = FLOAT64
 
-    def __init__(self, place: Place, layout: Layout) -> None:
-        self._place, self._dtype = place, layout.working.dtype
+    def __init__(self, builder: PlanBuilder, layout: Layout) -> None:
+        super().__init__(builder, layout)
+        self._dtype = layout.working.dtype
         self._family, self._parts, self._blocks, self._geometry = plan(layout)
-        self._threads = min(thread_count(), MOST_PARTS)
-        self._calls: list[tuple[Any, ...]] = []
 
-    def finish(self, step: Step, partials: Partials, job: Any) -> int:
+    def load(self, launch: Launch) -> Start:
+        kernel, (_, items, grain, arguments) = compiled(launch.variant), launch
+
+        def start(stream: int, addresses: list[int]) -> None:
+            threads = min(thread_count(), MOST_PARTS)
+            run_shared(kernel, items, grain, threads, *bind(arguments, addresses))
+
+        return start
+
+    def finish(self, step: Step, partials: Partials, job: Any) -> Address:
         grain = LEAST_MERGES // partials.parts if partials.parts > 1 else LEAST_CHANNELS
-        return self._step(step, partials.channels, grain, (partials,), job)
+        return self._finalize(step, partials.channels, grain, (partials,), job)
 
-    def each_channel(self, step: Step, count: int, job: Any) -> int:
-        return self._step(step, count, LEAST_CHANNELS, (), job)
+    def _each(self, step: Step, count: int, job: Any) -> Address:
+        return self._finalize(step, count, LEAST_CHANNELS, (), job)
 
-    def run(self) -> None:
-        for call in self._calls:
-            run_shared(*call)
-
-    def _reduce(self, kernel: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+    def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
         channels = self._geometry.channels
-        address = self._place.scratch(self._parts * channels * len(record._fields) * 8)
+        address = self.plan.scratch(self._parts * channels * len(record._fields) * 8)
         partials = Partials(address, self._parts, channels)
-        self._sweep(kernel, fusion, *inputs, partials)
+        self._pass(name, fusion, *inputs, partials)
         return partials
 
-    def _sweep(self, kernel: str, fusion: Fusion, *arguments: Any) -> None:
-        function = compiled(
-            f"{self._family}.{kernel}", self._dtype, "", fused_by(fusion), fusion.kind
-        )
+    def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
+        kernel = getattr(self._family, name)
+        variant = Variant(kernel, self._dtype.name, None, fused_by(fusion), fusion.kind)
         items = self._parts * self._blocks
-        self._calls.append((function, items, 1, self._threads, *arguments, self._geometry))
+        self.plan.launch(self, Launch(variant, items, 1, (*arguments, self._geometry)))
 
-    def _step(self, step: Step, count: int, grain: int, inputs: tuple[Any, ...], job: Any) -> int:
-        real = self._dtype.real
-        coefficients = self._place.scratch(count * len(Coefficients._fields) * real.itemsize)
-        function = compiled(kernel_for(step), real, step.__name__)
-        self._calls.append((function, count, grain, self._threads, *inputs, coefficients, job))
+    def _finalize(
+        self, step: Step, count: int, grain: int, inputs: tuple[Any, ...], job: Any
+    ) -> Address:
+        coefficients = self.plan.scratch(
+            count * len(Coefficients._fields) * self._dtype.real.itemsize
+        )
+        variant = step_variant(step, self._dtype)
+        self.plan.launch(self, Launch(variant, count, grain, (*inputs, coefficients, job)))
         return coefficients

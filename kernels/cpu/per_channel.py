@@ -5,9 +5,11 @@ from typing import Any
 from ..formulas import add_sums, merge_moments
 from ..records import Moments, Partials, Sums
 from ..target import load_record, real, step, store_record
+from .kernel import kernel
 from .sums import NO_MOMENTS, NO_SUMS
 
 
+@kernel()
 def after_moments(first: int, last: int, partials: Partials, coefficients: int, job: Any) -> None:
     for channel in range(first, last):
         total = NO_MOMENTS
@@ -19,6 +21,7 @@ def after_moments(first: int, last: int, partials: Partials, coefficients: int, 
         store_record(coefficients, channel, step(channel, rounded, job))
 
 
+@kernel()
 def after_sums(first: int, last: int, partials: Partials, coefficients: int, job: Any) -> None:
     for channel in range(first, last):
         total = NO_SUMS
@@ -28,6 +31,7 @@ def after_sums(first: int, last: int, partials: Partials, coefficients: int, job
         store_record(coefficients, channel, step(channel, rounded, job))
 
 
+@kernel()
 def each_channel(first: int, last: int, coefficients: int, job: Any) -> None:
     for channel in range(first, last):
         store_record(coefficients, channel, step(channel, job))

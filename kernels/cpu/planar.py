@@ -11,6 +11,7 @@ from ..records import Fusion, Partials, Sums
 from ..target import load_record, real
 from .geometry import STRIP, Parts
 from .holes import add_in_any_order, stack_array
+from .kernel import kernel
 from .masks import FLAGS
 from .runs import (
     TABLE,
@@ -32,6 +33,7 @@ from .sums import (
 )
 
 
+@kernel()
 def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
     for part in range(first, last):
         clear_part(partials, part, 0, parts.channels, NO_MOMENTS)
@@ -48,6 +50,7 @@ def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> 
             start = stop
 
 
+@kernel()
 def gradient_sums(
     first: int,
     last: int,
@@ -78,6 +81,7 @@ def gradient_sums(
             start = stop
 
 
+@kernel()
 def normalize(
     first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
 ) -> None:
@@ -90,6 +94,7 @@ def normalize(
         start = stop
 
 
+@kernel()
 def input_gradient(
     first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
 ) -> None:

@@ -1,16 +1,17 @@
-"""All the CPU kernels that there can be, for compiling them ahead of time."""
+"""A variant is everything that changes a CPU kernel's machine code. This lists them all."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..activations import IDENTITY, KINKED, activations
-from ..dtypes import FLOATS, Dtype
-from ..operands import cpu_passes
+from ..dtypes import Dtype
 from ..steps import STEPS, kernel_for
 from ..target import Fused
+from . import interleaved, per_channel, planar
+from .kernel import CpuKernel
 
 FUSIONS: list[tuple[Fused, int]] = [
     ("plain", IDENTITY),
@@ -21,26 +22,27 @@ FUSIONS += [("activation", each.kind) for name, each in activations(0).items() i
 
 
 class Variant(NamedTuple):
-    kernel: str
+    kernel: CpuKernel
     dtype: str
-    step: str = ""
+    step: Any = None
     fused: Fused = "plain"
     kind: int = IDENTITY
 
-    def add_to_cache(self) -> None:
-        cpu_passes()  # it imports Numba, which listing can do without, or says why it cannot
-        from .compiler import compiled
+    @property
+    def name(self) -> str:
+        parts = self.kernel.name, self.step and self.step.__name__, self.dtype, self.fused
+        return "_".join(filter(None, (*parts, str(self.kind))))
 
-        compiled(self.kernel, FLOATS[self.dtype], self.step, self.fused, self.kind)
+
+def step_variant(step: Any, dtype: Dtype) -> Variant:
+    return Variant(kernel_for(step, per_channel), dtype.real.name, step)
 
 
 def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
     variants = []
-    for dtype, family in product(dtypes, ("planar", "interleaved")):
-        variants.append(Variant(f"{family}.moments", dtype.name))
-        for name, fusion in product(("gradient_sums", "normalize", "input_gradient"), FUSIONS):
-            variants.append(Variant(f"{family}.{name}", dtype.name, "", *fusion))
-        variants += [
-            Variant(kernel_for(step), dtype.real.name, name) for name, step in STEPS.items()
-        ]
+    for dtype, layout in product(dtypes, (planar, interleaved)):
+        fusing = layout.gradient_sums, layout.normalize, layout.input_gradient
+        variants.append(Variant(layout.moments, dtype.name))
+        variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
+        variants += [step_variant(step, dtype) for step in STEPS]
     return list(dict.fromkeys(variants))

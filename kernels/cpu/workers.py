@@ -9,9 +9,9 @@ from ctypes import PYFUNCTYPE, c_size_t, c_void_p, pythonapi
 from threading import Thread
 
 from .. import locks
-from ..dtypes import FLOAT32
-from .board import LINE, LOCK, Board, lane_of
+from .board import LINE, LOCK, Board, lane_of, lead, serve
 from .compiler import compiled
+from .variants import Variant
 
 # Neither a board nor its locks are ever freed, since workers may still look at them while the
 # interpreter shuts down.
@@ -28,8 +28,8 @@ class Workers:
         address = -(-_allocate(threads + 2, LINE) // LINE) * LINE
         functions = locks.acquire, locks.release, _give_way
         self.board = Board(address, threads, *map(locks.address_of, functions))
-        self.lead = compiled("board.lead", FLOAT32).entry_point
-        self._serve = compiled("board.serve", FLOAT32).entry_point
+        self.lead = compiled(Variant(lead, "float32")).entry_point
+        self._serve = compiled(Variant(serve, "float32")).entry_point
 
     def start(self) -> None:
         # At exit, or at the system's limit, no thread starts: the others then empty its lane.

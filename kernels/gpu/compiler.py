@@ -21,7 +21,7 @@ from ..signatures import argument_types
 from ..template import Specializer
 from . import primitives
 from .emitter import Target
-from .variants import Variant
+from .kernel import Variant
 
 
 class Compiled(NamedTuple):
@@ -34,10 +34,7 @@ def compile_variant(variant: Variant, arch: int, report: bool = True) -> Compile
     """The kernel in the cubin is called `variant.name`. CUDA 12.8 also prints the report."""
     ptx = _to_ptx(variant, arch)
     options = LinkerOptions(
-        arch=f"sm_{arch}",
-        max_register_count=variant.budget.registers,
-        verbose=report,
-        no_cache=True,
+        arch=f"sm_{arch}", max_register_count=variant.registers, verbose=report, no_cache=True
     )
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)
@@ -51,8 +48,8 @@ def _to_ptx(variant: Variant, arch: int) -> str:
         load_numba()
         intrinsics = primitives.build(Target(FLOATS[variant.dtype], variant.width, arch))
         fillings = {**constants, **intrinsics, "cuda": cuda}
-        kernel = Specializer(fillings, device_function).copy(variant.source())
-        signature = argument_types(variant.source(), constants["step"])
+        kernel = Specializer(fillings, device_function).copy(variant.kernel.source)
+        signature = argument_types(variant.kernel.source, variant.step)
         ptx: str = cuda.compile(
             kernel, signature, device=False, abi="numba", cc=capability, output="ptx"
         )[0]

@@ -12,7 +12,7 @@ from .. import cache, toolchain
 from ..arrays import INSTALL_CUPY
 from ..errors import BackendError
 from ..forks import uninterrupted
-from .variants import Variant
+from .kernel import Variant
 
 OLDEST_ARCH = 75
 

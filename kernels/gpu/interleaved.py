@@ -7,7 +7,7 @@ from typing import Any
 
 from ..channels import forward_beside, recompute
 from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ..records import Fusion, Partials
+from ..records import Fusion, Moments, Partials, Sums
 from ..target import load_record, store_record
 from .columns import (
     add_band_moments,
@@ -36,11 +36,13 @@ from .holes import (
     strided,
     unrolled,
 )
+from .kernel import kernel
 from .order import take_turn
 from .reductions import Combine, reduce_columns, spread, thread_in_block
 from .tiles import load_tile, nowhere, store_gradients, store_outputs
 
 
+@kernel(vectors=8, reduces=Moments, fuses=False)
 def moments(x: int, partials: Partials, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
@@ -54,6 +56,7 @@ def moments(x: int, partials: Partials, rows: Rows) -> None:
     store_partials(totals, merge_moments, no_moments(), partials, rows)
 
 
+@kernel(vectors=4, reduces=Sums)
 def gradient_sums(
     x: int, dy: int, means: int, fusion: Fusion, partials: Partials, rows: Rows
 ) -> None:
@@ -73,6 +76,7 @@ def gradient_sums(
     store_partials(totals, add_sums, no_sums(), partials, rows)
 
 
+@kernel(vectors=8, loads_residual=True)
 def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     channels, own = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
@@ -88,6 +92,7 @@ def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> 
         store_outputs(y, xs, spots, own, fusion)
 
 
+@kernel(vectors=4)
 def input_gradient(x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, rows: Rows) -> None:
     spots, channels = registers(DEPTH, nowhere()), registers(WIDTH, narrow(0))
     xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())

@@ -2,47 +2,33 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from contextvars import ContextVar
 from ctypes import byref, c_int, c_void_p
-from functools import cache, wraps
-from typing import ParamSpec, Protocol, TypeVar
+from functools import cache
+from typing import Protocol
 
 from ..arrays import import_cupy
 from ..errors import BackendError
-from ..places import Place
+from ..pipeline.plan import Launcher, Start
 from .cubins import OLDEST_ARCH, cubin
 from .driver import check, driver
 from .geometry import OVERLAPPING_ARCH
-from .packed import Launch, LaunchTooLarge, Packed
+from .kernel import Variant
+from .packed import Launch, Packed
 from .policy import Card
-from .variants import Variant
 
 OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
 CAPABILITY = 75, 76  # attributes of a device: major and minor
 
-# Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
-_ENVIRONMENT = vars(os.environ)["_data"]
-_COOPERATIVE, _NO = os.environ.encodekey("NBNORM_COOPERATIVE"), os.environ.encodevalue("0")
-_REFUSED = ContextVar("refused", default=False)
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-class Launcher(Protocol):
+class GpuLauncher(Launcher, Protocol):
     """A GPU, or the tests' simulator."""
 
-    @property
-    def card(self) -> Card: ...
-
-    def run(self, launches: list[Launch], place: Place) -> None: ...
+    card: Card
 
 
 class Gpu:
-    """Call its methods with its device current."""
+    """Load and start launches with its device current."""
 
     def __init__(self, device: int) -> None:
         self._cuda, self._device = import_cupy().cuda, device
@@ -52,7 +38,7 @@ class Gpu:
         arch = 10 * major + minor
         if arch < OLDEST_ARCH:
             raise BackendError(f"the cuda back end needs sm_{OLDEST_ARCH} or later, got sm_{arch}")
-        self._alone = Card(
+        self.card = Card(
             arch=arch,
             multiprocessors=properties["MultiProcessorCount"],
             threads_per_sm=properties["MaxThreadsPerMultiProcessor"],
@@ -62,23 +48,13 @@ class Gpu:
             l2_bytes=properties["L2CacheSize"],
             cooperative=bool(properties["CooperativeLaunch"]),
         )
-        self._sharing = self._alone._replace(cooperative=False)
         version = self._cuda.runtime.driverGetVersion()
         self._overlaps = arch >= OVERLAPPING_ARCH and version >= OVERLAPPING_DRIVER
         self._functions: dict[Variant, int] = {}
 
-    @property
-    def card(self) -> Card:
-        return self._alone if may_cooperate() else self._sharing
-
-    def run(self, launches: list[Launch], place: Place) -> None:
-        # Loading may fail, so all of it comes before the first launch.
-        packed = [
-            Packed(self._function(launch.variant), launch, self._overlaps) for launch in launches
-        ]
-        for launch in packed:
-            launch.start(place.stream.ptr)
-        place.launched += packed
+    def load(self, launch: Launch) -> Start:
+        function = self._function(launch.variant)
+        return Packed(launch, function, self._overlaps, driver().cuLaunchKernelEx).start
 
     def _function(self, variant: Variant) -> int:
         if variant not in self._functions:
@@ -87,14 +63,14 @@ class Gpu:
 
     def _load(self, variant: Variant) -> int:
         """As a library's kernel, which unlike a module's function runs in any context."""
-        cuda, image = driver(), cubin(variant, self._alone.arch)
+        cuda, image = driver(), cubin(variant, self.card.arch)
         library, kernel, static = c_void_p(), c_void_p(), c_int()
         check(cuda.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
         check(cuda.cuLibraryGetKernel(byref(kernel), library, variant.name.encode()))
         check(cuda.cuKernelGetFunction(byref(c_void_p()), kernel))  # or the launch would load it
-        if variant.kernel.startswith("slabs"):  # past 48 KiB, shared memory must be asked for
+        if variant.kernel.dynamic_smem:  # past 48 KiB, shared memory must be asked for
             check(cuda.cuKernelGetAttribute(byref(static), STATIC_SHARED, kernel, self._device))
-            room = self._alone.shared_per_block - static.value
+            room = self.card.shared_per_block - static.value
             check(cuda.cuKernelSetAttribute(MOST_DYNAMIC_SHARED, room, kernel, self._device))
         return kernel.value or 0
 
@@ -102,27 +78,3 @@ class Gpu:
 @cache
 def gpu(device: int) -> Gpu:
     return Gpu(device)
-
-
-def may_cooperate() -> bool:
-    return _ENVIRONMENT.get(_COOPERATIVE) != _NO and not _REFUSED.get()
-
-
-def or_without_cooperation(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Repeat the call on the general path if its stream has only part of the GPU.
-
-    That is so in a green context and under MPS, and only the launch finds it out.
-    """
-
-    @wraps(call)
-    def attempt(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        try:
-            return call(*arguments, **keywords)
-        except LaunchTooLarge:
-            token = _REFUSED.set(True)
-        try:
-            return call(*arguments, **keywords)
-        finally:
-            _REFUSED.reset(token)
-
-    return attempt

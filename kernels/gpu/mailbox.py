@@ -3,10 +3,12 @@
 from ..dtypes import INT64
 from ..target import store_scalar
 from .holes import await_previous, cuda, let_next_start, strided
+from .kernel import kernel
 
 I64 = INT64.code
 
 
+@kernel()
 def clear(mailbox: int, words: int) -> None:
     """`words` counts 64 bits each."""
     let_next_start()

@@ -17,7 +17,7 @@ from ..channels import (
     write_parameter_gradients,
 )
 from ..formulas import add_sums, merge_moments, no_moments, no_sums
-from ..records import Fusion, Gradients, Training
+from ..records import Fusion, Gradients, Moments, Sums, Training
 from ..target import RESIDUAL
 from .geometry import Planes
 from .holes import (
@@ -32,12 +32,20 @@ from .holes import (
     registers,
     strided,
 )
+from .kernel import kernel
 from .order import take_turn
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import team_reduce
 from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
 
 
+@kernel(
+    vectors=16,
+    access=("vector", "ragged"),
+    unfused_access=("vector", "ragged"),
+    reduces=Moments,
+    loads_residual=True,
+)
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
@@ -63,6 +71,7 @@ def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes:
         track_team(planes, job)
 
 
+@kernel(vectors=8, access=("vector", "ragged"), unfused_access=("vector", "ragged"), reduces=Sums)
 def backward(
     x: int, dy: int, dx: int, fusion: Fusion, job: Gradients, mailbox: int, planes: Planes
 ) -> None:

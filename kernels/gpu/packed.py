@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .driver import check, driver
-from .variants import Variant
+from ..errors import LaunchTooLarge
+from ..pipeline.plan import Pointer
+from .driver import check
+from .kernel import Variant
 
 COOPERATIVE, MAY_START_EARLY = 2, 6  # CUlaunchAttributeID
 COOPERATIVE_LAUNCH_TOO_LARGE = 720
 ATTRIBUTE = struct.Struct("i4xi60x")  # CUlaunchAttribute, with an int for its value
 CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
 STREAM_WORD = 4
-
-
-class LaunchTooLarge(RuntimeError):
-    """The stream has too few multiprocessors for a cooperative launch. Nothing was written."""
 
 
 class Launch(NamedTuple):
@@ -34,12 +32,25 @@ class Launch(NamedTuple):
 
 
 class Packed:
-    """It can be started again, on other arrays, by the thread that made it."""
+    """Only the addresses and the stream are left to fill in, by one thread at a time.
 
-    def __init__(self, function: int, launch: Launch, early: bool) -> None:
+    Args:
+        early: it may start before the launch ahead of it ends: programmatic dependent launch.
+        submit: the driver's cuLaunchKernelEx, or the simulator's.
+    """
+
+    def __init__(
+        self, launch: Launch, function: int, early: bool, submit: Callable[..., int]
+    ) -> None:
         scalars = _flatten(launch.arguments, [])
-        self._layout = "".join(["d" if type(scalar) is float else "q" for scalar in scalars])
-        self._values = _words(struct.pack(self._layout, *scalars))
+        self._pointers = [
+            (position, scalar.slot, scalar.offset)
+            for position, scalar in enumerate(scalars)
+            if type(scalar) is Pointer
+        ]
+        scalars = [0 if type(scalar) is Pointer else scalar for scalar in scalars]
+        codes = "".join(["d" if type(scalar) is float else "q" for scalar in scalars])
+        self._values = _words(struct.pack(codes, *scalars))
         first, count = ctypes.addressof(self._values), len(scalars)
         pointers = _words(struct.pack(f"{count}Q", *range(first, first + 8 * count, 8)))
         flags = [COOPERATIVE] * launch.cooperative + [MAY_START_EARLY] * early
@@ -49,25 +60,13 @@ class Packed:
             CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(flags))
         )
         self._call = self._config, ctypes.c_void_p(function), pointers, None
-        self._launch = driver().cuLaunchKernelEx
+        self._submit = submit
 
-    def find(self, addresses: Sequence[int]) -> list[tuple[int, int]]:
-        """Which of its parameters are which of these addresses."""
-        values = zip(self._values, self._layout, strict=True)
-        return [
-            (slot, addresses.index(value))
-            for slot, (value, kind) in enumerate(values)
-            if kind == "q" and value and value in addresses
-        ]
-
-    def start(
-        self, stream: int, found: Sequence[tuple[int, int]] = (), addresses: Sequence[int] = ()
-    ) -> None:
-        """With new `addresses` in the places that `find` found."""
+    def start(self, stream: int, addresses: list[int]) -> None:
         values, self._config[STREAM_WORD] = self._values, stream
-        for slot, index in found:
-            values[slot] = addresses[index]
-        if status := self._launch(*self._call):
+        for position, slot, offset in self._pointers:
+            values[position] = addresses[slot] + offset
+        if status := self._submit(*self._call):
             if status == COOPERATIVE_LAUNCH_TOO_LARGE:
                 raise LaunchTooLarge
             check(status)

@@ -17,18 +17,22 @@ from .holes import (
     strided,
     unrolled,
 )
+from .kernel import kernel
 from .order import take_turn
 from .reductions import Combine, reduce_columns, reduce_registers, spread, thread_in_block
 
 
+@kernel()
 def after_moments(partials: Partials, coefficients: int, job: Any) -> None:
     finish(partials, merge_moments, no_moments(), coefficients, job)
 
 
+@kernel()
 def after_sums(partials: Partials, coefficients: int, job: Any) -> None:
     finish(partials, add_sums, no_sums(), coefficients, job)
 
 
+@kernel()
 def each_channel(channels: int, coefficients: int, job: Any) -> None:
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     take_turn()

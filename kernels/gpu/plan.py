@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import gcd
 
+from . import interleaved, on_chip, per_channel, planar, slabs
 from .geometry import COLUMN_THREADS, VECTOR_BYTES
-from .plan_columns import check_column_limits, plan_interleaved, plan_slabs
-from .plan_planes import check_planar_limits, plan_on_chip, plan_planar
+from .plan_columns import plan_interleaved, plan_slabs
+from .plan_planes import plan_on_chip, plan_planar
 from .policy import (
     Card,
     Family,
@@ -16,41 +16,33 @@ from .policy import (
     Sweep,
     ceil_div,
 )
-from .variants import PER_CHANNEL_BUDGET
 
 FINISH_THREADS = 128
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
 SMALL_RAGGED_PLANE = 512  # bytes: the narrow stores at the ends of planes would set the pace
 
 
-@lru_cache(maxsize=4096)
-def plan_one_launch(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+def plan_one_launch(name: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
     """The launch that is all of "forward" or "backward" in training, if there is one."""
-    planner = {"on_chip": plan_on_chip, "slabs": plan_slabs}.get(_family(shape, policy))
-    sweep = planner(kernel, shape, card, policy) if planner else None
+    family, sweep = _family(shape, policy), None
+    if family == "on_chip":
+        sweep = plan_on_chip(getattr(on_chip, name), shape, card, policy)
+    elif family == "slabs":
+        sweep = plan_slabs(getattr(slabs, name), shape, card, policy)
     return sweep if sweep and (card.cooperative or not sweep.records) else None
 
 
-@lru_cache(maxsize=4096)
-def plan_pass(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
-    """One of the four passes, which take every shape."""
-    reduces = kernel in ("moments", "gradient_sums")
-    if _walks_columns(reduces, shape, policy):
-        return plan_interleaved(kernel, reduces, shape, card, policy)
-    return plan_planar(kernel, reduces, shape, card, policy)
-
-
-def check_limits(reduces: bool, shape: Shape, policy: Policy) -> None:
-    """Raise what planning such a pass would raise, on any card."""
-    if _walks_columns(reduces, shape, policy):
-        check_column_limits(shape)
-    else:
-        check_planar_limits(shape, policy)
+def plan_pass(name: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
+    """One of the four passes, which take every shape below the limits of size."""
+    kernel = getattr(planar, name)
+    if _walks_columns(kernel.reduces is not None, shape, policy):
+        return plan_interleaved(getattr(interleaved, name), shape, card, policy)
+    return plan_planar(kernel, shape, card, policy)
 
 
 def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
-    stack = min(ceil_div(max(parts, 1), PER_CHANNEL_BUDGET.depth), COLUMN_THREADS)
+    stack = min(ceil_div(max(parts, 1), per_channel.after_moments.vectors), COLUMN_THREADS)
     # A small block fits beside those of the pass before it, and is ready when they end.
     side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
     return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from math import gcd, isqrt
 
-from ..records import Coefficients, Moments, Sums
+from ..records import Coefficients, Moments
 from .geometry import COLUMN_THREADS, SLAB_CHANNELS, SLAB_THREADS, VECTOR_BYTES, Rows, Slabs
 from .holes import WARP
+from .kernel import Access, GpuKernel, Variant
 from .policy import (
     GRID_Y_LIMIT,
     INDEX_LIMIT,
@@ -21,14 +22,8 @@ from .policy import (
     takes_vectors,
     within_limit,
 )
-from .variants import Access, Variant, sweep_variant
 
 LINE = 8  # vectors in a 128-byte cache line
-
-
-def check_column_limits(shape: Shape) -> None:
-    within_limit(shape.channels, "channels")
-    within_limit(shape.channels * shape.inner, "elements in a sample of small planes")
 
 
 def _takes_vector_rows(shape: Shape, policy: Policy) -> bool:
@@ -39,14 +34,15 @@ def _takes_vector_rows(shape: Shape, policy: Policy) -> bool:
 
 def _matrix(shape: Shape, width: int) -> tuple[int, int]:
     """The rows, and the vectors of `width` lanes in each."""
-    check_column_limits(shape)
+    within_limit(shape.channels, "channels")
+    within_limit(shape.channels * shape.inner, "elements in a sample of small planes")
     sample = shape.channels * shape.inner
     vectors = sample // gcd(sample, width)
     return ceil_div(shape.size, vectors * width), vectors
 
 
 def _rows(shape: Shape, variant: Variant, steps: int) -> Rows:
-    bands = ceil_div(steps, variant.budget.depth)
+    bands = ceil_div(steps, variant.vectors)
     within_limit(bands, "bands of rows")
     _, vectors = _matrix(shape, variant.width)
     return Rows(
@@ -54,15 +50,16 @@ def _rows(shape: Shape, variant: Variant, steps: int) -> Rows:
     )
 
 
-def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
+def plan_interleaved(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep:
+    reduces = kernel.reduces is not None
     access: Access = "ragged" if shape.size % shape.width else "vector"
     rows, vectors = _matrix(shape, shape.width)
     # A row of several samples leaves partials for each, which a few long rows do not repay.
     folded = vectors * shape.width > shape.channels * shape.inner
     wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
     access = access if _takes_vector_rows(shape, policy) and not wasteful else "scalar"
-    variant = sweep_variant(f"interleaved.{kernel}", shape.dtype, access, shape.fused)
-    (rows, vectors), depth = _matrix(shape, variant.width), variant.budget.depth
+    variant = kernel.variant(shape.dtype, access, shape.fused)
+    (rows, vectors), depth = _matrix(shape, variant.width), variant.vectors
 
     # A narrow block leaves few partials, but it should read whole cache lines.
     narrow = reduces and access != "scalar" and vectors % LINE == 0
@@ -85,7 +82,7 @@ def plan_interleaved(kernel: str, reduces: bool, shape: Shape, card: Card, polic
     )
 
 
-def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+def plan_slabs(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
     if not _takes_vector_rows(shape, policy) or shape.size % shape.width:
         return None
     rows, vectors = _matrix(shape, shape.width)
@@ -96,8 +93,8 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
         return None
     slabs, channels = ceil_div(vectors, lanes), lanes * shape.width // repeats
 
-    variant = sweep_variant(f"slabs.{kernel}", shape.dtype, "vector", shape.fused)
-    cell, depth = VECTOR_BYTES * (1 if kernel == "forward" else 2), variant.budget.depth
+    variant = kernel.variant(shape.dtype, "vector", shape.fused)
+    cell, depth = VECTOR_BYTES * (1 if kernel.reduces is Moments else 2), variant.vectors
     room = _room_for_rows(kernel, shape, card)
     # As many slabs at once as the chip holds, counting the share of the L2 cache that was best on
     # an H100. Each further round would cost a reduction, and each further slab a second read.
@@ -108,7 +105,7 @@ def plan_slabs(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep |
 
     tallest = 2 * max((policy.threads or SLAB_THREADS) // 2 // lanes, 1)
     # Each member reads its share of the slab and a record from every other: balance the two.
-    record = len(_record(kernel)._fields) * shape.dtype.real.itemsize
+    record = len(kernel.reduces._fields) * shape.dtype.real.itemsize
     balanced = isqrt(4 * rows * lanes * cell // (channels * record)) + 1
     members = min(blocks // teams, ceil_div(rows, 2 * tallest), balanced)
     stack = max(min(tallest, ceil_div(rows, members)), ceil_div(channels, lanes))
@@ -137,12 +134,8 @@ def _slab_lanes(
     return min(ceil_div(policy.lanes or wanted, least) * least, widest)
 
 
-def _record(kernel: str) -> type[Moments] | type[Sums]:
-    return Moments if kernel == "forward" else Sums
-
-
-def _room_for_rows(kernel: str, shape: Shape, card: Card) -> int:
+def _room_for_rows(kernel: GpuKernel, shape: Shape, card: Card) -> int:
     """The bytes of shared memory that the kernel's board and table of coefficients leave."""
-    board = COLUMN_THREADS * shape.width * len(_record(kernel)._fields)
+    board = COLUMN_THREADS * shape.width * len(kernel.reduces._fields)
     table = SLAB_CHANNELS * len(Coefficients._fields)
     return card.shared_per_block - (board + table) * shape.dtype.real.itemsize

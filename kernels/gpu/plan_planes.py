@@ -6,6 +6,7 @@ from math import gcd
 
 from .geometry import Planes
 from .holes import WARP
+from .kernel import Access, GpuKernel, Variant
 from .policy import (
     GRID_Y_LIMIT,
     INDEX_LIMIT,
@@ -20,7 +21,6 @@ from .policy import (
     takes_vectors,
     within_limit,
 )
-from .variants import Access, Variant, sweep_variant
 
 PLANAR_THREADS, TEAM_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
 
@@ -33,11 +33,11 @@ def _planar_access(shape: Shape, policy: Policy) -> Access:
     return "ragged" if max(shape.inner, shape.outer * shape.channels) < INDEX_LIMIT else "scalar"
 
 
-def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+def plan_on_chip(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
     access = _planar_access(shape, policy)
     if access == "scalar":
         return None
-    variant = sweep_variant(f"on_chip.{kernel}", shape.dtype, access, shape.fused)
+    variant = kernel.variant(shape.dtype, access, shape.fused)
     threads, planes = _cut_planes(shape, variant, policy.threads or TEAM_THREADS)
     resident, members = resident_blocks(variant, threads, card, policy), planes.pieces
     if members > resident:
@@ -47,22 +47,16 @@ def plan_on_chip(kernel: str, shape: Shape, card: Card, policy: Policy) -> Sweep
     return Sweep(variant, (members, teams), (threads, 1), planes, records)
 
 
-def plan_planar(kernel: str, reduces: bool, shape: Shape, card: Card, policy: Policy) -> Sweep:
-    variant = sweep_variant(
-        f"planar.{kernel}", shape.dtype, _planar_access(shape, policy), shape.fused
-    )
+def plan_planar(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep:
+    variant = kernel.variant(shape.dtype, _planar_access(shape, policy), shape.fused)
     threads, planes = _cut_planes(shape, variant, policy.threads or PLANAR_THREADS)
     blocks = resident_blocks(variant, threads, card, policy)
     parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)
-    if reduces or policy.blocks:
+    if kernel.reduces or policy.blocks:
         # Several waves of blocks, so that a last wave that is half empty costs little.
         wanted = ceil_div(blocks if policy.blocks else 4 * blocks, shape.channels)
         parts = even_share(planes.pieces, max(wanted, ceil_div(planes.pieces, LONGEST_RUN)))
     return Sweep(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
-
-
-def check_planar_limits(shape: Shape, policy: Policy) -> None:
-    _slots(shape, 1 if _planar_access(shape, policy) == "scalar" else shape.width)
 
 
 def _slots(shape: Shape, width: int) -> int:
@@ -76,7 +70,7 @@ def _slots(shape: Shape, width: int) -> int:
 
 def _cut_planes(shape: Shape, variant: Variant, most_threads: int) -> tuple[int, Planes]:
     """The threads in a block, and the planes cut into pieces for such blocks."""
-    width, depth = variant.width, variant.budget.depth
+    width, depth = variant.width, variant.vectors
     slots = _slots(shape, width)
     channel_slots = shape.outer * slots
     pieces = ceil_div(channel_slots, depth * most_threads)

@@ -5,7 +5,7 @@ Blocks along x of the grid share a channel's pieces, and those along y share the
 
 from ..channels import forward_beside, recompute
 from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ..records import Fusion, Partials
+from ..records import Fusion, Moments, Partials, Sums
 from ..target import load_record, store_record
 from .geometry import Planes
 from .holes import (
@@ -19,12 +19,14 @@ from .holes import (
     registers,
     strided,
 )
+from .kernel import kernel
 from .order import take_turn
 from .planes import first_value, locate_tile, tile_moments, tile_sums
 from .reductions import block_reduce
 from .tiles import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
 
 
+@kernel(vectors=8, registers=80, reduces=Moments, fuses=False)
 def moments(x: int, partials: Partials, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
@@ -41,6 +43,7 @@ def moments(x: int, partials: Partials, planes: Planes) -> None:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 
 
+@kernel(vectors=4, registers=80, reduces=Sums)
 def gradient_sums(
     x: int, dy: int, means: int, fusion: Fusion, partials: Partials, planes: Planes
 ) -> None:
@@ -59,6 +62,7 @@ def gradient_sums(
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 
 
+@kernel(vectors=4, registers=64, fused_registers=80, loads_residual=True)
 def normalize(x: int, y: int, coefficients: int, fusion: Fusion, planes: Planes) -> None:
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
     locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
@@ -72,6 +76,7 @@ def normalize(x: int, y: int, coefficients: int, fusion: Fusion, planes: Planes)
             store_outputs(y, xs, spots, own, fusion)
 
 
+@kernel(vectors=4, registers=80, fused_registers=128)
 def input_gradient(
     x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, planes: Planes
 ) -> None:

@@ -10,7 +10,7 @@ from ..errors import BackendError
 from ..target import Fused
 from .geometry import VECTOR_BYTES, Planes, Rows, Slabs
 from .holes import WARP
-from .variants import Variant
+from .kernel import Variant
 
 Family = Literal["on_chip", "slabs", "planar", "interleaved"]
 
@@ -86,7 +86,7 @@ def takes_vectors(shape: Shape, policy: Policy) -> bool:
 def resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:
     """Never more than the card holds at once, so that a cooperative launch of them succeeds."""
     # Each of an SM's four schedulers has a quarter of the registers, and a warp lives in one.
-    by_registers = 4 * (card.registers_per_sm // 4 // (WARP * variant.budget.registers))
+    by_registers = 4 * (card.registers_per_sm // 4 // (WARP * variant.registers))
     warps = min(by_registers, card.threads_per_sm // WARP)
     blocks = card.multiprocessors * min(warps // ceil_div(threads, WARP), card.blocks_per_sm)
     return min(blocks, policy.blocks or blocks)

@@ -20,7 +20,7 @@ from ..channels import (
     write_parameter_gradients,
 )
 from ..formulas import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ..records import Coefficients, Fusion, Gradients, Training
+from ..records import Coefficients, Fusion, Gradients, Moments, Sums, Training
 from ..target import RESIDUAL
 from .columns import (
     add_band_moments,
@@ -50,6 +50,7 @@ from .holes import (
     unstash,
 )
 from .interleaved import locate_channels
+from .kernel import kernel
 from .order import take_turn
 from .reductions import (
     Combine,
@@ -62,6 +63,7 @@ from .reductions import (
 from .tiles import load_spot, load_tile, nowhere, store_gradients, store_outputs
 
 
+@kernel(vectors=8, access=("vector",), reduces=Moments, loads_residual=True, dynamic_smem=True)
 def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: Slabs) -> None:
     rows = slabs.rows
     spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
@@ -104,6 +106,7 @@ def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: 
                 track(channel, saved_moments(channel, job.saved), job.running)
 
 
+@kernel(vectors=4, access=("vector",), reduces=Sums, dynamic_smem=True)
 def backward(
     x: int, dy: int, dx: int, fusion: Fusion, job: Gradients, mailbox: int, slabs: Slabs
 ) -> None:

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from ..kernels.operands import cpu_passes
-from ..kernels.passes import (
-    Passes,
-    backward_fusion,
-    forward_fusion,
-    queue_backward,
-    queue_count,
-    queue_forward,
-)
-from ..kernels.problem import Backward, Forward
+from ..kernels.dispatch import cpu_passes
+from ..kernels.jobs import Backward, Forward
+from ..kernels.passes import MASK
+from ..kernels.pipeline.plan import PlanBuilder
 from .protocol import Backend
 
 
 class CpuBackend(Backend):
     name = "cpu"
     on_host = True
+    reserve = (MASK,)
 
-    def forward(self, job: Forward) -> None:
-        passes = _passes(job)
-        queue_forward(passes, job, forward_fusion(job))
-        queue_count(passes, job.counter, job.momentum)
-        passes.run()
+    def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        cpu_passes()(plan, job.layout).forward(job)
 
-    def backward(self, job: Backward) -> None:
-        passes = _passes(job)
-        queue_backward(passes, job, backward_fusion(job))
-        passes.run()
-
-
-def _passes(job: Forward | Backward) -> Passes:
-    return cpu_passes()(job.place, job.layout)
+    def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        cpu_passes()(plan, job.layout).backward(job)

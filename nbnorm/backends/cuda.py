@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from ..kernels.arrays import import_cupy
-from ..kernels.gpu import limits, passes
+from ..kernels.arrays import Array, import_cupy
+from ..kernels.forms import Layout
 from ..kernels.gpu.launch import gpu
+from ..kernels.gpu.passes import GpuPasses
 from ..kernels.gpu.policy import AUTOMATIC, Policy
-from ..kernels.problem import Backward, Forward, Outline
+from ..kernels.jobs import Backward, Forward
+from ..kernels.passes import MASK, Passes
+from ..kernels.pipeline.plan import PlanBuilder
 from .protocol import Backend
 
 
 class CudaBackend(Backend):
     name = "cuda"
-    replayable = True
+    reserve = (MASK,)
 
     def __init__(self, policy: Policy = AUTOMATIC) -> None:
         self.policy = policy
@@ -21,11 +24,13 @@ class CudaBackend(Backend):
         driver = import_cupy().cuda.runtime.driverGetVersion()
         return {"CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}"}
 
-    def admit(self, outline: Outline) -> None:
-        limits.admit(outline, self.policy)
+    def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        self.passes(plan, job.layout, (job.x, job.y, job.residual)).forward(job)
 
-    def forward(self, job: Forward) -> None:
-        passes.forward(job, gpu(job.place.device), self.policy)
+    def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        self.passes(plan, job.layout, (job.x, job.dy, job.dx, job.dresidual)).backward(job)
 
-    def backward(self, job: Backward) -> None:
-        passes.backward(job, gpu(job.place.device), self.policy)
+    def passes(
+        self, plan: PlanBuilder, layout: Layout, tensors: tuple[Array | None, ...]
+    ) -> Passes:
+        return GpuPasses(plan, layout, tensors, gpu(plan.device), self.policy)

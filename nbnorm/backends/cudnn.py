@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from ..kernels import checks
 from ..kernels.activations import IDENTITY, KINKED
+from ..kernels.arrays import Array
 from ..kernels.errors import BackendError
 from ..kernels.forms import Layout
-from ..kernels.problem import Backward, Forward, Outline
+from ..kernels.jobs import Backward, Forward
+from ..kernels.pipeline.plan import PlanBuilder
+from ..kernels.places import Place
 from .protocol import Backend, current_arch, require_gpu
 
 if TYPE_CHECKING:
@@ -34,6 +37,7 @@ class CudnnBackend(Backend):
 
     name = "cudnn"
     peer = True
+    reserve = ("cudnn_reserve", "fused_y")
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         checks.one_of(mode, "mode", MODES)
@@ -58,36 +62,44 @@ class CudnnBackend(Backend):
         version = load().version
         return {"cuDNN": f"{version // 10000}.{version % 10000 // 100}.{version % 100}"}
 
-    def admit(self, outline: Outline) -> None:
+    def admit(self, layout: Layout, training: bool, fused: bool = False) -> None:
+        """Raise BackendError past a limit of size."""
         from ..cudnn import normalization
 
-        mode = normalization.MODES[self._mode(outline.layout, outline.fused)]
-        normalization.admit(outline.layout, mode, outline.training)
+        normalization.admit(layout, normalization.MODES[self._mode(layout, fused)], training)
 
-    def forward(self, job: Forward) -> None:
-        from . import cudnn_calls
+    def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        self.admit(job.layout, job.training, _is_fused(job, job.residual))
+        plan.call(self._forward, job)
 
-        with job.place.computing():
-            cudnn_calls.forward(job, self._setting(job, job.residual is not None))
-
-    def backward(self, job: Backward) -> None:
-        from . import cudnn_calls
-
+    def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        self.admit(job.layout, job.training, _is_fused(job, job.dresidual))
         if not job.training:
             raise BackendError(
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
             )
-        with job.place.computing():
-            cudnn_calls.backward(job, self._setting(job, job.dresidual is not None))
+        plan.call(self._backward, job)
 
-    def _setting(self, job: Forward | Backward, residual: bool) -> Setting:
+    def _forward(self, place: Place, job: Forward) -> dict[str, Array]:
+        from . import cudnn_calls
+
+        with place.computing():
+            return cudnn_calls.forward(place, job, self._setting(job, job.residual))
+
+    def _backward(self, place: Place, job: Backward) -> None:
+        from . import cudnn_calls
+
+        with place.computing():
+            cudnn_calls.backward(place, job, self._setting(job, job.dresidual))
+
+    def _setting(self, job: Forward | Backward, residual: Array | None) -> Setting:
         """Raises BackendError if cuDNN has none for the job."""
         from ..cudnn import normalization
         from .cudnn_calls import Setting
 
         if job.training and job.ddof:
             raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
-        fused = residual or job.activation.kind != IDENTITY
+        fused = _is_fused(job, residual)
         mode = self._mode(job.layout, fused)
         if mode == "per-activation" and job.layout.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
@@ -107,6 +119,10 @@ class CudnnBackend(Backend):
             return "spatial"
         only_the_batch = len(layout.channel_shape) == len(layout.working.shape) - 1
         return "per-activation" if only_the_batch else "persistent"
+
+
+def _is_fused(job: Forward | Backward, residual: Array | None) -> bool:
+    return residual is not None or job.activation.kind != IDENTITY
 
 
 def _check_fusable(job: Forward | Backward, mode: str) -> None:

@@ -11,7 +11,8 @@ from ..kernels.arrays import Array, import_cupy
 from ..kernels.dtypes import FLOAT64
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
-from ..kernels.problem import Backward, Forward
+from ..kernels.jobs import Backward, Forward
+from ..kernels.places import Place
 from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 
 
@@ -23,19 +24,18 @@ class Setting(NamedTuple):
     checked: bool  # for overflow
 
 
-def forward(job: Forward, setting: Setting) -> None:
-    call = _Call(job, setting)
+def forward(place: Place, job: Forward, setting: Setting) -> dict[str, Array]:
+    """Returns the reserve."""
+    call = _Call(place, job, setting)
     (_train if job.training else _infer)(call, job)
     call.commit()
+    return call.reserve
 
 
-def backward(job: Backward, setting: Setting) -> None:
-    reserve = job.reserve if isinstance(job.reserve, _Reserve) else _Reserve(None, None)
-    call = _Call(job, setting)
-    if call.fused and reserve.y is None:
+def backward(place: Place, job: Backward, setting: Setting) -> None:
+    call, y = _Call(place, job, setting), job.reserve.get("fused_y")
+    if call.fused and y is None:
         raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
-    if reserve.y is not None:
-        reserve.y.locate("the forward's y")
     call.cudnn.backward(
         call.tensor(job.x),
         call.tensor(job.dy),
@@ -44,17 +44,12 @@ def backward(job: Backward, setting: Setting) -> None:
         (call.gradient(job.dweight), call.gradient(job.dbias)),
         job.eps,
         (call.saved(MEAN), call.saved(INVSTD)),
-        reserve.buffer,
-        reserve.y.address if reserve.y else 0,
+        job.reserve.get("cudnn_reserve"),
+        y.address if y else 0,
         call.output(job.dresidual, in_place=False).address if job.dresidual else 0,
     )
     call.check()
     call.commit()
-
-
-class _Reserve(NamedTuple):
-    buffer: Array | None
-    y: Array | None  # after a fused forward
 
 
 class _Call:
@@ -63,28 +58,29 @@ class _Call:
     If overflow is checked, it writes to stand-ins only, so that a refusal leaves all as it was.
     """
 
-    def __init__(self, job: Forward | Backward, setting: Setting) -> None:
-        self._job, self._place = job, job.place
+    def __init__(self, place: Place, job: Forward | Backward, setting: Setting) -> None:
+        self._job, self.place = job, place
+        self.reserve: dict[str, Array] = {}
         self._channels = contiguous_form((job.layout.channels,), job.layout.working.dtype.real)
         self._write_backs: list[tuple[Array, Array]] = []
         self.fused, self.checked = setting.fusion != PLAIN, setting.checked
-        self.cudnn = Normalization(job.place, job.layout, setting.mode, setting.fusion)
+        self.cudnn = Normalization(place, job.layout, setting.mode, setting.fusion)
         if self.checked:
-            if job.place.capturing():
+            if place.capturing():
                 raise BackendError("check_overflow waits for the device, so it cannot be captured")
             self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
 
     def tensor(self, array: Array) -> int:
         if array.address % ALIGNMENT == 0:
             return array.address
-        stand_in = self._place.temporary(array.form)
-        self._place.copy(stand_in, array)
+        stand_in = self.place.temporary(array.form)
+        self.place.copy(stand_in, array)
         return stand_in.address
 
     def output(self, array: Array, in_place: bool) -> Array:
         if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
             return array
-        self._write_backs.append((array, self._place.temporary(array.form)))
+        self._write_backs.append((array, self.place.temporary(array.form)))
         return self._write_backs[-1][1]
 
     def takes(self, array: Array) -> bool:
@@ -94,14 +90,14 @@ class _Call:
         """Zeros, if absent."""
         if array is not None and self.takes(array):
             return array
-        stand_in = self._place.temporary(self._channels)
+        stand_in = self.place.temporary(self._channels)
         self.view(stand_in)[...] = 0 if array is None else self.view(array)
         return stand_in
 
     def gradient(self, array: Array | None) -> int:
         if array is not None and self.takes(array):
             return array.address
-        stand_in = self._place.temporary(self._channels)
+        stand_in = self.place.temporary(self._channels)
         if array is not None:
             self._write_backs.append((self._flat(array), stand_in))
         return stand_in.address
@@ -113,7 +109,7 @@ class _Call:
         return self.view(self._job.statistics.row(row))
 
     def view(self, per_channel: Array) -> Any:
-        return self._place.view(self._flat(per_channel))
+        return self.place.view(self._flat(per_channel))
 
     def check(self) -> None:
         if self.checked and (flag := self.cudnn.runtime_error()):
@@ -121,7 +117,7 @@ class _Call:
 
     def commit(self) -> None:
         for target, stand_in in self._write_backs:
-            self._place.copy(target, stand_in)
+            self.place.copy(target, stand_in)
 
     def _flat(self, per_channel: Array) -> Array:
         return per_channel.seen_as(contiguous_form(self._channels.shape, per_channel.form.dtype))
@@ -141,7 +137,7 @@ def _train(call: _Call, job: Forward) -> None:
             running, momentum = (batch[0].address, batch[1].address), 1.0
             # Allocated before anything is written, and not by CuPy, whose own intermediates would
             # go back to its pool while a captured graph still uses them.
-            wide = call.view(job.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
+            wide = call.view(call.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
 
     _save_parameters(call, job)
     y = call.output(job.y, in_place=job.y.address == job.x.address)
@@ -156,9 +152,10 @@ def _train(call: _Call, job: Forward) -> None:
         call.tensor(job.residual) if job.residual else 0,
     )
     call.check()
-    job.reserve = _Reserve(buffer, y if call.fused else None)
+    kept = {"cudnn_reserve": buffer, "fused_y": y if call.fused else None}
+    call.reserve = {name: array for name, array in kept.items() if array}
 
-    counter = None if job.counter is None else job.place.view(job.counter).reshape(())
+    counter = None if job.counter is None else call.place.view(job.counter).reshape(())
     if batch is not None and means is not None and variances is not None:
         seen = counter if job.momentum is None else -1
         count = job.layout.count

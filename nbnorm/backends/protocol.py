@@ -5,20 +5,25 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from ..kernels.arrays import HOST, import_cupy
+from ..kernels.dispatch import cpu_passes
 from ..kernels.errors import BackendError
 from ..kernels.gpu.cubins import OLDEST_ARCH, cubin, load_compiler
-from ..kernels.gpu.variants import all_variants
-from ..kernels.operands import cpu_passes
-from ..kernels.problem import Backward, Forward, Outline
+from ..kernels.gpu.variants import CLEAR_MAILBOX
+from ..kernels.jobs import Backward, Forward
+from ..kernels.pipeline.plan import PlanBuilder
 
 
 class Backend(ABC):
-    """`forward` and `backward` raise BackendError only if they have written nothing."""
+    """`forward` and `backward` add a job's steps to a plan.
+
+    They may refuse it with a BackendError, and so may a step while nothing has been written.
+    """
 
     name: str
     on_host = False  # takes host arrays, rather than device arrays
     peer = False  # another's library: it may refuse, and promises neither our bar nor the same bits
-    replayable = False  # it only launches our GPU kernels, so `replay` may repeat its calls
+    spans_ranks = False  # x is only a part of the batch, and may be empty
+    reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
 
     def require(self) -> None:
         """Raise BackendError, with the cure, if this machine cannot run the back end."""
@@ -39,14 +44,11 @@ class Backend(ABC):
         if device == HOST and not self.on_host:
             raise BackendError("it takes GPU arrays, and x is on the host; use cupy.asarray(x)")
 
-    def admit(self, outline: Outline) -> None:  # noqa: B027  (most have no limit)
-        """Raise BackendError if the job is past a limit of size."""
+    @abstractmethod
+    def forward(self, plan: PlanBuilder, job: Forward) -> None: ...
 
     @abstractmethod
-    def forward(self, job: Forward) -> None: ...
-
-    @abstractmethod
-    def backward(self, job: Backward) -> None: ...
+    def backward(self, plan: PlanBuilder, job: Backward) -> None: ...
 
 
 def require_gpu() -> None:
@@ -72,4 +74,4 @@ def _require_kernels() -> None:
     """Only a compilation shows that the compiler's parts fit each other and the card."""
     arch = current_arch()
     load_compiler()
-    cubin(next(variant for variant in all_variants() if variant.step == "count_batch"), arch)
+    cubin(CLEAR_MAILBOX, arch)

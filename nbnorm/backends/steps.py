@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from .. import kernels
 from ..kernels.activations import IDENTITY
 from ..kernels.arrays import Array
+from ..kernels.dispatch import check_size
 from ..kernels.errors import BackendError
 from ..kernels.forms import contiguous_form
-from ..kernels.gpu import limits
-from ..kernels.operands import Engine, native_passes
-from ..kernels.problem import Backward, Forward, Outline
+from ..kernels.jobs import Backward, Forward
+from ..kernels.pipeline.plan import PlanBuilder
+from ..kernels.places import Place
 from ..kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
-from ..kernels.step_kernels import StepKernels
 from .protocol import Backend
 
 
@@ -31,21 +32,22 @@ class StepsBackend(Backend):
 
     name = "steps"
 
-    def __init__(self, on_host: bool, engine: Engine = native_passes) -> None:
-        self.on_host, self._kernels = on_host, StepKernels(engine)
+    def __init__(self, on_host: bool) -> None:
+        self.on_host = on_host
 
-    def admit(self, outline: Outline) -> None:
-        if not self.on_host:
-            limits.admit(outline)
+    def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        _admit(plan, job, job.residual)
+        plan.call(self._forward, job)
 
-    def forward(self, job: Forward) -> None:
-        kernels = self._kernels
-        _refuse_fusion(job, job.residual)
-        with job.place.computing() as xp, np.errstate(all="ignore"):
-            view = _Views(job)
+    def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        _admit(plan, job, job.dresidual)
+        plan.call(self._backward, job)
+
+    def _forward(self, place: Place, job: Forward) -> None:
+        with place.computing() as xp, np.errstate(all="ignore"):
+            view = _Views(place, job)
             y = view.widened(job.x)
             if job.training:
-                _require_exact_gradient(job)
                 mean = _wide(kernels.fast_mean(y))
                 kernels.add_bias(y, mean * -1.0)
                 mean_low = _wide(kernels.fast_mean(y))
@@ -71,13 +73,9 @@ class StepsBackend(Backend):
             for target, values in [(view.tensor(job.y), y), *updates]:
                 target[...] = values
 
-    def backward(self, job: Backward) -> None:
-        kernels = self._kernels
-        _refuse_fusion(job, job.dresidual)
-        if job.training:
-            _require_exact_gradient(job)
-        with job.place.computing() as xp, np.errstate(all="ignore"):
-            view = _Views(job)
+    def _backward(self, place: Place, job: Backward) -> None:
+        with place.computing() as xp, np.errstate(all="ignore"):
+            view = _Views(place, job)
             x, delta = view.widened(job.x), view.widened(job.dy)
             kernels.add_bias(x, _wide(view.saved(MEAN)) * -1.0)
             mean, variance = view.saved(MEAN_LOW), _wide(view.saved(INVSTD)) ** -2.0
@@ -104,17 +102,17 @@ class StepsBackend(Backend):
 class _Views:
     """A job's arrays as NumPy's or CuPy's, in the shapes that the step kernels take."""
 
-    def __init__(self, job: Forward | Backward) -> None:
-        self._job, self._layout = job, job.layout
+    def __init__(self, place: Place, job: Forward | Backward) -> None:
+        self._place, self._job, self._layout = place, job, job.layout
 
     def tensor(self, array: Array) -> Any:
-        return self._shaped(array, self._layout.outer, self._layout.channels, self._layout.inner)
+        return self.shaped(array, self._layout.outer, self._layout.channels, self._layout.inner)
 
     def widened(self, array: Array) -> Any:
         return self.tensor(array).astype(array.form.dtype.real.numpy)
 
     def flat(self, array: Array) -> Any:
-        return self._shaped(array, self._layout.channels)
+        return self.shaped(array, self._layout.channels)
 
     def float64(self, array: Array | None) -> Any:
         return None if array is None else _wide(self.flat(array))
@@ -122,24 +120,22 @@ class _Views:
     def saved(self, row: int) -> Any:
         return self.flat(self._job.statistics.row(row))
 
-    def _shaped(self, array: Array, *shape: int) -> Any:
-        return self._job.place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
+    def shaped(self, array: Array, *shape: int) -> Any:
+        return self._place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
 
 
 def _wide(values: Any) -> Any:
     return values.astype(float, copy=False)
 
 
-def _refuse_fusion(job: Forward | Backward, residual: Array | None) -> None:
+def _admit(plan: PlanBuilder, job: Forward | Backward, residual: Array | None) -> None:
     if residual is not None or job.activation.kind != IDENTITY:
         raise BackendError("the step kernels fuse no activation or residual; use backend='auto'")
-
-
-def _require_exact_gradient(job: Forward | Backward) -> None:
-    if job.ddof:
+    if job.training and job.ddof:
         raise BackendError(
             f"Darknet's gradient is exact for ddof=0 only, got {job.ddof}; use backend='auto'"
         )
+    check_size(plan.device, job.layout, job.training)
 
 
 def _tracked(job: Forward, view: _Views, mean: Any, variance: Any) -> list[tuple[Any, Any]]:
@@ -147,7 +143,7 @@ def _tracked(job: Forward, view: _Views, mean: Any, variance: Any) -> list[tuple
     share: Any = job.momentum
     updates = []
     if job.counter is not None:
-        counter = job.place.view(job.counter.seen_as(contiguous_form((1,), job.counter.form.dtype)))
+        counter = view.shaped(job.counter, 1)
         batches = counter + 1
         updates.append((counter, batches))
         share = 1 / batches if share is None else share

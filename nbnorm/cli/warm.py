@@ -10,11 +10,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
+from typing import Any
 
 from ..backends.protocol import current_arch, require_gpu
 from ..kernels.cache import CacheWarning, cache_root
 from ..kernels.cpu.pool import thread_count
 from ..kernels.cpu.variants import all_variants as cpu_variants
+from ..kernels.dispatch import cpu_passes
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..kernels.gpu.cubins import OLDEST_ARCH, cubin, not_cached
@@ -47,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
     gpus, variants = archs - {CPU}, all_variants(dtypes)
     wanted = len(gpus) * len(variants)
     absent = [partial(cubin, each, arch) for arch in gpus for each in not_cached(variants, arch)]
-    on_cpu = [variant.add_to_cache for variant in cpu_variants(dtypes)] if CPU in archs else []
+    on_cpu = (
+        [partial(_compile_for_cpu, each) for each in cpu_variants(dtypes)] if CPU in archs else []
+    )
     if absent or on_cpu:
         _compile([*absent, *on_cpu], options.jobs or thread_count())
     if wanted:
@@ -72,6 +76,13 @@ def _compile(entries: list[Callable[[], object]], jobs: int) -> None:
         raise UsageError(error) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _compile_for_cpu(variant: Any) -> None:
+    cpu_passes()  # it imports Numba, or says why it cannot
+    from ..kernels.cpu.compiler import compiled
+
+    compiled(variant)
 
 
 def _strictly(entry: Callable[[], object]) -> None:

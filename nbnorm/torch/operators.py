@@ -13,7 +13,7 @@ from torch import Tensor
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels import checks
 from ..kernels.arrays import as_array
-from ..kernels.problem import Statistics
+from ..kernels.forms import contiguous_form
 from ..kernels.records import M2, MEAN, STATISTICS_ROWS
 from ..results import Saved, Settings
 
@@ -45,7 +45,7 @@ def _forward(
     _, saved = batch_norm(
         x, weight, bias, running_mean=mean, running_var=var, training=training, eps=eps, out=y
     )
-    table.copy_(saved._statistics.array.native[:, : x.shape[1]])
+    table.copy_(saved._statistics.native[:, : x.shape[1]])
     if not training:
         table[M2] = 0
     return y, table
@@ -54,9 +54,9 @@ def _forward(
 def _backward(dy: Tensor, x: Tensor, table: Tensor, training: bool) -> tuple[Tensor, ...]:
     """The parameters' gradients have the table's dtype; autograd rounds them to their own."""
     source, layout = checks.tensor(x, 1)
-    statistics = Statistics(as_array(table.contiguous(), "table"), layout)
-    row = statistics.row(MEAN).form
-    saved = Saved(source, statistics, Settings(row, row, training, ddof=0), None, None)
+    statistics = as_array(table.contiguous(), "table")
+    row = contiguous_form((layout.channels,), statistics.form.dtype)
+    saved = Saved(source, statistics, Settings(layout, row, row, training, ddof=0), {}, None)
     gradients = batch_norm_backward(dy, saved, out=torch.empty_like(x))
     return gradients.dx, gradients.dweight, gradients.dbias
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import weakref
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from ..kernels import sync
+from ..backends.sync import SyncBackend
+from ..functional import batch_norm, batch_norm_backward
+from ..kernels.arrays import as_array
+from ..results import Saved
 from ._private import BatchNormBase, check_rank, has_storage, is_zero_tensor, never_compiled
 from .dispatch import in_memory
 from .modules import OnOurKernels
@@ -58,18 +62,18 @@ class SyncBatchNorm(OnOurKernels, _Unsynchronised, nn.SyncBatchNorm):  # type: i
             options["running_mean"], options["running_var"] = self.running_mean, self.running_var
             options["num_batches_tracked"] = self.num_batches_tracked
         x = _readable(x, "input")
-        return NbnormSyncBatchNorm.apply(x, self.weight, self.bias, _Group(group), options)
+        return NbnormSyncBatchNorm.apply(x, self.weight, self.bias, group, options)
 
 
-class _Group:
-    """`sync.Ranks`. Gathering, unlike reducing, leaves the order of the merge to us."""
+class _Ranks(NamedTuple):
+    """Gathering, unlike reducing, leaves the order of the merge to us."""
 
-    def __init__(self, group: Any) -> None:
-        self._group, self.size = group, dist.get_world_size(group)
+    group: weakref.ref[Any]  # a cached plan must not keep a destroyed group alive
+    size: int
 
     def gather(self, everyone: Tensor, own: Tensor) -> None:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed
-        gather(everyone, own, group=self._group)
+        gather(everyone, own, group=self.group())
 
 
 class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -79,11 +83,14 @@ class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        ranks: _Group,
+        group: Any,
         options: dict[str, Any],
     ) -> Tensor:
-        y, ctx.joint = sync.forward(ranks, x, weight, bias, **options)
-        ctx.ranks = ranks
+        backend = SyncBackend(_Ranks(weakref.ref(group), dist.get_world_size(group)))
+        y, saved = batch_norm(x, weight, bias, **options, backend=backend)
+        # Not `saved` itself: it would keep x alive behind the back of checkpointing.
+        ctx.rest = saved._statistics, saved._settings, saved._reserve, None, backend
+        ctx.group = group
         ctx.save_for_backward(x, weight)
         return y
 
@@ -92,7 +99,7 @@ class NbnormSyncBatchNorm(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         # Even if this rank's x needs no gradient: another's may.
         given = _readable(dy, "the gradient"), *ctx.saved_tensors
-        return *_Gradients.apply(*given, ctx.ranks, ctx.joint), None, None
+        return *_Gradients.apply(*given, ctx.rest), None, None
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]
@@ -100,14 +107,10 @@ class _Gradients(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any,
-        dy: Tensor,
-        x: Tensor,
-        weight: Tensor | None,
-        ranks: _Group,
-        saved: sync.JointSaved,
+        ctx: Any, dy: Tensor, x: Tensor, weight: Tensor | None, rest: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        return sync.backward(ranks, dy, x, saved)
+        gradients = batch_norm_backward(dy, Saved(as_array(x, "x"), *rest))
+        return gradients.dx, gradients.dweight, gradients.dbias
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:

@@ -3,19 +3,31 @@
 It faults on what a GPU may let pass: an access outside an array or misaligned, a write to an input,
 an access before the launch's turn, an index too wide for its type, a barrier that not all reach,
 and a wait in a launch that is not cooperative.
+
+It stands in for the driver's cuLaunchKernelEx alone, so planning, the plan cache and the packing of
+arguments are the GPU's own code.
 """
 
+import ctypes
 import random
+from contextlib import contextmanager
+from unittest import mock
 
-from nbnorm.backends import Backend
-from nbnorm.kernels.gpu import limits, passes
+from nbnorm.backends import CudaBackend
+from nbnorm.kernels import dispatch
+from nbnorm.kernels.dtypes import BYTE
+from nbnorm.kernels.forms import contiguous_form
+from nbnorm.kernels.gpu import packed
+from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
 from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
+from nbnorm.kernels.pipeline.plan import HostCall, Operand, PlanBuilder
 
+from ..support import forget_plans
 from .machine import Machine
 from .memory import Fault, Memory
 
-__all__ = ["SMALL_CARD", "Fault", "Simulator"]
+__all__ = ["SMALL_CARD", "Fault", "Simulator", "standing_in"]
 
 SMALL_CARD = Card(
     arch=90,
@@ -29,7 +41,18 @@ SMALL_CARD = Card(
 )
 
 
-class Simulator(Backend):
+@contextmanager
+def standing_in(backend):
+    """Darknet's functions and the synchronised layer then use the back end's `passes`."""
+    forget_plans()
+    try:
+        with mock.patch.object(dispatch, "native_passes", backend.passes):
+            yield
+    finally:
+        forget_plans()
+
+
+class Simulator(CudaBackend):
     """The cuda back end, for host arrays. `launches` lists all that it has run."""
 
     name = "simulator"
@@ -40,35 +63,56 @@ class Simulator(Backend):
         self.launches = []
         self._random = random.Random(seed)
 
-    def admit(self, outline):
-        limits.admit(outline, self.policy)
+    def passes(self, plan, layout, tensors):
+        """The kernels may touch the plan's operands and pieces of scratch, and nothing between."""
+        memory, pieces, scratch = Memory(), [], plan.scratch
 
-    def forward(self, job):
-        state = [job.running_mean, job.running_var, job.counter]
-        self._read = [job.x, job.residual, job.weight, job.bias, *state]
-        self._written = [job.y, job.statistics.array, *(state if job.training else [])]
-        self._staged = len(job.place.temporaries)
-        passes.forward(job, self, self.policy)
+        def watched(nbytes):
+            pieces.append(Operand(None, "", scratch(nbytes), contiguous_form((nbytes,), BYTE), -1))
+            return pieces[-1].address
 
-    def backward(self, job):
-        self._read = [job.x, job.dy, job.statistics.array, job.reserve and job.reserve.bits]
-        self._written = [job.dx, job.dresidual, job.dweight, job.dbias]
-        self._staged = len(job.place.temporaries)
-        passes.backward(job, self, self.policy)
+        class Launcher:
+            card = self.card
 
-    def engine(self, operands):
-        """For `StepKernels`."""
-        self._read = list(operands.arrays.values())
-        self._written = [operands.arrays[operands.target]]
-        self._staged = len(operands.place.temporaries)
-        tensors = operands.tensors
-        return passes.GpuPasses(operands.place, operands.layout, tensors, self, self.policy)
+            def load(_, launch):
+                return self._load(launch, memory)
 
-    def run(self, launches, place):
-        scratch = place.temporaries[self._staged :]
-        memory = Memory(self._read, self._written + scratch)
-        for array in scratch:
-            memory.poison(array.address, array.form.size)
-        for launch in launches:
-            Machine(launch, memory, self._random).run()
-        self.launches += [launch for launch in launches if launch.variant != CLEAR_MAILBOX]
+        def build(metadata):
+            built = PlanBuilder.build(plan, metadata)
+            written = plan.written + pieces
+            mapping = memory.map, (tuple(plan.arguments), tuple(written), tuple(pieces))
+            return built._replace(steps=(HostCall(*mapping), *built.steps))
+
+        plan.scratch, plan.build = watched, build
+        return GpuPasses(plan, layout, tensors, Launcher(), self.policy)
+
+    def run(self, launch, memory):
+        Machine(launch, memory, self._random).run()
+
+    def _load(self, launch, memory):
+        def submit(config, function, parameters, extra):
+            """It reads the launch back from the driver's structures."""
+            *sizes, _, attributes, count = packed.CONFIG.unpack(config)
+            flags = packed.ATTRIBUTE.iter_unpack(
+                ctypes.string_at(attributes, packed.ATTRIBUTE.size * count)
+            )
+            decoded = launch._replace(
+                grid=tuple(sizes[:2]),
+                block=tuple(sizes[3:5]),
+                shared_bytes=sizes[6],
+                cooperative=(packed.COOPERATIVE, 1) in flags,
+                arguments=_unflatten(launch.arguments, iter(parameters)),
+            )
+            status = self.run(decoded, memory)
+            if decoded.variant != CLEAR_MAILBOX and not status:
+                self.launches.append(decoded)
+            return status
+
+        return packed.Packed(launch, 0, True, submit).start
+
+
+def _unflatten(like, parameters):
+    if isinstance(like, tuple):
+        return tuple.__new__(type(like), [_unflatten(field, parameters) for field in like])
+    kind = ctypes.c_double if type(like) is float else ctypes.c_int64
+    return kind.from_address(next(parameters)).value

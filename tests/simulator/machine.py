@@ -45,7 +45,7 @@ class Machine:
         self.gridDim, self.blockDim = _dim(launch.grid), _dim(launch.block)
         fillings = {**launch.variant.constants(), **twins(self), "cuda": self}
         self._kernel = Specializer(fillings, lambda function: function).copy(
-            launch.variant.source()
+            launch.variant.kernel.source
         )
 
     def run(self):

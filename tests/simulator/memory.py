@@ -10,10 +10,13 @@ class Fault(AssertionError):
 
 
 class Memory:
-    def __init__(self, read, written):
-        self._readable = [_region(array) for array in read + written if array is not None]
-        self._writable = [_region(array) for array in written if array is not None]
+    def map(self, place, read, written, scratch):
+        """A host call, at the start of each run of a plan."""
+        self._readable = [_region(array) for array in read + written if array.form.size]
+        self._writable = [_region(array) for array in written if array.form.size]
         self.unordered = False  # the running thread has not awaited the earlier launches
+        for array in scratch:
+            self.poison(array.address, array.form.size)
 
     def load(self, address, dtype, count):
         return self._find(self._readable, "load", address, dtype, count)
@@ -38,6 +41,6 @@ class Memory:
 
 
 def _region(array):
-    nbytes = array.form.span[1]
-    data = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(array.address), np.uint8)
-    return array.address, array.address + nbytes, data
+    start, stop = (array.address + end for end in array.form.span)
+    data = np.frombuffer((ctypes.c_uint8 * (stop - start)).from_address(start), np.uint8)
+    return start, stop, data

@@ -21,7 +21,7 @@ import nbnorm
 from nbnorm.kernels.arrays import import_cupy
 from nbnorm.testing.transfer import to_device
 
-from ..support import forget_recipes, normal
+from ..support import forget_plans, normal
 
 MOST = 33, 32, 10, 10  # batch, channels, height and width
 FILLING_SHAPES, LAPS = 4500, 5  # the largest cache has 4096 entries
@@ -111,7 +111,7 @@ def shapes():
 
 def empty_sized_caches():
     """Some take tens of thousands of calls to fill, which would look like a leak."""
-    forget_recipes()
+    forget_plans()
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("nbnorm.") else ():
             if isinstance(value, MEMOISED) and value.cache_info().maxsize:

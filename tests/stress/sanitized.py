@@ -9,7 +9,6 @@ import numpy as np
 
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels.gpu.launch import gpu
-from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.testing.transfer import context_is_lost, to_device
 
 from ..support import Runner
@@ -38,11 +37,6 @@ extern "C" __global__ void synccheck(float* out) {  // a thread that the barrier
 """
 
 
-class Forced(CudaBackend):
-    def passes(self, place, layout, tensors):
-        return GpuPasses(place, layout, tensors, gpu(place.device), self.policy)
-
-
 def plant(tool):
     out = to_device(np.zeros(VALUES, np.float32))
     cupy.RawKernel(PLANTED, tool)((1,), (VALUES + 1,), (out,))
@@ -57,7 +51,7 @@ def work(dtype):
     for name, policy, run in trials(dtype):
         print(STARTED, name, flush=True)
         try:
-            run(Runner(Forced(policy)))()
+            run(Runner(CudaBackend(policy)))()
             print(PASSED, name)
         except Exception:
             right = False

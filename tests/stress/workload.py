@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 import nbnorm
-from nbnorm.kernels import sync
+from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
-from nbnorm.kernels.step_kernels import StepKernels
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
+from ..simulator import standing_in
 from ..step_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
 from ..support import assert_within_bar, unaligned, varied
 from ..sync_cases import assert_make_up_the_whole
@@ -44,10 +44,7 @@ STEP_INPUTS = {
 
 
 class Trial(NamedTuple):
-    """`run` takes a `Runner` whose back end has the policy, and returns a check of its results.
-
-    The back end also has `passes(place, layout, tensors)`.
-    """
+    """`run` takes a `Runner` whose back end has the policy, and returns a check of its results."""
 
     name: str
     policy: Policy
@@ -94,13 +91,11 @@ def _cumulative_average(dtype, runner):
 
 
 def _step_kernel(kernel, shape, dtype, arrange, runner):
-    def engine(operands):
-        return runner.backend.passes(operands.place, operands.layout, operands.tensors)
-
     arrays = arguments(shape, dtype)
     arrays |= {name: arrange(arrays[name]) for name in TENSORS}
     moved = {name: runner.put(arrays[name]) for name in argument_names(kernel)}
-    result = getattr(StepKernels(engine), kernel)(*moved.values())
+    with standing_in(runner.backend):
+        result = getattr(nbnorm.kernels, kernel)(*moved.values())
 
     def check():
         share = bar_for(kernel, arrays).worst(to_host(moved.get(written_by(kernel), result)))
@@ -121,10 +116,11 @@ class TwinRanks:
 def _synchronised(shape, dtype, arrange, runner):
     case = Case.around(arrange(varied(shape, dtype)))
     x, dy, weight, bias = map(runner.put, (case.x, case.dy, case.weight, case.bias))
-    state, engine = _state(case, runner), runner.backend.passes
-    y, saved = sync.forward(TwinRanks(), x, weight, bias, **state, engine=engine)
-    dx, dweight, dbias = sync.backward(TwinRanks(), dy, x, saved, engine)
-    results = {"y": y, "dx": dx, "dweight": dweight, "dbias": dbias, **state}
+    state, backend = _state(case, runner), SyncBackend(TwinRanks())
+    with standing_in(runner.backend):
+        y, saved = nbnorm.batch_norm(x, weight, bias, **state, backend=backend)
+        got = nbnorm.batch_norm_backward(dy, saved)
+    results = {"y": y, "dx": got.dx, "dweight": got.dweight, "dbias": got.dbias, **state}
     results = {name: to_host(array) for name, array in results.items()}
     whole = replace(case, x=np.concatenate([case.x] * 2), dy=np.concatenate([case.dy] * 2))
     return partial(assert_make_up_the_whole, whole, [results] * 2)

@@ -1,24 +1,20 @@
-"""Dense stand-ins for the arguments that the kernels cannot take as they are."""
+"""Dense staging copies of the arguments that the kernels cannot take as they are."""
 
 from __future__ import annotations
 
 from typing import overload
 
-from .arrays import Array
-from .forms import Form, Layout, contiguous_form, dense_form, laid_out_alike
-from .places import Place
-
-
-def taken_as_it_is(array: Array, form: Form) -> bool:
-    return laid_out_alike(array.form, form) and array.address % form.dtype.itemsize == 0
+from ..arrays import Array
+from ..forms import Form, Layout, contiguous_form, dense_form, laid_out_alike
+from ..places import Place
+from .plan import PlanBuilder
 
 
 class Stage:
-    """Hands out arrays in the kernels' order; `commit` copies written stand-ins back."""
+    """Hands out operands in the kernels' order; `commit` plans the copies back."""
 
-    def __init__(self, place: Place, layout: Layout) -> None:
-        self._place = place
-        self._layout = layout
+    def __init__(self, plan: PlanBuilder, layout: Layout) -> None:
+        self._plan, self._layout = plan, layout
         self._write_backs: list[tuple[Array, Array]] = []
 
     def tensor(self, array: Array, *, read: bool = True, write: bool = False) -> Array:
@@ -45,15 +41,18 @@ class Stage:
         return array
 
     def commit(self) -> None:
-        for target, stand_in in reversed(self._write_backs):
-            self._place.copy(target, stand_in)
+        for target, copy in reversed(self._write_backs):
+            self._plan.call(Place.copy, target, copy)
 
     def _in_form(self, array: Array, form: Form, read: bool, write: bool) -> Array:
-        if taken_as_it_is(array, form):
-            return array
-        stand_in = self._place.temporary(form)
-        if read:
-            self._place.copy(stand_in, array)
         if write:
-            self._write_backs.append((array, stand_in))
-        return stand_in
+            self._plan.written.append(array)
+        usable = laid_out_alike(array.form, form) and array.aligned_to(form.dtype.itemsize)
+        if usable or not form.size:
+            return array
+        copy = self._plan.temporary(form)
+        if read:
+            self._plan.call(Place.copy, copy, array)
+        if write:
+            self._write_backs.append((array, copy))
+        return copy

@@ -10,7 +10,7 @@ from ..kernels.activations import KINKED, activations
 from ..results import Saved
 
 
-def composed_backward(
+def differentiable_backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,

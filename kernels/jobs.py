@@ -1,30 +1,20 @@
-"""What a back end is given: checked, dense and not empty, with channels in memory order."""
+"""What a back end is given to plan: checked and dense, with channels in memory order."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .activations import Activation
 from .arrays import Array
-from .forms import Layout, contiguous_form, dense_form
-from .places import Place
+from .forms import Form, Layout, contiguous_form, dense_form
 from .records import STATISTICS_ROWS, Table
 
 
-@dataclass(slots=True, eq=False)
-class Statistics:
+class Statistics(NamedTuple):
     """The per-channel values that a forward leaves for its backward: `records.MEAN` and so on."""
 
     array: Array
     layout: Layout
-
-    @classmethod
-    def empty(cls, place: Place, layout: Layout) -> Statistics:
-        pitch = -(-layout.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
-        form = contiguous_form((STATISTICS_ROWS, pitch), layout.working.dtype.real)
-        # A temporary, because a captured graph writes it even if the caller drops `saved`.
-        return cls(place.temporary(form), layout)
 
     @property
     def table(self) -> Table:
@@ -37,26 +27,12 @@ class Statistics:
         return self.array.seen_as(shaped, index * form.strides[0])
 
 
-@dataclass(frozen=True, slots=True)
-class Mask:
-    """The reserve that our own kernels leave after a residual: see `Fusion.mask`."""
-
-    bits: Array
+def statistics_form(layout: Layout) -> Form:
+    pitch = -(-layout.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
+    return contiguous_form((STATISTICS_ROWS, pitch), layout.working.dtype.real)
 
 
-class Outline(NamedTuple):
-    """What is known of a job before anything is allocated: enough to refuse it for its size."""
-
-    layout: Layout
-    tensors: tuple[Array | None, ...]  # as the caller gave them
-    training: bool
-    reduces: bool
-    fused: bool = False
-
-
-@dataclass(slots=True)
-class Forward:
-    place: Place
+class Forward(NamedTuple):
     layout: Layout
     x: Array
     y: Array
@@ -73,12 +49,9 @@ class Forward:
     running_ddof: int
     activation: Activation
     residual: Array | None
-    reserve: Any = None  # a back end may leave here what only its own backward can use
 
 
-@dataclass(slots=True)
-class Backward:
-    place: Place
+class Backward(NamedTuple):
     layout: Layout
     x: Array
     dy: Array
@@ -91,4 +64,4 @@ class Backward:
     ddof: int
     activation: Activation
     dresidual: Array | None
-    reserve: Any
+    reserve: dict[str, Array]  # what this back end's own forward left, if it ran that

@@ -1,0 +1,18 @@
+"""`@kernel` for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..kernel import Kernel
+
+
+@dataclass(eq=False, repr=False)
+class CpuKernel(Kernel):
+    by_column: bool = False  # its inner loops cross channels, so each column has its coefficients
+
+
+def kernel(**properties: Any) -> Callable[[Any], CpuKernel]:
+    return lambda source: CpuKernel(source, **properties)

@@ -1,0 +1,228 @@
+"""Darknet's ten batch norm kernels, tuned: each is one pass over the tensor and one finalizer.
+
+Tensors are (batch, filters, ...), with m values for each filter. The other arrays have one value
+for each filter, in any shape and float dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import checks, dispatch, step_channels
+from .arrays import Array, as_array
+from .forms import contiguous_form
+from .passes import NOT_GIVEN, Passes, parameter_of
+from .pipeline import runner
+from .pipeline.plan import PlanBuilder
+from .pipeline.staging import Stage
+from .records import Address, Parameter
+from .step_channels import Affine, Centres, Delta, Reduction, Spread, Variance
+
+TENSORS = "x", "x_norm", "delta"
+
+
+def fast_mean(x: Any, *, out: Any = None) -> Any:
+    """sum(x) / m, for each filter."""
+    return _run(_mean, "out", {"x": x, "out": out})
+
+
+def fast_variance(x: Any, mean: Any, *, ddof: int = 1, out: Any = None) -> Any:
+    """sum((x - mean)**2) / (m - ddof), for each filter."""
+    return _run(_variance, "out", {"x": x, "mean": mean, "out": out}, ddof=ddof)
+
+
+def normalize(x: Any, mean: Any, variance: Any, *, eps: float = 1e-5) -> None:
+    """x = (x - mean) / sqrt(variance + eps), in place."""
+    _run(_affine, "x", {"x": x, "mean": mean, "variance": variance}, eps)
+
+
+def scale_bias(x: Any, scales: Any) -> None:
+    """x *= scales, in place."""
+    _run(_affine, "x", {"x": x, "scales": scales})
+
+
+def add_bias(x: Any, biases: Any) -> None:
+    """x += biases, in place."""
+    _run(_affine, "x", {"x": x, "biases": biases})
+
+
+def backward_bias(bias_updates: Any, delta: Any) -> None:
+    """bias_updates += sum(delta)."""
+    _run(_bias_updates, "bias_updates", {"delta": delta, "bias_updates": bias_updates})
+
+
+def backward_scale(x_norm: Any, delta: Any, scale_updates: Any) -> None:
+    """scale_updates += sum(delta * x_norm)."""
+    given = {"x_norm": x_norm, "delta": delta, "scale_updates": scale_updates}
+    _run(_scale_updates, "scale_updates", given)
+
+
+def fast_mean_delta(delta: Any, variance: Any, *, eps: float = 1e-5, out: Any = None) -> Any:
+    """-sum(delta) / sqrt(variance + eps), for each filter."""
+    return _run(_mean_delta, "out", {"delta": delta, "variance": variance, "out": out}, eps)
+
+
+def fast_variance_delta(
+    x: Any, delta: Any, mean: Any, variance: Any, *, eps: float = 1e-5, out: Any = None
+) -> Any:
+    """-sum(delta * (x - mean)) / 2 / (variance + eps)**1.5, for each filter."""
+    given = {"x": x, "delta": delta, "mean": mean, "variance": variance, "out": out}
+    return _run(_variance_delta, "out", given, eps)
+
+
+def normalize_delta(
+    x: Any,
+    mean: Any,
+    variance: Any,
+    mean_delta: Any,
+    variance_delta: Any,
+    delta: Any,
+    *,
+    eps: float = 1e-5,
+) -> None:
+    """delta = delta / sqrt(variance + eps) + (2 variance_delta (x - mean) + mean_delta) / m.
+
+    It works in place.
+    """
+    given = {"x": x, "delta": delta, "mean": mean, "variance": variance}
+    given |= {"mean_delta": mean_delta, "variance_delta": variance_delta}
+    _run(_input_delta, "delta", given, eps)
+
+
+def _run(
+    formula: Callable[[_Job], None],
+    target: str,
+    given: dict[str, Any],
+    eps: Any = 0.0,
+    ddof: Any = 0,
+) -> Any:
+    """`target` names the one argument that is written. If it is "out" and None, it is made."""
+    arrays = {n: as_array(a, n) for n, a in given.items() if a is not None or n != "out"}
+    results, _ = runner.run(_plan, arrays, (formula, target, eps, ddof))
+    # Another library's `out` is seen through CuPy, but the caller gets their own object back.
+    return results[target].native if given[target] is None else given[target]
+
+
+def _plan(
+    plan: PlanBuilder,
+    arrays: dict[str, Array],
+    formula: Callable[[_Job], None],
+    target: str,
+    eps: Any,
+    ddof: Any,
+) -> None:
+    """The first tensor sets the sizes and the memory order."""
+    first = next(iter(arrays))
+    x, layout = checks.tensor(arrays[first], 1, first)
+    for name, array in arrays.items():
+        if name in TENSORS:
+            checks.like(array, name, x, first)
+        else:
+            checks.per_channel(array, name, x, layout, first)
+    read = {name: array for name, array in arrays.items() if name != target}
+    checks.outputs({target: arrays.get(target)}, {**read})
+    eps, ddof = checks.finite(eps, "eps", 0), checks.degrees_of_freedom(ddof, "ddof")
+    if target in arrays:
+        plan.mutated.append(target)
+    else:
+        arrays[target] = plan.output(target, contiguous_form((layout.channels,), x.form.dtype.real))
+
+    if not x.form.size:
+        if target == "out":
+            plan.fill(arrays[target], math.nan if formula in (_mean, _variance) else 0.0)
+        return
+    if layout.count <= ddof:
+        raise ValueError(
+            f"ddof must be below the number of values per channel, which is {layout.count} for x "
+            f"of shape {x.form.shape}, got {ddof}"
+        )
+    stage = Stage(plan, layout)
+    for name, array in arrays.items():
+        dense = stage.tensor if name in TENSORS else stage.per_channel
+        arrays[name] = dense(array, read=name != "out", write=name == target)
+    tensors = tuple(array for name, array in arrays.items() if name in TENSORS)
+    passes = dispatch.native_passes(plan, layout, tensors)
+    formula(_Job(passes, [tensor.address for tensor in tensors], arrays, target, eps, ddof))
+    stage.commit()
+
+
+class _Job(NamedTuple):
+    """One function's arguments, checked and dense."""
+
+    passes: Passes
+    tensors: list[Address]
+    arrays: dict[str, Array]
+    target: str
+    eps: float
+    ddof: int
+
+    @property
+    def m(self) -> float:
+        return float(self.passes.layout.count)
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(self.parameter("variance"), self.eps)
+
+    def parameter(self, name: str) -> Parameter:
+        return parameter_of(self.arrays.get(name))
+
+    def reduction(self, factor: float) -> Reduction:
+        """`out` is overwritten, and any other target is added to."""
+        result = self.parameter(self.target)
+        addend = NOT_GIVEN if self.target == "out" else result
+        return Reduction(result, addend, factor, self.parameter("mean"), self.spread)
+
+
+def _mean(job: _Job, factor: float = 1.0) -> None:
+    partials = job.passes.moments(*job.tensors)
+    job.passes.finish(step_channels.scaled_mean, partials, job.reduction(factor))
+
+
+def _bias_updates(job: _Job) -> None:
+    _mean(job, job.m)
+
+
+def _mean_delta(job: _Job) -> None:
+    _mean(job, -job.m)
+
+
+def _variance(job: _Job) -> None:
+    params = Variance(job.parameter("out"), job.parameter("mean"), job.m, job.m - job.ddof)
+    job.passes.finish(step_channels.variance_about, job.passes.moments(*job.tensors), params)
+
+
+def _scale_updates(job: _Job, factor: float = 1.0) -> None:
+    x, delta = job.tensors
+    partials = job.passes.gradient_sums(x, delta, _centres(job))
+    job.passes.finish(step_channels.scaled_products, partials, job.reduction(factor))
+
+
+def _variance_delta(job: _Job) -> None:
+    _scale_updates(job, -0.5)
+
+
+def _affine(job: _Job) -> None:
+    mean, scales, biases = map(job.parameter, ("mean", "scales", "biases"))
+    params, (x,) = Affine(mean, job.spread, scales, biases), job.tensors
+    job.passes.normalize(x, x, job.passes.each_channel(step_channels.affine_map, params))
+
+
+def _input_delta(job: _Job) -> None:
+    mean, *deltas = map(job.parameter, ("mean", "mean_delta", "variance_delta"))
+    params, (x, delta) = Delta(mean, job.spread, deltas[0], deltas[1], job.m), job.tensors
+    coefficients = job.passes.each_channel(step_channels.delta_map, params)
+    job.passes.input_gradient(x, delta, delta, coefficients)
+
+
+def _centres(job: _Job) -> Address:
+    """The means, or zeros, in the type of the arithmetic."""
+    mean, layout = job.parameter("mean"), job.passes.layout
+    real = layout.working.dtype.real
+    if mean.code == real.code:
+        return mean.address
+    address = job.passes.plan.scratch(layout.channels * real.itemsize)
+    job.passes.each_channel(step_channels.rounded_mean, Centres(address, mean))
+    return address

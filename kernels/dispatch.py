@@ -1,0 +1,48 @@
+"""Chooses our kernels by device: the GPU's or the CPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from .arrays import HOST, Array
+from .errors import BackendError
+from .forks import uninterrupted
+from .forms import Layout
+from .gpu.launch import gpu
+from .gpu.passes import GpuPasses
+from .gpu.policy import AUTOMATIC
+from .passes import Passes
+from .pipeline.plan import PlanBuilder
+
+
+def native_passes(plan: PlanBuilder, layout: Layout, tensors: tuple[Array | None, ...]) -> Passes:
+    if plan.device == HOST:
+        return cpu_passes()(plan, layout)
+    return GpuPasses(plan, layout, tensors, gpu(plan.device), AUTOMATIC)
+
+
+def check_size(device: int, layout: Layout, reduces: bool) -> None:
+    """Raise BackendError if a tensor is too large for the kernels: planning a pass finds out."""
+    if layout.working.size:
+        passes = native_passes(PlanBuilder(device), layout, ())
+        passes.moments(0) if reduces else passes.normalize(0, 0, 0)
+
+
+@cache
+def cpu_passes() -> Callable[[PlanBuilder, Layout], Passes]:
+    return uninterrupted(_import_cpu_passes)
+
+
+def _import_cpu_passes() -> Callable[[PlanBuilder, Layout], Passes]:
+    try:
+        import numba
+
+        from .cpu.passes import CpuPasses
+    except Exception as error:  # packages that do not match fail in many ways
+        raise BackendError(
+            f"Numba cannot be imported ({type(error).__name__}: {error}); install nbnorm-cuda again"
+        ) from error
+    if numba.config.DISABLE_JIT:
+        raise BackendError("the CPU kernels must be compiled; unset NUMBA_DISABLE_JIT")
+    return CpuPasses

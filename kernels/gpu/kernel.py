@@ -1,0 +1,92 @@
+"""`@kernel`, with which a GPU kernel declares its properties, and the variants that it compiles to.
+
+A variant is everything that changes a kernel's machine code. All else is a run-time value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+from ..dtypes import FLOATS, Dtype
+from ..kernel import Kernel
+from ..target import Fused, fusion_constants, real_constants
+from .geometry import COLUMN_THREADS, VECTOR_BYTES
+
+# vector: whole 16-byte vectors; ragged: the same, masked where planes or the tensor end in one;
+# scalar: element by element, for tensors that do not start on a 16-byte boundary.
+Access = Literal["vector", "ragged", "scalar"]
+
+
+@dataclass(eq=False, repr=False)
+class GpuKernel(Kernel):
+    """On an H100, many vectors for each thread beat many threads in every kernel."""
+
+    vectors: int = 8  # in flight, for each thread and input tensor
+    registers: int = 128  # for each thread, at most: it sets how many blocks an SM holds
+    fused_registers: int = 0  # if a fused variant needs more
+    access: tuple[Access, ...] = get_args(Access)
+    # The accesses that have a variant with nothing fused. For others, that is barely faster.
+    unfused_access: tuple[Access, ...] = ("vector",)
+    fuses: bool = True
+    loads_residual: bool = False  # as a second tile
+    reduces: Any = None  # to Moments or Sums
+    dynamic_smem: bool = False
+
+    def variant(self, dtype: Dtype, access: Access, fused: Fused) -> Variant:
+        if not self.fuses:
+            fused = "plain"
+        elif fused == "plain" and (dtype.itemsize == 8 or access not in self.unfused_access):
+            fused = "activation"
+        vectors, registers = self.vectors, self.registers
+        if fused != "plain":
+            registers = self.fused_registers or registers
+        if fused == "residual" and self.loads_residual:
+            vectors = max(vectors // 2, 4)
+        if dtype.itemsize == 8:  # totals and coefficients take twice the registers
+            vectors, registers = max(vectors // 2, 4), 128
+        return Variant(self, dtype.name, access, vectors, registers, fused)
+
+    def per_channel_variant(self, real: Dtype, step: Any = None) -> Variant:
+        """For a kernel that touches no tensor."""
+        return Variant(self, real.name, "scalar", self.vectors, self.registers, "plain", step)
+
+
+def kernel(**properties: Any) -> Callable[[Any], GpuKernel]:
+    return lambda source: GpuKernel(source, **properties)
+
+
+class Variant(NamedTuple):
+    kernel: GpuKernel
+    dtype: str
+    access: Access
+    vectors: int
+    registers: int
+    fused: Fused
+    step: Any = None  # what a finalizing kernel runs
+
+    @property
+    def name(self) -> str:
+        parts = self.kernel.name, self.step and self.step.__name__, self.dtype, self.access
+        return "_".join(filter(None, (*parts, self.fused)))
+
+    @property
+    def width(self) -> int:
+        return 1 if self.access == "scalar" else VECTOR_BYTES // FLOATS[self.dtype].itemsize
+
+    def constants(self) -> dict[str, Any]:
+        dtype = FLOATS[self.dtype]
+        return {
+            **real_constants(dtype.real),
+            **fusion_constants(self.fused),
+            "step": self.step,
+            "CODE": dtype.code,
+            "ITEMSIZE": dtype.itemsize,
+            "WIDTH": self.width,
+            "VECTOR_SIZE": self.width * dtype.itemsize,
+            "BLOCK_LANES": COLUMN_THREADS * self.width,
+            "DEPTH": self.vectors,
+            "POLLS": 32 // dtype.real.itemsize,
+            "RAGGED": self.access == "ragged",
+        }

@@ -1,0 +1,65 @@
+"""A problem: all that a call's checks and plan depend on, and no address."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..arrays import Array
+from ..forms import Form
+from .plan import LaunchPlan, Operand, PlanBuilder, Pointer
+
+# Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
+_ENVIRONMENT = vars(os.environ)["_data"]
+_COOPERATIVE, _NO = os.environ.encodekey("NBNORM_COOPERATIVE"), os.environ.encodevalue("0")
+
+# planner(builder, operands by name, *options) raises for bad arguments, and returns any metadata.
+Planner = Callable[..., Any]
+Overlap = tuple[int, int, bool]  # two slots that share memory, and whether they start together
+
+
+class Problem(NamedTuple):
+    planner: Planner
+    options: tuple[Any, ...]
+    option_types: tuple[type, ...]  # 1, 1.0 and True are equal, but the checks tell them apart
+    arrays: tuple[tuple[str, str, Form, int, bool, int], ...]  # see `problem_of`
+    overlaps: tuple[Overlap, ...]
+    cooperative: bool  # blocks may wait for one another
+
+    def plan(self) -> LaunchPlan:
+        operands = {}
+        for slot, (name, library, form, device, writable, misalignment) in enumerate(self.arrays):
+            aliases = {a + b - slot: same for a, b, same in self.overlaps if slot in (a, b)}
+            operand = operands[name] = Operand(None, library, Pointer(slot), form, device, writable)
+            operand.misalignment, operand.aliases = misalignment, aliases
+        arguments = tuple(operands.values())
+        builder = PlanBuilder(arguments[0].device, arguments, self.cooperative)
+        return builder.build(self.planner(builder, operands, *self.options))
+
+
+def problem_of(planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]) -> Problem:
+    described, spans = [], []
+    for name, array in arrays.items():
+        address, form = array.address, array.form
+        described.append((name, array.library, form, array.device, array.writable, address & 15))
+        low, high = form.span
+        spans.append((address + low, address + high, len(spans), array))
+    spans.sort()
+    overlaps: list[Overlap] = []
+    reached = 0
+    for position, (start, stop, slot, array) in enumerate(spans):
+        if start < reached:  # seldom, so only now is each pair looked at
+            overlaps += [
+                (other_slot, slot, array.starts_at(other))
+                for _, other_stop, other_slot, other in spans[:position]
+                if start < other_stop and array.overlaps(other)
+            ]
+        if stop > reached:
+            reached = stop
+    types = tuple(map(type, options))
+    return Problem(planner, options, types, tuple(described), tuple(overlaps), may_cooperate())
+
+
+def may_cooperate() -> bool:
+    return _ENVIRONMENT.get(_COOPERATIVE) != _NO

@@ -1,0 +1,85 @@
+"""Runs a call by its plan, and caches plans: planning costs several times what launching does."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from ..arrays import Array
+from ..errors import LaunchTooLarge
+from ..places import place_of
+from .plan import HostCall, bind
+from .problem import Planner, Problem, problem_of
+
+MOST_PLANS = 1024  # for each thread
+
+
+class Executable:
+    """A problem's plan, with its kernels loaded on the first run."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.plan = problem, problem.plan()
+        self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
+
+    def run(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Returns the arguments and the allocations, by name. The first argument sets the place."""
+        plan, results = self.plan, arrays.copy()
+        mutated = {name: arrays[name] for name in plan.mutated}
+        with place_of(next(iter(arrays.values())), arrays.values(), mutated) as place:
+            # Loading and allocating may fail, so they come before anything is written.
+            if not self.steps:
+                self.steps = [
+                    step if type(step) is HostCall else plan.launcher.load(step)
+                    for step in plan.steps
+                ]
+            for name, form, output in plan.allocations:
+                results[name] = place.empty(form) if output else place.temporary(form)
+            addresses = [array.address for array in results.values()]
+            stream = 0 if place.stream is None else place.stream.ptr
+            for step in self.steps:
+                if type(step) is HostCall:
+                    arguments = bind(step.arguments, list(results.values()))
+                    results.update(step.function(place, *arguments) or ())
+                else:
+                    step(stream, addresses)
+        return results
+
+
+class PlanCache(threading.local):
+    """A loaded launch holds its arguments, so threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Any, Any] = {}
+
+    def add(self, key: Any, plan: Any) -> None:
+        if len(self.plans) >= MOST_PLANS:
+            del self.plans[next(iter(self.plans))]
+        self.plans[key] = plan
+
+
+_CACHE = PlanCache()
+
+
+def run(
+    planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...] = ()
+) -> tuple[dict[str, Array], Executable]:
+    """The arguments and the allocations by name, and what ran."""
+    problem = problem_of(planner, arrays, options)
+    executable = _executable(problem)
+    try:
+        return executable.run(arrays), executable
+    except LaunchTooLarge:  # only a launch finds out that its stream has part of the GPU
+        executable = _executable(problem._replace(cooperative=False))
+    return executable.run(arrays), executable
+
+
+def _executable(problem: Problem) -> Executable:
+    try:
+        found, hashable = _CACHE.plans.get(problem), True
+    except (TypeError, ValueError):  # an option that cannot be hashed or compared, such as a list
+        found, hashable = None, False
+    if found is None:
+        found = Executable(problem)
+        if hashable:
+            _CACHE.add(problem, found)
+    return found
