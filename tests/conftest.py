@@ -8,7 +8,7 @@ import pytest
 from nbnorm.backends import BY_NAME
 from nbnorm.cli.info import missing_backends
 
-from .support import Runner
+from .support import Runner, forget_plans
 
 REQUIRE_GPU = os.environ.get("NBNORM_REQUIRE_GPU") == "1"
 
@@ -56,6 +56,14 @@ def runner(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def no_plans():
+    """For a test that patches a planner: no plan from before it runs, and none of its own after."""
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture

@@ -19,12 +19,14 @@ print(cubin(all_variants()[-1], 90)[:4], "numba" in sys.modules)
 """
 CPU_KERNEL = """
 import numpy as np
+from kernels.channels import count_batch
 from kernels.cpu.compiler import compiled
+from kernels.cpu.variants import step_variant
 from kernels.dtypes import FLOAT32
 from numba.core import event
 count, scratch = np.array(41), np.empty(4, np.float32)
 with event.install_recorder("numba:compile") as compilations:
-    kernel = compiled("per_channel.each_channel", FLOAT32, "count_batch")
+    kernel = compiled(step_variant(count_batch, FLOAT32))
 kernel.entry_point(0, 1, scratch.ctypes.data, count.ctypes.data)
 print(count, bool(compilations.buffer))
 """

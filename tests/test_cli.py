@@ -13,7 +13,6 @@ from nbnorm.cli import main
 from nbnorm.cli.errors import UsageError
 from nbnorm.cli.inputs import load_activations
 from nbnorm.kernels import cache
-from nbnorm.kernels.cpu.variants import Variant as CpuVariant
 from nbnorm.kernels.cpu.variants import all_variants as cpu_variants
 from nbnorm.kernels.dtypes import FLOAT32, FLOAT64
 from nbnorm.kernels.gpu.cubins import cubin, folder
@@ -49,12 +48,11 @@ def test_check_without_cupy_says_how_to_get_it():
         assert expected in done.stdout
 
 
-def test_a_wrong_result_fails_the_check(capsys, monkeypatch):
+def test_a_wrong_result_fails_the_check(capsys, monkeypatch, no_plans):
     right = CpuBackend.forward
 
-    def wrong(self, job):
-        job.eps *= 100
-        right(self, job)
+    def wrong(self, plan, job):
+        right(self, plan, job._replace(eps=100 * job.eps))
 
     monkeypatch.setattr(CpuBackend, "forward", wrong)
     assert main(["check", "--shape", "4,3,5"]) == 1
@@ -214,14 +212,14 @@ def test_warm_names_a_cache_that_cannot_be_written(tmp_path):
     assert "cannot write to the kernel cache" in done.stderr
 
 
-def test_warm_lists_the_cpu_kernels_that_calls_use(monkeypatch):
+def test_warm_lists_the_cpu_kernels_that_calls_use(monkeypatch, no_plans):
     from nbnorm.kernels.cpu import passes
 
     used, compiled = set(), passes.compiled
 
-    def recorded(kernel, dtype, *rest):
-        used.add(CpuVariant(kernel, dtype.name, *rest))
-        return compiled(kernel, dtype, *rest)
+    def recorded(variant):
+        used.add(variant)
+        return compiled(variant)
 
     monkeypatch.setattr(passes, "compiled", recorded)
     for options in ({}, {"activation": "mish"}, {"activation": "relu", "residual": True}):

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import nbnorm
+from nbnorm.kernels.channels import differentiate_frozen
 from nbnorm.kernels.cpu import passes
 from nbnorm.kernels.cpu.compiler import compiled
 from nbnorm.kernels.cpu.pool import run_shared
+from nbnorm.kernels.cpu.variants import step_variant
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.records import Table
 from nbnorm.testing.cases import Case
@@ -77,7 +79,7 @@ def test_a_fork_while_other_threads_import_compile_or_call(scenario, answers, tm
 
 @pytest.mark.parametrize("threads", [2, 7])
 def test_shared_work_is_whole_and_in_bounds_when_the_call_returns(threads):
-    kernel = compiled("per_channel.each_channel", FLOAT32, "differentiate_frozen")
+    kernel = compiled(step_variant(differentiate_frozen, FLOAT32))
 
     def call_often(seed):
         random = np.random.default_rng(seed)

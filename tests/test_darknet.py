@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbnorm import BackendError, darknet
-from nbnorm.backends import CpuBackend
+from nbnorm.backends import CpuBackend, CudnnBackend
 from nbnorm.darknet import BUFFERS, BatchNormLayer
 from nbnorm.testing.tolerances import TOLERANCE
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
@@ -37,12 +37,17 @@ def build(device, path, filters, **options):
     return layer
 
 
+class LikeCudnn(CpuBackend):
+    """On the host, the cpu back end stands in for cuDNN: both are the standard batch norm."""
+
+    admit = CudnnBackend().admit
+
+
 @pytest.fixture(scope="class")
 def device(request):
-    """On the host, the cpu back end stands in for cuDNN: both are the standard batch norm."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "cpu":
-            patch.setattr(darknet, "CUDNN", CpuBackend())
+            patch.setattr(darknet, "CUDNN", LikeCudnn())
         yield request.param
 
 
@@ -135,8 +140,8 @@ def test_inference_changes_nothing_and_backward_stays_with_the_training_batch():
 
 
 def test_auto_falls_back_where_cudnn_is_absent_or_refuses(monkeypatch):
-    class Refusing(CpuBackend):
-        def forward(self, job):
+    class Refusing(LikeCudnn):
+        def forward(self, plan, job):
             raise BackendError("too tall")
 
     absent = build("cpu", "auto", 1)

@@ -29,9 +29,9 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/template.py _helpers": "the functions of one kernel",
     "kernels/toolchain.py _library": "the two libraries of the compiler",
     "nbnorm/backends/cudnn_calls.py _kernel": "the snippets in that file",
+    "nbnorm/backends/cudnn_calls.py reserve": "the two arrays that one call leaves",
     "nbnorm/cudnn/choice.py plans": "MOST_REMEMBERED",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
-    "nbnorm/torch/fusion.py _scalars": "the attributes of one module",
 }
 UNBOUNDED_DECORATOR = re.compile(r"(functools\.)?(cache|remember|lru_cache\((maxsize=)?None\))")
 EMPTY_TABLE = re.compile(r"\{\}|set\(\)|[\w.]*[dD]ict(ionary)?\(\w*\)")

@@ -73,7 +73,8 @@ def without(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_this_torch_has_the_name(name):
-    if name != "compiler._is_exporting_flag":  # only old ones need it
+    built_without = name.startswith("_C._cuda") and not torch.backends.cuda.is_built()
+    if name != "compiler._is_exporting_flag" and not built_without:  # only old ones need the first
         assert reduce(getattr, name.split("."), torch) is not None
 
 
@@ -175,5 +176,6 @@ def test_no_other_file_uses_a_private_name_of_torchs():
     owners += [torch.utils, torch.cuda, layer, torch.nn.modules.module, torch.nn.modules.batchnorm]
     torchs = {name for owner in owners for name in dir(owner)}
     assert {"_C", "_modules", "_BatchNorm"} <= torchs & set(names_in(PRIVATE))
-    for path in set(PRIVATE.parent.glob("*.py")) - {PRIVATE}:
-        assert not torchs & set(names_in(path)), path.name
+    for path in set(PRIVATE.parent.rglob("*.py")) - {PRIVATE}:
+        its_own = re.findall(r"self\.(_\w+)[\w., ]*(?::.*)? = ", path.read_text())
+        assert not torchs & set(names_in(path)) - set(its_own), path.name

@@ -114,7 +114,7 @@ def patch(path, name, new):
         if isinstance(owner, nn.Module) or (name.startswith("__") and not isinstance(owner, type)):
             setattr(owner, name, value)
         else:
-            undo.enter_context(mock.patch.object(owner, name, value))
+            undo.enter_context(mock.patch.object(owner, name, value, create=True))
 
     return change
 
@@ -228,6 +228,8 @@ def test_generated_forwards_and_changes(seed):
     # The others may be applied to what these leave behind.
     last = ["a mock", "a static method", "a property", "forward's code", "shadowed child"]
     changes = sorted(rng.sample(list(CHANGES), 3), key=last.__contains__)
+    if "self.bn1.forward" in changes:  # the manual's exception: a bound forward follows its class
+        changes = [change for change in changes if "BatchNorm" not in change]
     assert bool(assert_like_stock(lines, changes)) == (seed % 4 != 0)
 
 

@@ -35,7 +35,8 @@ class Problem(NamedTuple):
             operand.misalignment, operand.aliases = misalignment, aliases
         arguments = tuple(operands.values())
         builder = PlanBuilder(arguments[0].device, arguments, self.cooperative)
-        return builder.build(self.planner(builder, operands, *self.options))
+        metadata = self.planner(builder, operands, *self.options)
+        return builder.build(metadata)
 
 
 def problem_of(planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]) -> Problem:

@@ -6,7 +6,7 @@ except ModuleNotFoundError as _error:
     if _error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "nbnorm.torch needs PyTorch 2.11 or later; install nbnorm-cuda's [torch] extra",
+        "nbnorm.torch needs PyTorch 2.10 or later; install nbnorm-cuda's [torch] extra",
         name="torch",
     ) from _error
 

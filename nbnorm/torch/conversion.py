@@ -15,6 +15,7 @@ from . import classes, copies
 from ._private import BatchNormBase
 from .fusion import FusedForward, Plan, plan_of
 from .modules import STOCK_CLASSES
+from .sync import SyncBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -64,6 +65,15 @@ def convert(
         for name, fused in fusions(model).items():
             _LOG.info("%s is fused with %s", name, fused)
     return model
+
+
+def _convert_sync_batchnorm(cls: type, module: Model, process_group: Any = None) -> Model:
+    """`convert(module, sync=True, process_group=process_group)`."""
+    return convert(module, sync=True, process_group=process_group)
+
+
+# It overrides torch's class method here, since the layers' modules do not import this one.
+SyncBatchNorm.convert_sync_batchnorm = classmethod(_convert_sync_batchnorm)
 
 
 def revert(model: Model) -> Model:

@@ -41,13 +41,6 @@ class SyncBatchNorm(OnOurKernels, _Unsynchronised, nn.SyncBatchNorm):  # type: i
             return nn.SyncBatchNorm.forward(self, input)
         return self._synchronised(input, group)
 
-    @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """`convert(module, sync=True, process_group=process_group)`."""
-        from .conversion import convert  # it imports this module
-
-        return convert(module, sync=True, process_group=process_group)
-
     def _group_to_join(self) -> Any:
         """None where the layer is a plain one."""
         if not (self.training and dist.is_available() and dist.is_initialized()):
