@@ -57,7 +57,7 @@ def main() -> None:
 
 
 def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
-    from .contestants import CONTESTANTS, Inductor
+    from .implementations import CONTESTANTS, Inductor
     from .layers import Workload
 
     filters = options.dtype, options.layout, options.work

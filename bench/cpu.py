@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from nbnorm.cli.networks import RESNET50, shapes
-from nbnorm.kernels.cpu.pool import thread_count
+from nbnorm.kernels.cpu.threads.pool import thread_count
 
-from .contestants import Contestant, Layer, Ours, TorchNative
+from .implementations import Contestant, Layer, Ours, TorchNative
 from .suites import LAYOUTS
 from .timing import random_tensor
 

@@ -8,7 +8,7 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
-from .contestants import Contestant, Layer, Ours, TorchNative
+from .implementations import Contestant, Layer, Ours, TorchNative
 from .suites import Work
 from .timing import device_microseconds, rotating_inputs
 

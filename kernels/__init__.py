@@ -3,7 +3,6 @@
 It imports nothing from nbnorm, so the folder also works alone.
 """
 
-from . import cache as _cache  # noqa: F401  (first: it notes the sources before they are imported)
 from .darknet import (
     add_bias,
     backward_bias,
@@ -17,6 +16,7 @@ from .darknet import (
     scale_bias,
 )
 from .errors import BackendError
+from .jit import cache as _cache  # noqa: F401  (first: it notes the sources before they are imported)
 
 __all__ = [
     "BackendError",

@@ -11,10 +11,10 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
-from .activations import NO_ACTIVATION, Activation, activations
-from .arrays import HOST, Array, as_array, numpy_view
 from .dtypes import FLOAT_NAMES, FLOATS, INT64, Dtype
-from .forms import Layout, laid_out_alike, layout_of
+from .formulas.activations import NO_ACTIVATION, Activation, activations
+from .tensor.array import HOST, Array, as_array, numpy_view
+from .tensor.layout import Layout, laid_out_alike, layout_of
 
 
 def floats(value: Any, name: str) -> Array:

@@ -10,15 +10,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import checks, dispatch, step_channels
-from .arrays import Array, as_array
-from .forms import contiguous_form
+from . import checks, dispatch
+from .formulas import darknet
+from .formulas.darknet import Affine, Centres, Delta, Reduction, Spread, Variance
+from .formulas.structs import Address, Parameter
 from .passes import NOT_GIVEN, Passes, parameter_of
 from .pipeline import runner
 from .pipeline.plan import PlanBuilder
 from .pipeline.staging import Stage
-from .records import Address, Parameter
-from .step_channels import Affine, Centres, Delta, Reduction, Spread, Variance
+from .tensor.array import Array, as_array
+from .tensor.layout import contiguous_form
 
 TENSORS = "x", "x_norm", "delta"
 
@@ -178,7 +179,7 @@ class _Job(NamedTuple):
 
 def _mean(job: _Job, factor: float = 1.0) -> None:
     partials = job.passes.moments(*job.tensors)
-    job.passes.finish(step_channels.scaled_mean, partials, job.reduction(factor))
+    job.passes.finish(darknet.scaled_mean, partials, job.reduction(factor))
 
 
 def _bias_updates(job: _Job) -> None:
@@ -191,13 +192,13 @@ def _mean_delta(job: _Job) -> None:
 
 def _variance(job: _Job) -> None:
     params = Variance(job.parameter("out"), job.parameter("mean"), job.m, job.m - job.ddof)
-    job.passes.finish(step_channels.variance_about, job.passes.moments(*job.tensors), params)
+    job.passes.finish(darknet.variance_about, job.passes.moments(*job.tensors), params)
 
 
 def _scale_updates(job: _Job, factor: float = 1.0) -> None:
     x, delta = job.tensors
     partials = job.passes.gradient_sums(x, delta, _centres(job))
-    job.passes.finish(step_channels.scaled_products, partials, job.reduction(factor))
+    job.passes.finish(darknet.scaled_products, partials, job.reduction(factor))
 
 
 def _variance_delta(job: _Job) -> None:
@@ -207,13 +208,13 @@ def _variance_delta(job: _Job) -> None:
 def _affine(job: _Job) -> None:
     mean, scales, biases = map(job.parameter, ("mean", "scales", "biases"))
     params, (x,) = Affine(mean, job.spread, scales, biases), job.tensors
-    job.passes.normalize(x, x, job.passes.each_channel(step_channels.affine_map, params))
+    job.passes.normalize(x, x, job.passes.each_channel(darknet.affine_map, params))
 
 
 def _input_delta(job: _Job) -> None:
     mean, *deltas = map(job.parameter, ("mean", "mean_delta", "variance_delta"))
     params, (x, delta) = Delta(mean, job.spread, deltas[0], deltas[1], job.m), job.tensors
-    coefficients = job.passes.each_channel(step_channels.delta_map, params)
+    coefficients = job.passes.each_channel(darknet.delta_map, params)
     job.passes.input_gradient(x, delta, delta, coefficients)
 
 
@@ -224,5 +225,5 @@ def _centres(job: _Job) -> Address:
     if mean.code == real.code:
         return mean.address
     address = job.passes.plan.scratch(layout.channels * real.itemsize)
-    job.passes.each_channel(step_channels.rounded_mean, Centres(address, mean))
+    job.passes.each_channel(darknet.rounded_mean, Centres(address, mean))
     return address

@@ -5,18 +5,18 @@ They take float32 or float64. Importing this also lets numba-cuda compile under 
 
 from typing import Any
 
-from . import formulas
 from .dtypes import FLOAT32
-from .gpu import reductions
-from .gpu.cubins import OLDEST_ARCH, load_compiler
-from .records import Moments, Real
-from .template import Specializer
+from .formulas import moments
+from .formulas.structs import Moments, Real
+from .gpu.block import reduce
+from .gpu.codegen.cubins import OLDEST_ARCH, load_compiler
+from .jit.specialize import Specializer
 
 _compiler = load_compiler()  # first, since it names the cause if numba-cuda is unusable
 
 from numba import cuda  # noqa: E402
 
-from .gpu import emitter, primitives  # noqa: E402
+from .gpu.codegen import emitter, ptx  # noqa: E402
 
 __all__ = [
     "Moments",
@@ -53,12 +53,12 @@ def _device_function(source: Any) -> Any:
 
 
 # These functions' primitives follow their arguments' types, and ignore the target.
-_fillings = {**primitives.build(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
+_fillings = {**ptx.build_intrinsics(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
 _specializer = Specializer(_fillings, _compiler.device_function)
 
 moments_of = _device_function(_moments_of)
 no_moments = _device_function(_no_moments)
 add = _device_function(_add)
-merge_moments = _device_function(formulas.merge_moments)
-warp_reduce = _device_function(reductions.warp_reduce)
-block_reduce = _device_function(reductions.block_reduce)
+merge_moments = _device_function(moments.merge_moments)
+warp_reduce = _device_function(reduce.warp_reduce)
+block_reduce = _device_function(reduce.block_reduce)

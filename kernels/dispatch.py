@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from .arrays import HOST, Array
 from .errors import BackendError
-from .forks import uninterrupted
-from .forms import Layout
-from .gpu.launch import gpu
 from .gpu.passes import GpuPasses
 from .gpu.policy import AUTOMATIC
+from .gpu.runtime.launcher import gpu
+from .jit.fork_lock import uninterrupted
 from .passes import Passes
 from .pipeline.plan import PlanBuilder
+from .tensor.array import HOST, Array
+from .tensor.layout import Layout
 
 
 def native_passes(plan: PlanBuilder, layout: Layout, tensors: tuple[Array | None, ...]) -> Passes:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .activations import Activation
-from .arrays import Array
-from .forms import Form, Layout, contiguous_form, dense_form
-from .records import STATISTICS_ROWS, Table
+from .formulas.activations import Activation
+from .formulas.structs import STATISTICS_ROWS, Table
+from .tensor.array import Array
+from .tensor.layout import Form, Layout, contiguous_form, dense_form
 
 
 class Statistics(NamedTuple):

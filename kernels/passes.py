@@ -6,15 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from . import channels
-from .activations import IDENTITY, NO_ACTIVATION
-from .arrays import Array
 from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
-from .forms import Layout, contiguous_form
-from .jobs import Backward, Forward
-from .pipeline.plan import PlanBuilder
-from .records import (
+from .formulas import batch_norm
+from .formulas.activations import IDENTITY, NO_ACTIVATION
+from .formulas.intrinsics import Fused
+from .formulas.structs import (
     Address,
     Coefficients,
     Fusion,
@@ -28,7 +25,10 @@ from .records import (
     Table,
     Training,
 )
-from .target import Fused
+from .jobs import Backward, Forward
+from .pipeline.plan import PlanBuilder
+from .tensor.array import Array
+from .tensor.layout import Layout, contiguous_form
 
 Step = Callable[..., Coefficients]
 
@@ -53,9 +53,9 @@ class Passes(ABC):
             mask = self.plan.temporary(contiguous_form((nbytes,), BYTE), MASK)
         fusion = _fusion(job, job.residual, mask)
         if not job.training:
-            self.normalize(x, y, self.each_channel(channels.infer, inference_of(job)), fusion)
+            self.normalize(x, y, self.each_channel(batch_norm.infer, inference_of(job)), fusion)
         elif not self._persistent("forward", (x, y), fusion, params := training_of(job)):
-            self.normalize(x, y, self.finish(channels.train, self.moments(x), params), fusion)
+            self.normalize(x, y, self.finish(batch_norm.train, self.moments(x), params), fusion)
         self.count_batch(job)
 
     def backward(self, job: Backward) -> None:
@@ -67,19 +67,19 @@ class Passes(ABC):
             return
         if job.training or job.dweight is not None or job.dbias is not None:
             partials = self.gradient_sums(x, dy, saved.address, fusion)
-            coefficients = self.finish(channels.differentiate, partials, params)
+            coefficients = self.finish(batch_norm.differentiate, partials, params)
         if job.training:
             self.input_gradient(x, dy, dx, coefficients, fusion)
         elif fusion is not NO_FUSION:
-            scales = self.each_channel(channels.differentiate_frozen_fused, saved)
+            scales = self.each_channel(batch_norm.differentiate_frozen_fused, saved)
             self.input_gradient(x, dy, dx, scales, fusion)
         else:  # x is not even read
-            self.normalize(dy, dx, self.each_channel(channels.differentiate_frozen, saved))
+            self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
 
     def count_batch(self, job: Forward) -> None:
         """Last of all, where the running statistics read the count. Otherwise `track` counts."""
         if job.counter is not None and job.momentum is None:
-            self._each(channels.count_batch, 1, job.counter.address)
+            self._each(batch_norm.count_batch, 1, job.counter.address)
 
     def moments(self, x: Address) -> Partials:
         return self._reduce("moments", Moments, NO_FUSION, x)

@@ -8,13 +8,13 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .kernels import checks
-from .kernels.arrays import HOST, Array, as_array, numpy_view
-from .kernels.forms import Layout, contiguous_form
 from .kernels.jobs import Backward, Forward, Statistics, statistics_form
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.pipeline.runner import Executable
 from .kernels.pipeline.staging import Stage
-from .kernels.places import Place
+from .kernels.tensor.array import HOST, Array, as_array, numpy_view
+from .kernels.tensor.context import Place
+from .kernels.tensor.layout import Layout, contiguous_form
 from .results import Saved, Settings, form_or_none
 
 COUNTER = "num_batches_tracked"

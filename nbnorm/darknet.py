@@ -6,16 +6,16 @@ from typing import Any, Literal, get_args
 
 from . import kernels
 from .backends import Backend
-from .backends.cudnn import CudnnBackend
+from .cudnn.batch_norm.backend import CudnnBackend
 from .devices import Device
 from .functional import batch_norm, batch_norm_backward
 from .kernels import checks
-from .kernels.arrays import Array
 from .kernels.dispatch import check_size
 from .kernels.dtypes import BYTE
 from .kernels.errors import BackendError
-from .kernels.forms import Form, Layout, contiguous_form, laid_out_alike
-from .kernels.places import place_of
+from .kernels.tensor.array import Array
+from .kernels.tensor.context import place_of
+from .kernels.tensor.layout import Form, Layout, contiguous_form, laid_out_alike
 from .layer_arguments import float_dtype
 from .results import Saved
 

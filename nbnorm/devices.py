@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .backends.protocol import require_gpu
-from .kernels.arrays import HOST, import_cupy
 from .kernels.dtypes import FLOATS
-from .kernels.places import CuPyPlace
+from .kernels.tensor.array import HOST, import_cupy
+from .kernels.tensor.context import CuPyPlace
+from .protocol import require_gpu
 
 
 class Device:

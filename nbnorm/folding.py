@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .kernels import checks
-from .kernels.forms import contiguous_form
-from .kernels.places import place_of
+from .kernels.tensor.context import place_of
+from .kernels.tensor.layout import contiguous_form
 
 
 def fold(

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from .backends import Choice
 from .kernels import checks
-from .kernels.activations import IDENTITY, NO_ACTIVATION, Activation
-from .kernels.arrays import Array, as_array
-from .kernels.forms import Form, Layout, contiguous_form
+from .kernels.formulas.activations import IDENTITY, NO_ACTIVATION, Activation
+from .kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from .kernels.jobs import Statistics, statistics_form
 from .kernels.pipeline import runner
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.pipeline.staging import Stage
-from .kernels.places import Place, place_of
-from .kernels.records import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
+from .kernels.tensor.array import Array, as_array
+from .kernels.tensor.context import Place, place_of
+from .kernels.tensor.layout import Form, Layout, contiguous_form
 
 
 class Settings(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..kernel import Kernel
+from ..jit.kernel import Kernel
 
 
 @dataclass(eq=False, repr=False)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..target import load_record, store_record
+from ..formulas.intrinsics import load_record, store_record
 from .geometry import STRIP
-from .holes import store_bits
+from .intrinsics import store_bits
 
 FLAGS = STRIP
 

@@ -7,15 +7,15 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..dtypes import FLOAT64
-from ..forms import Layout
+from ..formulas.structs import Address, Coefficients, Fusion, Partials
 from ..passes import Passes, Step, fused_by
 from ..pipeline.plan import PlanBuilder, Start, bind
-from ..records import Address, Coefficients, Fusion, Partials
-from . import interleaved, planar
-from .compiler import compiled
+from ..tensor.layout import Layout
+from . import nchw, nhwc
+from .codegen.compiler import compiled
+from .codegen.variants import Variant, step_variant
 from .geometry import STRIP, Parts
-from .pool import run_shared, thread_count
-from .variants import Variant, step_variant
+from .threads.pool import run_shared, thread_count
 
 SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
 SHORTEST_ROW = 256
@@ -44,7 +44,7 @@ def plan(layout: Layout) -> tuple[ModuleType, int, int, Parts]:
         parts, block_width = min(parts, items // blocks), inner * -(-channels // blocks)
     part_size = width * -(-size // (parts * width))
     geometry = Parts(channels, inner, size, part_size, width, block_width)
-    family = interleaved if by_column else planar
+    family = nhwc if by_column else nchw
     return family, -(-size // part_size), -(-width // block_width), geometry
 
 

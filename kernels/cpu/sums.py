@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas import add_sums, merge_moments, moments_about
-from ..records import Moments, Partials, Real, Sums
-from ..target import load_record, store_record
-from .holes import CODE, load_input, store_output
+from ..formulas.intrinsics import load_record, store_record
+from ..formulas.moments import add_sums, merge_moments, moments_about
+from ..formulas.structs import Moments, Partials, Real, Sums
+from .intrinsics import CODE, load_input, store_output
 
 NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
 NO_SUMS = Sums(0.0, 0.0)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from ..dtypes import FLOATS, Dtype
-from ..kernel import Kernel
-from ..target import Fused, fusion_constants, real_constants
-from .geometry import COLUMN_THREADS, VECTOR_BYTES
+from ..formulas.intrinsics import Fused, fusion_constants, real_constants
+from ..jit.kernel import Kernel
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 
 # vector: whole 16-byte vectors; ragged: the same, masked where planes or the tensor end in one;
 # scalar: element by element, for tensors that do not start on a 16-byte boundary.

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..arrays import Array
-from ..forms import Layout
+from ..formulas.structs import Address, Coefficients, Fusion, Partials
 from ..passes import Passes, Step, fused_by
 from ..pipeline.plan import PlanBuilder
-from ..records import Address, Coefficients, Fusion, Partials
-from .geometry import COLUMN_THREADS, VECTOR_BYTES
-from .launch import GpuLauncher
-from .packed import Launch
+from ..tensor.array import Array
+from ..tensor.layout import Layout
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
+from .codegen.variants import CLEAR_MAILBOX, step_variant
 from .plan import plan_finish, plan_one_launch, plan_pass
 from .policy import Policy, Shape
-from .variants import CLEAR_MAILBOX, step_variant
+from .runtime.launch import Launch
+from .runtime.launcher import GpuLauncher
 
 
 class GpuPasses(Passes):

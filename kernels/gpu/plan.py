@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from math import gcd
 
-from . import interleaved, on_chip, per_channel, planar, slabs
-from .geometry import COLUMN_THREADS, VECTOR_BYTES
-from .plan_columns import plan_interleaved, plan_slabs
-from .plan_planes import plan_on_chip, plan_planar
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
+from .nchw import multipass as nchw_multipass
+from .nchw import persistent as nchw_persistent
+from .nchw.plan import plan_on_chip, plan_planar
+from .nhwc import multipass as nhwc_multipass
+from .nhwc import persistent as nhwc_persistent
+from .nhwc.plan import plan_interleaved, plan_slabs
+from .per_channel import finalize
 from .policy import (
     Card,
     Family,
@@ -26,23 +30,23 @@ def plan_one_launch(name: str, shape: Shape, card: Card, policy: Policy) -> Swee
     """The launch that is all of "forward" or "backward" in training, if there is one."""
     family, sweep = _family(shape, policy), None
     if family == "on_chip":
-        sweep = plan_on_chip(getattr(on_chip, name), shape, card, policy)
+        sweep = plan_on_chip(getattr(nchw_persistent, name), shape, card, policy)
     elif family == "slabs":
-        sweep = plan_slabs(getattr(slabs, name), shape, card, policy)
+        sweep = plan_slabs(getattr(nhwc_persistent, name), shape, card, policy)
     return sweep if sweep and (card.cooperative or not sweep.records) else None
 
 
 def plan_pass(name: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
     """One of the four passes, which take every shape below the limits of size."""
-    kernel = getattr(planar, name)
+    kernel = getattr(nchw_multipass, name)
     if _walks_columns(kernel.reduces is not None, shape, policy):
-        return plan_interleaved(getattr(interleaved, name), shape, card, policy)
+        return plan_interleaved(getattr(nhwc_multipass, name), shape, card, policy)
     return plan_planar(kernel, shape, card, policy)
 
 
 def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
-    stack = min(ceil_div(max(parts, 1), per_channel.after_moments.vectors), COLUMN_THREADS)
+    stack = min(ceil_div(max(parts, 1), finalize.after_moments.vectors), COLUMN_THREADS)
     # A small block fits beside those of the pass before it, and is ready when they end.
     side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
     return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)

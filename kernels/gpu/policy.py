@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from ..dtypes import Dtype
 from ..errors import BackendError
-from ..target import Fused
-from .geometry import VECTOR_BYTES, Planes, Rows, Slabs
-from .holes import WARP
+from ..formulas.intrinsics import Fused
+from .block.geometry import VECTOR_BYTES, Planes, Rows, Slabs
+from .block.intrinsics import WARP
 from .kernel import Variant
 
 Family = Literal["on_chip", "slabs", "planar", "interleaved"]

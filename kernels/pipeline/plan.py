@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from ..arrays import Array
 from ..dtypes import BYTE
-from ..forms import Form, contiguous_form
+from ..tensor.array import Array
+from ..tensor.layout import Form, contiguous_form
 
 WORKSPACE_ALIGNMENT = 256  # as separate allocations would have
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..arrays import Array
-from ..forms import Form
+from ..tensor.array import Array
+from ..tensor.layout import Form
 from .plan import LaunchPlan, Operand, PlanBuilder, Pointer
 
 # Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.

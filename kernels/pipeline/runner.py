@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from ..arrays import Array
 from ..errors import LaunchTooLarge
-from ..places import place_of
+from ..tensor.array import Array
+from ..tensor.context import place_of
 from .plan import HostCall, bind
 from .problem import Planner, Problem, problem_of
 

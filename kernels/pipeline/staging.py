@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import overload
 
-from ..arrays import Array
-from ..forms import Form, Layout, contiguous_form, dense_form, laid_out_alike
-from ..places import Place
+from ..tensor.array import Array
+from ..tensor.context import Place
+from ..tensor.layout import Form, Layout, contiguous_form, dense_form, laid_out_alike
 from .plan import PlanBuilder
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..kernels.arrays import HOST, Array
 from ..kernels.errors import BackendError
 from ..kernels.pipeline import runner
 from ..kernels.pipeline.problem import Planner
 from ..kernels.pipeline.runner import Executable
+from ..kernels.tensor.array import HOST, Array
+from ..protocol import Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
 from .cudnn import CudnnBackend
-from .protocol import Backend
 
 __all__ = ["BY_NAME", "Backend", "Choice", "run"]
 

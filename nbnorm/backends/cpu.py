@@ -6,7 +6,7 @@ from ..kernels.dispatch import cpu_passes
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK
 from ..kernels.pipeline.plan import PlanBuilder
-from .protocol import Backend
+from ..protocol import Backend
 
 
 class CpuBackend(Backend):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..kernels.arrays import Array, import_cupy
-from ..kernels.forms import Layout
-from ..kernels.gpu.launch import gpu
 from ..kernels.gpu.passes import GpuPasses
 from ..kernels.gpu.policy import AUTOMATIC, Policy
+from ..kernels.gpu.runtime.launcher import gpu
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK, Passes
 from ..kernels.pipeline.plan import PlanBuilder
-from .protocol import Backend
+from ..kernels.tensor.array import Array, import_cupy
+from ..kernels.tensor.layout import Layout
+from ..protocol import Backend
 
 
 class CudaBackend(Backend):

@@ -10,16 +10,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..kernels import dispatch, sync_channels
-from ..kernels.arrays import Array
-from ..kernels.forms import Layout, contiguous_form, layout_of
+from ..kernels import dispatch
+from ..kernels.formulas import sync
+from ..kernels.formulas.structs import Gradients, Moments, Partials, Sums, Training
+from ..kernels.formulas.sync import JointGradients, JointTraining
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import Passes, parameter_of, running_of
 from ..kernels.pipeline.plan import PlanBuilder
-from ..kernels.places import Place
-from ..kernels.records import Gradients, Moments, Partials, Sums, Training
-from ..kernels.sync_channels import JointGradients, JointTraining
-from .protocol import Backend
+from ..kernels.tensor.array import Array
+from ..kernels.tensor.context import Place
+from ..kernels.tensor.layout import Layout, contiguous_form, layout_of
+from ..protocol import Backend
 
 
 class Ranks(Protocol):
@@ -56,12 +57,12 @@ class SyncBackend(Backend):
         )
         own = _outgoing(passes, Moments)
         partials = passes.moments(x) if layout.count else Partials(0, 0, layout.channels)
-        passes.finish(sync_channels.share_moments, partials, parameter_of(own))
+        passes.finish(sync.share_moments, partials, parameter_of(own))
 
         weight, bias = parameter_of(job.weight), parameter_of(job.bias)
         training = Training(weight, bias, job.statistics.table, running_of(job, 0.0), 0.0, job.eps)
         params, partials = JointTraining(training, counts.address), self._gather(passes, own)
-        coefficients = passes.finish(sync_channels.train_jointly, partials, params)
+        coefficients = passes.finish(sync.train_jointly, partials, params)
         if layout.count:
             passes.normalize(x, job.y.address, coefficients)
         passes.count_batch(job)
@@ -75,11 +76,11 @@ class SyncBackend(Backend):
         partials = Partials(0, 0, layout.channels)
         if layout.count:
             partials = passes.gradient_sums(x, dy, table.address)
-        passes.finish(sync_channels.share_sums, partials, params)
+        passes.finish(sync.share_sums, partials, params)
 
         partials = self._gather(passes, own)
         if layout.count:
-            coefficients = passes.finish(sync_channels.differentiate_jointly, partials, params)
+            coefficients = passes.finish(sync.differentiate_jointly, partials, params)
             passes.input_gradient(x, dy, job.dx.address, coefficients)
 
     def _gather(self, passes: Passes, own: Array) -> Partials:

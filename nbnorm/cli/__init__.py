@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import __version__
-from ..kernels.cpu.pool import thread_count
+from ..kernels.cpu.threads.pool import thread_count
 from ..kernels.errors import BackendError
 from . import check, fuzz, info, warm
 from .errors import UsageError

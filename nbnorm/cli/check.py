@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from ..backends import BY_NAME, Backend
-from ..backends.cudnn import CudnnBackend
-from ..backends.steps import StepsBackend
+from ..cudnn.batch_norm.backend import CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..testing.cases import Case, worst_shares
+from ..testing.darknet_backend import StepsBackend
 from ..testing.tolerances import Bar
 from ..testing.transfer import LAYOUTS
 from . import networks

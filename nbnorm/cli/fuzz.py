@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..kernels.dtypes import FLOATS
 from ..testing.candidate import ROLES
-from ..testing.contestants import NAMES
+from ..testing.implementations import NAMES
 from ..testing.problem import LAYOUTS
 from ..testing.scope import LARGEST, RANKS, Scope
 from .errors import UsageError

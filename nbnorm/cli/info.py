@@ -11,12 +11,12 @@ from typing import Any
 
 from .. import __version__
 from ..backends import BY_NAME
-from ..backends.protocol import require_gpu
-from ..kernels.arrays import import_cupy
-from ..kernels.cache import cache_root
-from ..kernels.cpu.pool import thread_count
+from ..kernels.cpu.threads.pool import thread_count
 from ..kernels.errors import BackendError
-from ..kernels.gpu.cubins import OLDEST_ARCH
+from ..kernels.gpu.codegen.cubins import OLDEST_ARCH
+from ..kernels.jit.cache import cache_root
+from ..kernels.tensor.array import import_cupy
+from ..protocol import require_gpu
 
 PACKAGES = (
     *("numpy", "numba", "llvmlite", "numba-cuda", "cuda-core", "cuda-bindings"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backends import Backend
 from ..functional import batch_norm, batch_norm_backward
-from ..kernels.arrays import import_cupy
+from ..kernels.tensor.array import import_cupy
 from ..testing.cases import Case
 from ..testing.transfer import to_device
 

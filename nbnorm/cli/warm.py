@@ -12,15 +12,15 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import Any
 
-from ..backends.protocol import current_arch, require_gpu
-from ..kernels.cache import CacheWarning, cache_root
-from ..kernels.cpu.pool import thread_count
-from ..kernels.cpu.variants import all_variants as cpu_variants
+from ..kernels.cpu.codegen.variants import all_variants as cpu_variants
+from ..kernels.cpu.threads.pool import thread_count
 from ..kernels.dispatch import cpu_passes
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
-from ..kernels.gpu.cubins import OLDEST_ARCH, cubin, not_cached
-from ..kernels.gpu.variants import all_variants
+from ..kernels.gpu.codegen.cubins import OLDEST_ARCH, cubin, not_cached
+from ..kernels.gpu.codegen.variants import all_variants
+from ..kernels.jit.cache import CacheWarning, cache_root
+from ..protocol import current_arch, require_gpu
 from .display import progress_bar
 from .errors import UsageError
 from .interrupts import children_ignore_ctrl_c
@@ -80,7 +80,7 @@ def _compile(entries: list[Callable[[], object]], jobs: int) -> None:
 
 def _compile_for_cpu(variant: Any) -> None:
     cpu_passes()  # it imports Numba, or says why it cannot
-    from ..kernels.cpu.compiler import compiled
+    from ..kernels.cpu.codegen.compiler import compiled
 
     compiled(variant)
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from ..kernels.errors import BackendError
 from ..testing.candidate import Candidate
-from ..testing.contestants import present
 from ..testing.findings import Judge, Script, Verdict, script_for
+from ..testing.implementations import present
 from ..testing.parity import Parity
 from ..testing.problem import Problem
 from .errors import UsageError

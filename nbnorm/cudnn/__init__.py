@@ -1,9 +1,9 @@
 """cuDNN 9 on CuPy arrays. The library is loaded on first use."""
 
-from ..backends.cudnn import CudnnBackend as Backend
-from .convolution import convolution_backward_data, convolution_backward_filter, convolution_forward
-from .rnn import RNN
-from .rnn_passes import RNNGradients, RNNSaved
+from .batch_norm.backend import CudnnBackend as Backend
+from .conv.api import convolution_backward_data, convolution_backward_filter, convolution_forward
+from .rnn.api import RNN
+from .rnn.passes import RNNGradients, RNNSaved
 
 __all__ = [
     "RNN",

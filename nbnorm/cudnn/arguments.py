@@ -6,9 +6,9 @@ from math import prod
 from typing import Any
 
 from ..kernels import checks
-from ..kernels.arrays import HOST, Array
 from ..kernels.dtypes import Dtype
 from ..kernels.errors import BackendError
+from ..kernels.tensor.array import HOST, Array
 from .library import MOST_ELEMENTS
 
 Shape = tuple[int, ...]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..kernels.arrays import Array, import_cupy
-from ..kernels.forms import Form, laid_out_alike
-from ..kernels.places import Place
+from ..kernels.tensor.array import Array, import_cupy
+from ..kernels.tensor.context import Place
+from ..kernels.tensor.layout import Form, laid_out_alike
 
 ALIGNMENT = 16
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ..kernels.errors import BackendError
-from ..kernels.places import Place
+from ..kernels.tensor.context import Place
 
 INSTALL = (
     "install nbnorm-cuda's extra [cu12-cudnn] or [cu13-cudnn], "

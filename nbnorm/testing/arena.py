@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from ..kernels.arrays import as_array
+from ..kernels.tensor.array import as_array
 from .transfer import aligned_bytes, to_device, to_host, view_like
 
 GUARD_BYTES = 4096

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import require_gpu
 from ..kernels.dtypes import FLOATS
+from ..protocol import require_gpu
 from .arena import Arena
 from .cases import Case, Results
 from .diagnosis import diagnose

@@ -9,9 +9,9 @@ from itertools import islice
 
 from ..kernels import checks
 from .candidate import Candidate, Function
-from .contestants import present
 from .diagnosis import says_no_less
 from .findings import Finding, Judge, ParityError, Script, script_for
+from .implementations import present
 from .parity import Parity
 from .problem import Problem
 from .report import Report

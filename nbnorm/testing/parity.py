@@ -15,9 +15,9 @@ from ..backends import Backend
 from ..kernels.gpu.policy import Policy
 from . import variations
 from .cases import Case, Results
-from .contestants import Contestant
 from .findings import Verdict, is_partly_judged
 from .guarded import run_guarded
+from .implementations import Contestant
 from .problem import Problem
 from .rounding import Standard, Tolerance
 from .tolerances import Bar

@@ -16,8 +16,8 @@ from typing import Any, get_args
 import hypothesis
 from hypothesis import strategies as st
 
-from ..kernels import activations
 from ..kernels.dtypes import FLOATS
+from ..kernels.formulas import activations
 from ..kernels.gpu.policy import Family
 from .problem import LAYOUTS, Plan, Problem
 from .reference import SMOOTH

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.arrays import as_array, import_cupy, numpy_view
 from ..kernels.dtypes import BYTE
-from ..kernels.forms import contiguous_form
+from ..kernels.tensor.array import as_array, import_cupy, numpy_view
+from ..kernels.tensor.layout import contiguous_form
 
 
 def to_device(host: Any) -> Any:

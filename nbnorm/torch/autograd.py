@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..calls import ARRAYS, run_backward, run_forward
-from ..kernels.arrays import as_array
-from ..kernels.forms import laid_out_alike
 from ..kernels.passes import MASK
-from ..kernels.places import element_strides
+from ..kernels.tensor.array import as_array
+from ..kernels.tensor.context import element_strides
+from ..kernels.tensor.layout import laid_out_alike
 from ..results import Saved, Settings
 from . import fast_path
 from ._private import bare_apply

@@ -13,7 +13,7 @@ from torch import nn
 
 from . import classes, copies
 from ._private import BatchNormBase
-from .fusion import FusedForward, Plan, plan_of
+from .fusion.forward import FusedForward, Plan, plan_of
 from .modules import STOCK_CLASSES
 from .sync import SyncBatchNorm
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..functional import batch_norm_backward
-from ..kernels.activations import KINKED, activations
+from ..kernels.formulas.activations import KINKED, activations
 from ..results import Saved
 
 

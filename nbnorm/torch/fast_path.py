@@ -15,7 +15,7 @@ from ..kernels.errors import LaunchTooLarge
 from ..kernels.pipeline.plan import HostCall
 from ..kernels.pipeline.problem import may_cooperate
 from ..kernels.pipeline.runner import Executable, PlanCache
-from ..kernels.places import element_strides
+from ..kernels.tensor.context import element_strides
 from ._private import current_device, current_stream, empty_on_cuda, tensor_guard
 from .dispatch import has_memory, span_of
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels import checks
-from ..kernels.arrays import as_array
-from ..kernels.forms import contiguous_form
-from ..kernels.records import M2, MEAN, STATISTICS_ROWS
+from ..kernels.formulas.structs import M2, MEAN, STATISTICS_ROWS
+from ..kernels.tensor.array import as_array
+from ..kernels.tensor.layout import contiguous_form
 from ..results import Saved, Settings
 
 

@@ -11,7 +11,7 @@ from torch import distributed as dist
 
 from ..backends.sync import SyncBackend
 from ..functional import batch_norm, batch_norm_backward
-from ..kernels.arrays import as_array
+from ..kernels.tensor.array import as_array
 from ..results import Saved
 from ._private import BatchNormBase, check_rank, has_storage, is_zero_tensor, never_compiled
 from .dispatch import in_memory

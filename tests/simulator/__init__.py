@@ -16,12 +16,12 @@ from unittest import mock
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels import dispatch
 from nbnorm.kernels.dtypes import BYTE
-from nbnorm.kernels.forms import contiguous_form
-from nbnorm.kernels.gpu import packed
+from nbnorm.kernels.gpu.codegen.variants import CLEAR_MAILBOX
 from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
-from nbnorm.kernels.gpu.variants import CLEAR_MAILBOX
+from nbnorm.kernels.gpu.runtime.launch import ATTRIBUTE, CONFIG, COOPERATIVE, Packed
 from nbnorm.kernels.pipeline.plan import HostCall, Operand, PlanBuilder
+from nbnorm.kernels.tensor.layout import contiguous_form
 
 from ..support import forget_plans
 from .machine import Machine
@@ -92,15 +92,13 @@ class Simulator(CudaBackend):
     def _load(self, launch, memory):
         def submit(config, function, parameters, extra):
             """It reads the launch back from the driver's structures."""
-            *sizes, _, attributes, count = packed.CONFIG.unpack(config)
-            flags = packed.ATTRIBUTE.iter_unpack(
-                ctypes.string_at(attributes, packed.ATTRIBUTE.size * count)
-            )
+            *sizes, _, attributes, count = CONFIG.unpack(config)
+            flags = ATTRIBUTE.iter_unpack(ctypes.string_at(attributes, ATTRIBUTE.size * count))
             decoded = launch._replace(
                 grid=tuple(sizes[:2]),
                 block=tuple(sizes[3:5]),
                 shared_bytes=sizes[6],
-                cooperative=(packed.COOPERATIVE, 1) in flags,
+                cooperative=(COOPERATIVE, 1) in flags,
                 arguments=_unflatten(launch.arguments, iter(parameters)),
             )
             status = self.run(decoded, memory)
@@ -108,7 +106,7 @@ class Simulator(CudaBackend):
                 self.launches.append(decoded)
             return status
 
-        return packed.Packed(launch, 0, True, submit).start
+        return Packed(launch, 0, True, submit).start
 
 
 def _unflatten(like, parameters):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from nbnorm.kernels.template import Specializer
+from nbnorm.kernels.jit.specialize import Specializer
 
 from .memory import Fault
 from .twins import twins

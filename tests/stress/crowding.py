@@ -17,8 +17,8 @@ import cupy
 import numpy as np
 
 import nbnorm
-from nbnorm.kernels.arrays import as_array
-from nbnorm.kernels.places import place_of
+from nbnorm.kernels.tensor.array import as_array
+from nbnorm.kernels.tensor.context import place_of
 from nbnorm.testing.transfer import LAYOUTS, to_device
 
 from ..support import ROOT, normal

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import nbnorm
-from nbnorm.kernels.arrays import import_cupy
+from nbnorm.kernels.tensor.array import import_cupy
 from nbnorm.testing.transfer import to_device
 
 from ..support import forget_plans, normal

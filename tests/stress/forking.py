@@ -41,7 +41,7 @@ def when_cold():
     """Three threads make the process's first call, and it forks as they reach each slow stage."""
     with ThreadPoolExecutor(3) as pool:
         firsts, children = [pool.submit(digest) for _ in range(3)], []
-        for stage in ("numba", "nbnorm.kernels.cpu.planar", "nbnorm.kernels.cpu.workers"):
+        for stage in ("numba", "nbnorm.kernels.cpu.nchw", "nbnorm.kernels.cpu.threads.workers"):
             while stage not in sys.modules and not firsts[0].done():
                 time.sleep(0.001)
             children.append(fork_a_digest())

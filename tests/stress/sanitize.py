@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbnorm.kernels.dtypes import FLOATS
-from nbnorm.kernels.gpu.variants import all_variants
+from nbnorm.kernels.gpu.codegen.variants import all_variants
 
 from ..support import ROOT
 

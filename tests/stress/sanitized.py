@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from nbnorm.backends import CudaBackend
-from nbnorm.kernels.gpu.launch import gpu
+from nbnorm.kernels.gpu.runtime.launcher import gpu
 from nbnorm.testing.transfer import context_is_lost, to_device
 
 from ..support import Runner

@@ -14,12 +14,12 @@ from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
+from ..kernels.test_darknet_functions import FORCED, arguments
+from ..kernels.test_plans import PLANS, SLABS, TEAMS
 from ..simulator import standing_in
-from ..step_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
 from ..support import assert_within_bar, unaligned, varied
-from ..sync_cases import assert_make_up_the_whole
-from ..test_plans import PLANS, SLABS, TEAMS
-from ..test_step_kernels import FORCED, arguments
+from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
+from ..support.sync_cases import assert_make_up_the_whole
 
 # Races need several warps in a block. Teams stay small, since instrumented blocks need more room.
 FULL_BLOCKS = {

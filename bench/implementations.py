@@ -1,0 +1,182 @@
+"""Each batch norm that is timed, behind the same calls."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+
+import nbnorm
+from nbnorm.backends import Choice
+from nbnorm.cudnn.batch_norm import binding
+from nbnorm.kernels import checks
+from nbnorm.kernels.tensor.context import place_of
+
+from .suites import Work
+
+MOMENTUM, EPS = 0.1, 1e-5
+aten = torch.ops.aten
+
+
+class Layer(NamedTuple):
+    weight: Any
+    bias: Any
+    running_mean: Any
+    running_var: Any
+
+
+class Contestant(ABC):
+    """Raises RuntimeError for work that it cannot do."""
+
+    def __init__(self, layer: Layer, work: Work) -> None:
+        self.layer, self.work = layer, work
+        self.training, self.adds = work != "inference", work == "add+relu"
+        self.rectifies = work.endswith("relu")
+
+    @abstractmethod
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        """y, and the state for the backward."""
+
+    @abstractmethod
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        """dx, dweight and dbias, and after a residual its gradient."""
+
+
+class Ours(Contestant):
+    backend: Choice = "auto"
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        return nbnorm.batch_norm(
+            x,
+            **self.layer._asdict(),
+            training=self.training,
+            activation="relu" if self.rectifies else None,
+            residual=residual if self.adds else None,
+            backend=self.backend,
+        )
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        grads = nbnorm.batch_norm_backward(dy, state)
+        return (grads.dx, grads.dweight, grads.dbias, grads.dresidual)[: 3 + self.adds]
+
+
+class CudnnPersistent(Contestant):
+    """cuDNN's own launches, without the one in which our back end saves the parameters."""
+
+    mode = binding.PERSISTENT
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        y, mean, invstd = map(torch.empty_like, (x, self.layer.weight, self.layer.weight))
+        affine, running = _addresses(*self.layer[:2]), _addresses(*self.layer[2:])
+        with place_of(checks.floats(x, "x")) as place:
+            call, tensors = self._prepare(place, x), _addresses(x, y)
+            if not self.training:
+                call.infer(*tensors, affine, running, EPS)
+                return y, None
+            saved, added = _addresses(mean, invstd), residual.data_ptr() if self.adds else 0
+            reserve = call.train(*tensors, affine, MOMENTUM, running, EPS, saved, added)
+        return y, (mean, invstd, reserve, y if self.rectifies else None)
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        mean, invstd, reserve, y = state
+        likes = (x, self.layer.weight, self.layer.weight, x)[: 3 + self.adds]
+        gradients = tuple(map(torch.empty_like, likes))
+        with place_of(checks.floats(x, "x")) as place:
+            self._prepare(place, x).backward(
+                x.data_ptr(),
+                dy.data_ptr(),
+                gradients[0].data_ptr(),
+                _addresses(*self.layer[:2]),
+                _addresses(*gradients[1:3]),
+                EPS,
+                _addresses(mean, invstd),
+                reserve,
+                0 if y is None else y.data_ptr(),
+                gradients[3].data_ptr() if self.adds else 0,
+            )
+        return gradients
+
+    def _prepare(self, place: Any, x: Any) -> binding.Normalization:
+        layout = checks.tensor(x, 1)[1]
+        if self.rectifies and (self.mode != binding.PERSISTENT or layout.inner > 1):
+            raise RuntimeError("it does not fuse this")
+        fusions = {"relu": binding.RELU, "add+relu": binding.ADD_RELU}
+        fusion = fusions.get(self.work, binding.PLAIN)
+        return binding.Normalization(place, layout, self.mode, fusion)
+
+
+class CudnnSpatial(CudnnPersistent):
+    mode = binding.SPATIAL
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        if self.training and x.stride(1) == 1 and x.numel() > 2**23:
+            raise RuntimeError("on large channels-last tensors it is tens of times slower")
+        return super().forward(x, residual)
+
+
+class TorchNative(Contestant):
+    """PyTorch's own kernels, with the add and the ReLU as launches of their own."""
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        y, *state = self._normalize(x)
+        y = y.add_(residual) if self.adds else y
+        return (y.relu_(), (state, y)) if self.rectifies else (y, (state, None))
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        statistics, y = state
+        dz = aten.threshold_backward(dy, y, 0) if self.rectifies else dy
+        return (*self._differentiate(x, dz, *statistics), dz)[: 3 + self.adds]
+
+    def _normalize(self, x: Any) -> Any:
+        return aten.native_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+
+    def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
+        weight, _, *running = self.layer
+        wanted = [True] * 3
+        return aten.native_batch_norm_backward(
+            dz, x, weight, *running, *statistics, True, EPS, wanted
+        )
+
+
+class CudnnByTorch(TorchNative):
+    def _normalize(self, x: Any) -> Any:
+        return aten.cudnn_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+
+    def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
+        (weight, _, *running), (mean, invstd, reserve) = self.layer, statistics
+        return aten.cudnn_batch_norm_backward(x, dz, weight, *running, mean, invstd, EPS, reserve)
+
+
+class Inductor(TorchNative):
+    """The same operations under torch.compile, compiled for each shape."""
+
+    def __init__(self, layer: Layer, work: Work) -> None:
+        super().__init__(layer, work)
+        torch.compiler.reset()
+        self._forward = torch.compile(super().forward, dynamic=False)
+        self._backward = torch.compile(super().backward, dynamic=False)
+
+    def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
+        return self._forward(x, residual)
+
+    def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
+        return self._backward(x, dy, state)
+
+    def _normalize(self, x: Any) -> Any:  # this form tells the compiler what it updates
+        if not self.training:
+            return aten._native_batch_norm_legit_no_training(x, *self.layer, MOMENTUM, EPS)
+        return aten._native_batch_norm_legit(x, *self.layer, True, MOMENTUM, EPS)
+
+
+def _addresses(first: Any, second: Any) -> tuple[int, int]:
+    return first.data_ptr(), second.data_ptr()
+
+
+CONTESTANTS: dict[str, type[Contestant]] = {
+    "nbnorm": Ours,
+    "cudnn persistent": CudnnPersistent,
+    "cudnn spatial": CudnnSpatial,
+    "cudnn by torch": CudnnByTorch,
+    "torch native": TorchNative,
+}

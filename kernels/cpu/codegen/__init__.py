@@ -1,0 +1,1 @@
+"""From CPU kernel source, through Numba and LLVM, to cached machine code."""

@@ -1,0 +1,75 @@
+"""From CPU kernel source to a function that runs without the GIL, through the disk cache."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from functools import cache as remember
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.serialize import dumps
+
+from ...dtypes import FLOATS
+from ...formulas.intrinsics import fusion_constants, real_constants
+from ...jit import cache, toolchain
+from ...jit.fork_lock import uninterrupted
+from ...jit.signatures import argument_types
+from ...jit.specialize import Specializer
+from .llvm import PRIMITIVES
+from .variants import Variant
+
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
+
+
+@remember
+def compiled(variant: Variant) -> CompileResult:
+    return uninterrupted(_compile, variant)
+
+
+def _compile(variant: Variant) -> CompileResult:
+    kernel, dtype, name, step = variant.kernel, FLOATS[variant.dtype], variant.name, variant.step
+
+    def jit(copy: Any, **options: Any) -> Any:
+        copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide
+        return numba.jit(copy, nopython=True, **OPTIONS, **options)
+
+    def helper(copy: Any) -> Any:
+        return jit(copy, forceinline=True, no_cpython_wrapper=True)
+
+    fillings = real_constants(dtype.real) | fusion_constants(variant.fused) | PRIMITIVES
+    fillings |= {
+        "CODE": dtype.code,
+        "KIND": variant.kind,
+        "BY_COLUMN": kernel.by_column,
+        "step": step,
+    }
+    dispatcher = jit(Specializer(fillings, helper).copy(kernel.source), nogil=True)
+    dispatcher._cache = _DiskCache(name)
+    signature = argument_types(kernel.source, step)
+    dispatcher.compile(signature)
+    return dispatcher.overloads[signature]
+
+
+class _DiskCache(NullCache):  # type: ignore[misc]
+    """Numba's own cache misses edits to helpers in other files, and trusts damaged entries."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        stored = cache.read(self._path(context.codegen()))
+        if stored is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        cache.keep(self._path(result.codegen), dumps(result._reduce()))
+
+    def _path(self, codegen: Any) -> Any:
+        host = codegen.magic_tuple(), sys.version, np.__version__, __package__
+        return cache.folder("cpu", (host, toolchain.for_cpu())) / f"{self._name}.bin"

@@ -1,0 +1,88 @@
+"""The work on a run, which is up to STRIP neighbouring elements, with what is fused into it.
+
+`table` holds Coefficients field by field, so that each loads as a vector: one entry for each
+element of the run if BY_COLUMN, and else one for all.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..formulas.activations import (
+    IDENTITY,
+    KINKED,
+    kinked,
+    kinked_derivative,
+    passes,
+    smooth,
+    smooth_derivative,
+)
+from ..formulas.intrinsics import RESIDUAL, real
+from ..formulas.moments import input_gradient, normalized
+from ..formulas.structs import Coefficients, Fusion, Real
+from .geometry import STRIP
+from .intrinsics import BY_COLUMN, KIND, load_stacked, stack_array
+from .masks import FLAGS, pack_flags, unpack_flags
+from .sums import element, set_element
+
+TABLE = 4 * STRIP
+
+
+def set_entry(table: Any, j: int, coefficients: Coefficients) -> None:
+    table[j], table[STRIP + j], table[2 * STRIP + j], table[3 * STRIP + j] = coefficients
+
+
+def entry(table: Any, j: int) -> Coefficients:
+    j = j if BY_COLUMN else 0
+    return Coefficients(
+        load_stacked(table, j),
+        load_stacked(table, STRIP + j),
+        load_stacked(table, 2 * STRIP + j),
+        load_stacked(table, 3 * STRIP + j),
+    )
+
+
+def write_outputs(x: int, y: int, start: int, length: int, table: Any, fusion: Fusion) -> None:
+    flags, slope = stack_array(FLAGS, np.uint8(0)), real(fusion.slope)
+    for j in range(length):
+        z = normalized(element(x, start + j), entry(table, j))
+        if RESIDUAL:
+            z += element(fusion.residual, start + j)
+            flags[j] = passes(z)
+        if KIND == KINKED:
+            z = kinked(z, slope)
+        elif KIND != IDENTITY:
+            z = smooth(z, KIND)
+        set_element(y, start + j, z)
+    if RESIDUAL and KIND == KINKED:
+        pack_flags(fusion.mask, start, length, flags)
+
+
+def read_flags(flags: Any, start: int, length: int, fusion: Fusion) -> None:
+    if RESIDUAL and KIND == KINKED:
+        unpack_flags(fusion.mask, start, length, flags)
+
+
+def undo_activation(x: Real, dy: Real, flags: Any, j: int, forward: Any, slope: Real) -> Real:
+    """The gradient at the activation's input, which x or else the flag gives away."""
+    if KIND == IDENTITY:
+        return dy
+    if RESIDUAL:
+        return dy * kinked_derivative(flags[j] != 0, slope)
+    z = normalized(x, entry(forward, j))
+    return dy * (
+        kinked_derivative(passes(z), slope) if KIND == KINKED else smooth_derivative(z, KIND)
+    )
+
+
+def write_gradients(
+    x: int, dy: int, dx: int, start: int, length: int, table: Any, forward: Any, fusion: Fusion
+) -> None:
+    flags, slope = stack_array(FLAGS, np.uint8(0)), real(fusion.slope)
+    read_flags(flags, start, length, fusion)
+    for j in range(length):
+        value = element(x, start + j)
+        dz = undo_activation(value, element(dy, start + j), flags, j, forward, slope)
+        set_element(dx, start + j, input_gradient(value, dz, entry(table, j)))
+        if RESIDUAL:
+            set_element(fusion.residual, start + j, dz)

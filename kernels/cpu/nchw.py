@@ -1,0 +1,119 @@
+"""The four passes for channels-first data. Each does parts `first` to `last`, a run at a time.
+
+A run is some neighbouring elements of one plane.
+"""
+
+import numpy as np
+
+from ..formulas.batch_norm import forward_beside, recompute
+from ..formulas.intrinsics import load_record, real
+from ..formulas.moments import no_coefficients
+from ..formulas.structs import Fusion, Partials, Sums
+from .epilogue import (
+    TABLE,
+    entry,
+    read_flags,
+    set_entry,
+    undo_activation,
+    write_gradients,
+    write_outputs,
+)
+from .geometry import STRIP, Parts
+from .intrinsics import add_in_any_order, stack_array
+from .kernel import kernel
+from .masks import FLAGS
+from .sums import (
+    NO_MOMENTS,
+    NO_SUMS,
+    add_gradient_sums,
+    add_moments,
+    clear_part,
+    element,
+    wide_element,
+)
+
+
+@kernel()
+def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
+    for part in range(first, last):
+        clear_part(partials, part, 0, parts.channels, NO_MOMENTS)
+        start, end = bounds(parts, part, part + 1)
+        while start < end:
+            channel, stop = run_from(parts, start, end)
+            pivot, total, squares = wide_element(x, start), 0.0, 0.0
+            for i in range(start, stop):
+                deviation = wide_element(x, i) - pivot
+                total = add_in_any_order(total, deviation)
+                squares = add_in_any_order(squares, deviation * deviation)
+            index = part * parts.channels + channel
+            add_moments(partials, index, pivot, stop - start, total, squares)
+            start = stop
+
+
+@kernel()
+def gradient_sums(
+    first: int,
+    last: int,
+    x: int,
+    dy: int,
+    means: int,
+    fusion: Fusion,
+    partials: Partials,
+    parts: Parts,
+) -> None:
+    forward, flags = stack_array(TABLE, real(0)), stack_array(FLAGS, np.uint8(0))
+    for part in range(first, last):
+        clear_part(partials, part, 0, parts.channels, NO_SUMS)
+        start, end = bounds(parts, part, part + 1)
+        while start < end:
+            channel, stop = run_from(parts, start, end)
+            set_entry(forward, 0, recompute(channel, means, fusion))
+            read_flags(flags, start, stop - start, fusion)
+            mean, total, weighted = np.float64(entry(forward, 0).centre), 0.0, 0.0
+            for j in range(stop - start):
+                value, gradient = element(x, start + j), element(dy, start + j)
+                dz = np.float64(
+                    undo_activation(value, gradient, flags, j, forward, real(fusion.slope))
+                )
+                total = add_in_any_order(total, dz)
+                weighted = add_in_any_order(weighted, dz * (value - mean))
+            add_gradient_sums(partials, part * parts.channels + channel, Sums(total, weighted))
+            start = stop
+
+
+@kernel()
+def normalize(
+    first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
+) -> None:
+    table = stack_array(TABLE, real(0))
+    start, end = bounds(parts, first, last)
+    while start < end:
+        channel, stop = run_from(parts, start, end)
+        set_entry(table, 0, load_record(coefficients, channel, no_coefficients()))
+        write_outputs(x, y, start, stop - start, table, fusion)
+        start = stop
+
+
+@kernel()
+def input_gradient(
+    first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
+) -> None:
+    table, forward = stack_array(TABLE, real(0)), stack_array(TABLE, real(0))
+    start, end = bounds(parts, first, last)
+    while start < end:
+        channel, stop = run_from(parts, start, end)
+        own = load_record(coefficients, channel, no_coefficients())
+        set_entry(table, 0, own)
+        set_entry(forward, 0, forward_beside(own, channel, fusion))
+        write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
+        start = stop
+
+
+def bounds(parts: Parts, first: int, last: int) -> tuple[int, int]:
+    return first * parts.part_size, min(last * parts.part_size, parts.size)
+
+
+def run_from(parts: Parts, start: int, end: int) -> tuple[int, int]:
+    """The channel of element `start`, and where its run stops."""
+    plane = start // parts.inner
+    return plane % parts.channels, min((plane + 1) * parts.inner, start + STRIP, end)

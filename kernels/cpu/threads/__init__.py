@@ -1,0 +1,1 @@
+"""The thread pool that shares a CPU kernel's work, without the GIL."""

@@ -1,0 +1,31 @@
+"""The per-channel steps that a kernel can be built around; `channels` says what a step is."""
+
+from typing import Any
+
+from . import batch_norm, darknet, sync
+from .structs import Moments, Sums
+
+STEPS = (
+    batch_norm.train,
+    batch_norm.infer,
+    batch_norm.differentiate,
+    batch_norm.differentiate_frozen,
+    batch_norm.differentiate_frozen_fused,
+    batch_norm.count_batch,
+    darknet.scaled_mean,
+    darknet.scaled_products,
+    darknet.variance_about,
+    darknet.rounded_mean,
+    darknet.affine_map,
+    darknet.delta_map,
+    sync.share_moments,
+    sync.train_jointly,
+    sync.share_sums,
+    sync.differentiate_jointly,
+)
+
+
+def kernel_for(step: Any, kernels: Any) -> Any:
+    """Which kernel of the GPU's or the CPU's module runs `step`: its `total` tells."""
+    by_total = {Moments: kernels.after_moments, Sums: kernels.after_sums}
+    return by_total.get(step.__annotations__.get("total"), kernels.each_channel)

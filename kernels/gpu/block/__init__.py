@@ -1,0 +1,1 @@
+"""The device functions that kernels are made of: loads, stores, reductions and epilogues."""

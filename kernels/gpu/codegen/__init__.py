@@ -1,0 +1,1 @@
+"""Host code: from kernel source, through Numba and PTX, to a cached cubin."""

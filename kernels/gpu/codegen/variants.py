@@ -1,0 +1,39 @@
+"""Every GPU kernel, and every variant that they compile to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, get_args
+
+from ...dtypes import FLOAT32, FLOATS, Dtype
+from ...formulas.finalizers import STEPS, kernel_for
+from ...formulas.intrinsics import Fused
+from ..kernel import GpuKernel, Variant
+from ..nchw import multipass as nchw_multipass
+from ..nchw import persistent as nchw_persistent
+from ..nhwc import multipass as nhwc_multipass
+from ..nhwc import persistent as nhwc_persistent
+from ..per_channel import clear, finalize
+
+TENSOR_KERNELS = [
+    value
+    for module in (nchw_persistent, nhwc_persistent, nchw_multipass, nhwc_multipass)
+    for value in vars(module).values()
+    if isinstance(value, GpuKernel)
+]
+CLEAR_MAILBOX = clear.clear.per_channel_variant(FLOAT32)
+
+
+def step_variant(step: Any, dtype: Dtype) -> Variant:
+    return kernel_for(step, finalize).per_channel_variant(dtype.real, step)
+
+
+def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
+    """Those that tensors of these types can need."""
+    variants = [CLEAR_MAILBOX]
+    for dtype in dtypes:
+        for kernel, fused in product(TENSOR_KERNELS, get_args(Fused)):
+            variants += [kernel.variant(dtype, access, fused) for access in kernel.access]
+        variants += [step_variant(step, dtype) for step in STEPS]
+    return list(dict.fromkeys(variants))

@@ -1,0 +1,1 @@
+"""Host code: loads cubins and launches them through the CUDA driver."""

@@ -1,0 +1,86 @@
+"""A launch, and the same as the driver's cuLaunchKernelEx takes it.
+
+CuPy has no binding for that call, the only one by which a launch can overlap the one before it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...errors import LaunchTooLarge
+from ...pipeline.plan import Pointer
+from ...tensor.driver import check
+from ..kernel import Variant
+
+COOPERATIVE, MAY_START_EARLY = 2, 6  # CUlaunchAttributeID
+COOPERATIVE_LAUNCH_TOO_LARGE = 720
+ATTRIBUTE = struct.Struct("i4xi60x")  # CUlaunchAttribute, with an int for its value
+CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
+STREAM_WORD = 4
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    grid: tuple[int, int]
+    block: tuple[int, int]
+    arguments: tuple[Any, ...]
+    shared_bytes: int = 0
+    cooperative: bool = False  # its blocks wait for one another
+
+
+class Packed:
+    """Only the addresses and the stream are left to fill in, by one thread at a time.
+
+    Args:
+        early: it may start before the launch ahead of it ends: programmatic dependent launch.
+        submit: the driver's cuLaunchKernelEx, or the simulator's.
+    """
+
+    def __init__(
+        self, launch: Launch, function: int, early: bool, submit: Callable[..., int]
+    ) -> None:
+        scalars = _flatten(launch.arguments, [])
+        self._pointers = [
+            (position, scalar.slot, scalar.offset)
+            for position, scalar in enumerate(scalars)
+            if type(scalar) is Pointer
+        ]
+        scalars = [0 if type(scalar) is Pointer else scalar for scalar in scalars]
+        codes = "".join(["d" if type(scalar) is float else "q" for scalar in scalars])
+        self._values = _words(struct.pack(codes, *scalars))
+        first, count = ctypes.addressof(self._values), len(scalars)
+        pointers = _words(struct.pack(f"{count}Q", *range(first, first + 8 * count, 8)))
+        flags = [COOPERATIVE] * launch.cooperative + [MAY_START_EARLY] * early
+        self._attributes = _words(b"".join([ATTRIBUTE.pack(flag, 1) for flag in flags]))
+        sizes = *launch.grid, 1, *launch.block, 1, launch.shared_bytes
+        self._config = _words(
+            CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(flags))
+        )
+        self._call = self._config, ctypes.c_void_p(function), pointers, None
+        self._submit = submit
+
+    def start(self, stream: int, addresses: list[int]) -> None:
+        values, self._config[STREAM_WORD] = self._values, stream
+        for position, slot, offset in self._pointers:
+            values[position] = addresses[slot] + offset
+        if status := self._submit(*self._call):
+            if status == COOPERATIVE_LAUNCH_TOO_LARGE:
+                raise LaunchTooLarge
+            check(status)
+
+
+def _words(packed: bytes) -> Any:
+    return (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
+
+
+def _flatten(record: tuple[Any, ...], scalars: list[Any]) -> list[Any]:
+    """Numba makes each field of a tuple a parameter of its own."""
+    for field in record:
+        if isinstance(field, tuple):
+            _flatten(field, scalars)
+        else:
+            scalars.append(field)
+    return scalars

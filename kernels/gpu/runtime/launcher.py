@@ -1,0 +1,80 @@
+"""Loads cubins and launches them, on the call's stream."""
+
+from __future__ import annotations
+
+from ctypes import byref, c_int, c_void_p
+from functools import cache
+from typing import Protocol
+
+from ...errors import BackendError
+from ...pipeline.plan import Launcher, Start
+from ...tensor.array import import_cupy
+from ...tensor.driver import check, driver
+from ..block.geometry import OVERLAPPING_ARCH
+from ..codegen.cubins import OLDEST_ARCH, cubin
+from ..kernel import Variant
+from ..policy import Card
+from .launch import Launch, Packed
+
+OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
+STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
+CAPABILITY = 75, 76  # attributes of a device: major and minor
+
+
+class GpuLauncher(Launcher, Protocol):
+    """A GPU, or the tests' simulator."""
+
+    card: Card
+
+
+class Gpu:
+    """Load and start launches with its device current."""
+
+    def __init__(self, device: int) -> None:
+        self._cuda, self._device = import_cupy().cuda, device
+        properties = self._cuda.Device(device).attributes
+        # CuPy's `compute_capability` would replace the thread's context.
+        major, minor = (self._cuda.runtime.deviceGetAttribute(each, device) for each in CAPABILITY)
+        arch = 10 * major + minor
+        if arch < OLDEST_ARCH:
+            raise BackendError(f"the cuda back end needs sm_{OLDEST_ARCH} or later, got sm_{arch}")
+        self.card = Card(
+            arch=arch,
+            multiprocessors=properties["MultiProcessorCount"],
+            threads_per_sm=properties["MaxThreadsPerMultiProcessor"],
+            blocks_per_sm=properties.get("MaxBlocksPerMultiprocessor", 16),
+            registers_per_sm=properties["MaxRegistersPerMultiprocessor"],
+            shared_per_block=properties["MaxSharedMemoryPerBlockOptin"],
+            l2_bytes=properties["L2CacheSize"],
+            cooperative=bool(properties["CooperativeLaunch"]),
+        )
+        version = self._cuda.runtime.driverGetVersion()
+        self._overlaps = arch >= OVERLAPPING_ARCH and version >= OVERLAPPING_DRIVER
+        self._functions: dict[Variant, int] = {}
+
+    def load(self, launch: Launch) -> Start:
+        function = self._function(launch.variant)
+        return Packed(launch, function, self._overlaps, driver().cuLaunchKernelEx).start
+
+    def _function(self, variant: Variant) -> int:
+        if variant not in self._functions:
+            self._functions[variant] = self._load(variant)
+        return self._functions[variant]
+
+    def _load(self, variant: Variant) -> int:
+        """As a library's kernel, which unlike a module's function runs in any context."""
+        cuda, image = driver(), cubin(variant, self.card.arch)
+        library, kernel, static = c_void_p(), c_void_p(), c_int()
+        check(cuda.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
+        check(cuda.cuLibraryGetKernel(byref(kernel), library, variant.name.encode()))
+        check(cuda.cuKernelGetFunction(byref(c_void_p()), kernel))  # or the launch would load it
+        if variant.kernel.dynamic_smem:  # past 48 KiB, shared memory must be asked for
+            check(cuda.cuKernelGetAttribute(byref(static), STATIC_SHARED, kernel, self._device))
+            room = self.card.shared_per_block - static.value
+            check(cuda.cuKernelSetAttribute(MOST_DYNAMIC_SHARED, room, kernel, self._device))
+        return kernel.value or 0
+
+
+@cache
+def gpu(device: int) -> Gpu:
+    return Gpu(device)

@@ -1,0 +1,95 @@
+"""Compiled code on disk. It only ever saves time: what cannot be read or written is compiled."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+PACKAGE = Path(__file__).parents[1]  # all of kernels/
+
+
+class CacheWarning(RuntimeWarning):
+    """A kernel was compiled, and could not be kept."""
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("NBNORM_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nbnorm")
+
+
+def folder(target: str, toolchain: object) -> Path:
+    """`toolchain` is all that decides the code, beside the source and the target."""
+    digest = hashlib.sha256(repr(toolchain).encode()).hexdigest()[:16]
+    return cache_root() / _SOURCE_DIGEST / f"{target}_{digest}"
+
+
+def read(path: Path) -> bytes | None:
+    """None if the entry is absent, unreadable or damaged."""
+    if not _sources_are_as_imported():
+        return None
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+    return content if checksum == _checksum(path, content) else None
+
+
+def write(path: Path, content: bytes) -> None:
+    """Others see the old entry or the whole new one. Raises OSError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as private:
+        draft = Path(private, path.name)
+        draft.write_bytes(_checksum(path, content) + content)
+        draft.replace(path)
+
+
+def keep(path: Path, content: bytes) -> None:
+    """`write`, for a caller who can go on without the cache."""
+    if not _sources_are_as_imported():
+        _warn("its source files have changed since it was imported, or cannot be read")
+        return
+    try:
+        write(path, content)
+    except OSError as error:
+        _warn(f"{error.strerror}; set NBNORM_CACHE_DIR to a writable folder")
+
+
+def _warn(reason: str) -> None:
+    message = f"cannot write to the kernel cache of nbnorm, {cache_root()}: {reason}"
+    warnings.warn(message, CacheWarning, stacklevel=1)
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _stamps() -> dict[Path, tuple[int, int]]:
+    found = {path: path.stat() for path in sorted(PACKAGE.rglob("[!.]*.py"))}
+    return {path: (status.st_mtime_ns, status.st_size) for path, status in found.items()}
+
+
+def _source_digest() -> str:
+    """Changes with any source file of this package, and not with where the package lies."""
+    digest = hashlib.sha256()
+    for path in _STAMPS:
+        digest.update(path.relative_to(PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _sources_are_as_imported() -> bool:
+    """Some modules are imported on first use, so after an edit a process may hold both versions."""
+    try:
+        return bool(_STAMPS) and _stamps() == _STAMPS
+    except OSError:
+        return False
+
+
+# Taken before the package imports any kernel source.
+_STAMPS = _stamps()
+_SOURCE_DIGEST = _source_digest()

@@ -1,0 +1,64 @@
+"""Kernel source is plain Python with holes, and this fills them.
+
+A hole is a global name that gets its meaning when a variant is built: a constant such as `real`
+or `WIDTH`, or a primitive such as `load_vector`. The GPU compiler, the CPU compiler and the tests'
+simulator each fill the holes their own way, and so all run the same source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+_PACKAGE = __name__.removesuffix("jit.specialize")
+
+
+class Hole:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *_: Any) -> Any:
+        raise TypeError(f"{self.name} has a meaning only inside a built kernel")
+
+
+def constant(name: str) -> Any:
+    """Declare a value that is fixed when a variant is built."""
+    return Hole(name)
+
+
+def primitive(declaration: Callable[..., Any]) -> Any:
+    """Declare, by signature and docstring, a function that each target supplies."""
+    return Hole(declaration.__name__)
+
+
+class Specializer:
+    """Copies functions, and all that they call, with the holes filled."""
+
+    def __init__(
+        self, fillings: Mapping[str, Any], decorate: Callable[[FunctionType], Any]
+    ) -> None:
+        self._fillings = fillings
+        self._decorate = decorate
+        self._helpers: dict[FunctionType, Any] = {}
+
+    def copy(self, function: Any) -> FunctionType:
+        """`function` itself stays undecorated, so that the caller can make it a kernel."""
+        scope = function.__globals__
+        used = {
+            name: self._fill(scope[name]) for name in function.__code__.co_names if name in scope
+        }
+        return FunctionType(function.__code__, {**scope, **used}, function.__name__)
+
+    def _fill(self, value: Any) -> Any:
+        if isinstance(value, Hole):
+            value = self._fillings[value.name]
+        if not _is_kernel_source(value):
+            return value
+        if value not in self._helpers:
+            self._helpers[value] = self._decorate(self.copy(value))
+        return self._helpers[value]
+
+
+def _is_kernel_source(value: Any) -> bool:
+    return isinstance(value, FunctionType) and value.__module__.startswith(_PACKAGE)

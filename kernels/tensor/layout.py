@@ -1,0 +1,109 @@
+"""Shape and stride arithmetic: how an array lies in memory, and how batch norm sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+
+from ..dtypes import Dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """All of an array but its address. Made by `form_of`, which shares equal ones."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: Dtype
+    size: int
+    span: tuple[int, int]  # the bytes that it reaches, relative to its first element
+    order: tuple[int, ...]  # the axes longer than 1, outermost in memory first
+    dense: bool  # it fills its span, forwards, each byte once
+    contiguous: bool  # dense, in C order
+    overlaps_itself: bool
+
+
+@lru_cache(maxsize=4096)
+def form_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Dtype) -> Form:
+    size = prod(shape)
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    broadcast = any(strides[axis] == 0 for axis in axes)
+    order = axes if broadcast else sorted(axes, key=lambda axis: -abs(strides[axis]))
+    low, high, dense, overlaps = 0, dtype.itemsize, True, False
+    for axis in reversed(order):
+        dense &= strides[axis] == high - low
+        overlaps |= abs(strides[axis]) < high - low
+        reach = strides[axis] * (shape[axis] - 1)
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    if size == 0:
+        return Form(shape, strides, dtype, 0, (0, 0), tuple(order), True, True, False)
+    contiguous = dense and order == axes
+    return Form(shape, strides, dtype, size, (low, high), tuple(order), dense, contiguous, overlaps)
+
+
+def dense_form(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> Form:
+    """The dense form whose axes lie in `order`, which may leave out axes of length 1."""
+    strides, step = [0] * len(shape), dtype.itemsize
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    step = dtype.itemsize
+    for axis in reversed(range(len(shape))):  # the others get the stride that C order gives them
+        strides[axis] = strides[axis] or step
+        step = strides[axis] * max(shape[axis], 1)
+    return form_of(shape, tuple(strides), dtype)
+
+
+@lru_cache(maxsize=4096)
+def contiguous_form(shape: tuple[int, ...], dtype: Dtype) -> Form:
+    return dense_form(shape, range(len(shape)), dtype)
+
+
+def laid_out_alike(a: Form, b: Form) -> bool:
+    return a is b or (a.dense and b.dense and a.order == b.order)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A tensor seen as dense (outer, channels, inner): statistics run over outer and inner."""
+
+    outer: int
+    channels: int
+    inner: int
+    working: Form  # the form that the kernels read and write
+    result: Form  # the form of y and dx
+    channel_shape: tuple[int, ...]
+    channel_order: tuple[int, ...]  # the axes of channel_shape as the kernels number them
+    channels_permuted: bool  # that order is not C order
+
+    @property
+    def count(self) -> int:
+        """Values per channel."""
+        return self.outer * self.inner
+
+
+@lru_cache(maxsize=4096)
+def layout_of(form: Form, channel_axes: tuple[int, ...]) -> Layout:
+    """`channel_axes` is ascending and not negative."""
+    shape = form.shape
+    order = form.order if form.size else tuple(range(len(shape)))
+    result = form if form.dense else dense_form(shape, order, form.dtype)
+    kept = [axis for axis in order if axis in channel_axes]
+    reduced = [axis for axis in order if axis not in channel_axes]
+    first = order.index(kept[0]) if kept else len(order)
+    before, after = reduced[:first], reduced[first:]
+    # Channel axes with a reduced axis between them have no three-axis view: gather them.
+    gathered = (*before, *kept, *after)
+    channel_order = tuple(channel_axes.index(axis) for axis in kept)
+    return Layout(
+        outer=prod(shape[axis] for axis in before),
+        channels=prod(shape[axis] for axis in kept),
+        inner=prod(shape[axis] for axis in after),
+        working=result if gathered == order else dense_form(shape, gathered, form.dtype),
+        result=result,
+        channel_shape=tuple(shape[axis] for axis in channel_axes),
+        channel_order=channel_order,
+        channels_permuted=list(channel_order) != sorted(channel_order),
+    )

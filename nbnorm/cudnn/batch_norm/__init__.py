@@ -1,0 +1,1 @@
+"""cuDNN's batch norm as a back end."""

@@ -1,0 +1,118 @@
+"""cuDNN as a back end: which jobs it takes, and in which mode."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+from ...kernels import checks
+from ...kernels.errors import BackendError
+from ...kernels.formulas.activations import IDENTITY, KINKED
+from ...kernels.jobs import Backward, Forward
+from ...kernels.pipeline.plan import PlanBuilder
+from ...kernels.tensor.array import Array
+from ...kernels.tensor.context import Place
+from ...kernels.tensor.layout import Layout
+from ...protocol import Backend, current_arch, require_gpu
+from ..library import INSTALL, load
+from . import binding, calls
+from .calls import Setting
+
+Mode = Literal["auto", "spatial", "persistent", "per-activation"]
+FIRST_TO_NEED_SM_75 = 91100  # cuDNN 9.11
+MODES = get_args(Mode)
+
+
+class CudnnBackend(Backend):
+    """Stands for "cudnn" in `backend=`, with options.
+
+    Args:
+        mode: one of cuDNN's, or "auto": per-activation where only the outermost axis is reduced,
+            persistent for other channels-last data, and spatial for the rest.
+        check_overflow: persistent mode can overflow on large finite input. If this is set, each
+            call waits for the device, and raises BackendError if that happened.
+    """
+
+    name = "cudnn"
+    peer = True
+    reserve = ("cudnn_reserve", "fused_y")
+
+    def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
+        checks.one_of(mode, "mode", MODES)
+        self.mode, self.check_overflow = mode, checks.flag(check_overflow, "check_overflow")
+
+    def __repr__(self) -> str:
+        return f"nbnorm.cudnn.Backend(mode={self.mode!r}, check_overflow={self.check_overflow})"
+
+    def require(self) -> None:
+        try:
+            require_gpu()
+        except BackendError as error:
+            raise BackendError(f"it needs CuPy, a GPU and cuDNN 9: {INSTALL}") from error
+        if load().version >= FIRST_TO_NEED_SM_75:
+            current_arch()
+
+    def versions(self) -> dict[str, str]:
+        version = load().version
+        return {"cuDNN": f"{version // 10000}.{version % 10000 // 100}.{version % 100}"}
+
+    def admit(self, layout: Layout, training: bool, fused: bool = False) -> None:
+        """Raise BackendError past a limit of size."""
+        binding.admit(layout, binding.MODES[self._mode(layout, fused)], training)
+
+    def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        self.admit(job.layout, job.training, _is_fused(job, job.residual))
+        plan.call(self._forward, job)
+
+    def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        self.admit(job.layout, job.training, _is_fused(job, job.dresidual))
+        if not job.training:
+            raise BackendError(
+                "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
+            )
+        plan.call(self._backward, job)
+
+    def _forward(self, place: Place, job: Forward) -> dict[str, Array]:
+        with place.computing():
+            return calls.forward(place, job, self._setting(job, job.residual))
+
+    def _backward(self, place: Place, job: Backward) -> None:
+        with place.computing():
+            calls.backward(place, job, self._setting(job, job.dresidual))
+
+    def _setting(self, job: Forward | Backward, residual: Array | None) -> Setting:
+        """Raises BackendError if cuDNN has none for the job."""
+        if job.training and job.ddof:
+            raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
+        fused = _is_fused(job, residual)
+        mode = self._mode(job.layout, fused)
+        if mode == "per-activation" and job.layout.inner > 1:
+            raise BackendError("per-activation mode needs the channel axes innermost in memory")
+        fusion = binding.PLAIN
+        if fused:
+            _check_fusable(job, mode)
+            fusion = binding.ADD_RELU if residual else binding.RELU
+        checked = self.check_overflow and mode == "persistent" and job.training
+        return Setting(binding.MODES[mode], fusion, checked)
+
+    def _mode(self, layout: Layout, fused: bool) -> str:
+        if self.mode != "auto":
+            return self.mode
+        if fused:
+            return "persistent"
+        if layout.inner > 1:
+            return "spatial"
+        only_the_batch = len(layout.channel_shape) == len(layout.working.shape) - 1
+        return "per-activation" if only_the_batch else "persistent"
+
+
+def _is_fused(job: Forward | Backward, residual: Array | None) -> bool:
+    return residual is not None or job.activation.kind != IDENTITY
+
+
+def _check_fusable(job: Forward | Backward, mode: str) -> None:
+    relu = job.activation == (KINKED, 0)
+    if not (relu and job.training and mode == "persistent" and job.layout.inner == 1):
+        raise BackendError(
+            "cuDNN fuses only ReLU, with or without a residual, in training on channels-last data "
+            "in persistent mode; use 'cuda'"
+        )

@@ -1,0 +1,187 @@
+"""cuDNN's batch norm calls, on addresses.
+
+The caller sees to what cuDNN does not check: that per-channel arrays are of the arithmetic's type,
+and that every address is 16-byte aligned. A misaligned one can kill the CUDA context.
+"""
+
+from __future__ import annotations
+
+from ctypes import addressof, byref, c_double, c_float, c_int, c_size_t
+from functools import lru_cache
+from math import isqrt
+
+from ...kernels.dtypes import BYTE, FLOAT32, FLOAT64
+from ...kernels.errors import BackendError
+from ...kernels.tensor.array import Array
+from ...kernels.tensor.context import Place
+from ...kernels.tensor.layout import Layout, contiguous_form
+from ..descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
+from ..library import MOST_ELEMENTS, load
+
+PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
+MODES = {"per-activation": PER_ACTIVATION, "spatial": SPATIAL, "persistent": PERSISTENT}
+PLAIN, RELU, ADD_RELU = 0, 1, 2  # what persistent mode fuses
+WAIT_FOR_THE_DEVICE = 2
+TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
+    ("per-activation", "training"): 131070,
+    ("per-activation", "inference"): 262136,
+    ("spatial", "inference"): 65535,
+}
+
+# y = alpha * result + beta * y, with factors that lie on the host.
+_FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0))}
+
+
+def admit(layout: Layout, mode: int, training: bool) -> None:
+    """Raise BackendError past a limit of size. It needs neither the library nor a device."""
+    _check_size(layout)
+    if layout.working.size and layout.outer > min(TALLEST_BATCH.values()):
+        (batch, *_), _ = _four_axes(layout, mode)
+        _check_batch(batch, mode, training)
+
+
+class Normalization:
+    """One problem in one mode, ready to be called on the place's stream."""
+
+    def __init__(self, place: Place, layout: Layout, mode: int, fused: int = PLAIN) -> None:
+        _check_size(layout)
+        dtype = layout.working.dtype
+        shape, order = _four_axes(layout, mode)
+        self._place, self._mode, self._batch = place, mode, shape[0]
+        self._library = load()
+        self._handle = self._library.handle(place)
+        self._descriptors = (
+            tensor_descriptor(shape, dtype, order),
+            tensor_descriptor((1, layout.channels, 1, 1), dtype.real, NCHW),
+        )
+        self._tensor, self._per_channel = (descriptor.pointer for descriptor in self._descriptors)
+        self._overwrite = tuple(map(addressof, _FACTORS[dtype.real]))
+        self._fusable = (self._handle, mode, fused)
+        self._relu = None if fused == PLAIN else relu_descriptor().pointer
+        self._residual = self._tensor if fused == ADD_RELU else None
+
+    def infer(
+        self, x: int, y: int, affine: tuple[int, int], running: tuple[int, int], eps: float
+    ) -> None:
+        self._launch(
+            "cudnnBatchNormalizationForwardInference",
+            *(self._handle, min(self._mode, SPATIAL), *self._overwrite),
+            *(self._tensor, x, self._tensor, y),
+            *(self._per_channel, *affine, *running, eps),
+        )
+
+    def train(
+        self,
+        x: int,
+        y: int,
+        affine: tuple[int, int],
+        momentum: float,
+        running: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+        residual: int = 0,
+    ) -> Array | None:
+        """Persistent mode takes the Ex call, and returns the reserve that `backward` must get."""
+        tensor, relu = self._tensor, self._relu
+        statistics = (self._per_channel, *affine, momentum, *running, eps, *saved)
+        if self._mode != PERSISTENT:
+            self._launch(
+                "cudnnBatchNormalizationForwardTraining",
+                *(self._handle, self._mode, *self._overwrite, tensor, x, tensor, y, *statistics),
+            )
+            return None
+        workspace = self._buffer(
+            "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize",
+            *(tensor, self._residual, tensor, self._per_channel, relu),
+        )
+        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", relu, tensor)
+        self._launch(
+            "cudnnBatchNormalizationForwardTrainingEx",
+            *(*self._fusable, *self._overwrite, tensor, x, self._residual, residual, tensor, y),
+            *(*statistics, relu),
+            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+        )
+        return reserve
+
+    def backward(
+        self,
+        x: int,
+        dy: int,
+        dx: int,
+        affine: tuple[int, int],
+        gradients: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+        reserve: Array | None,
+        y: int = 0,
+        dresidual: int = 0,
+    ) -> None:
+        """A fused backward needs the reserve and y."""
+        tensor, overwrite = self._tensor, 2 * self._overwrite
+        if self._mode != PERSISTENT or reserve is None:
+            self._launch(
+                "cudnnBatchNormalizationBackward",
+                *(self._handle, self._mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
+                *(self._per_channel, affine[0], *gradients, eps, *saved),
+            )
+            return
+        output = tensor if self._relu else None
+        workspace = self._buffer(
+            "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
+            *(tensor, output, tensor, self._residual, tensor, self._per_channel, self._relu),
+        )
+        self._launch(
+            "cudnnBatchNormalizationBackwardEx",
+            *(*self._fusable, *overwrite, tensor, x, output, y),
+            *(tensor, dy, self._residual, dresidual, tensor, dx),
+            *(self._per_channel, *affine, *gradients, eps, *saved, self._relu),
+            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+        )
+
+    def runtime_error(self) -> str | None:
+        """Wait for the device; name and clear what persistent kernels have flagged."""
+        status = c_int()
+        arguments = self._handle, byref(status), WAIT_FOR_THE_DEVICE, None
+        self._library.call("cudnnQueryRuntimeError", *arguments)
+        return self._library.status_name(status.value) if status.value else None
+
+    def _buffer(self, query: str, *descriptors: int | None) -> Array:
+        nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
+        return self._place.temporary(contiguous_form((nbytes,), BYTE))
+
+    def _launch(self, name: str, *arguments: object) -> None:
+        _check_batch(self._batch, self._mode, training=not name.endswith("Inference"))
+        self._library.call(name, *arguments)
+
+
+def _check_size(layout: Layout) -> None:
+    if (size := layout.working.size) > MOST_ELEMENTS:
+        raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
+
+
+def _check_batch(batch: int, mode: int, training: bool) -> None:
+    kind = "per-activation" if mode == PER_ACTIVATION else "spatial"
+    direction = "training" if training else "inference"
+    if batch > (limit := TALLEST_BATCH.get((kind, direction), batch)):
+        raise BackendError(
+            f"cuDNN's {kind} {direction} takes a batch of at most {limit}, got {batch}; use 'cuda'"
+        )
+
+
+@lru_cache(maxsize=512)
+def _four_axes(layout: Layout, mode: int) -> tuple[tuple[int, int, int, int], int]:
+    """The problem as (N, C, H, W), and its memory order."""
+    if layout.inner > 1:
+        return (layout.outer, layout.channels, *_two_factors(layout.inner)), NCHW
+    if mode == PER_ACTIVATION:
+        return (layout.outer, layout.channels, 1, 1), NCHW
+    form = layout.working
+    batch = form.shape[form.order[0]] if form.order else 1
+    batch = batch if layout.outer % batch == 0 else 1
+    return (batch, layout.channels, *_two_factors(layout.outer // batch)), NHWC
+
+
+def _two_factors(area: int) -> tuple[int, int]:
+    """As near to a square as can be: the shape that cuDNN is tuned for."""
+    height = next(side for side in range(isqrt(area), 0, -1) if area % side == 0)
+    return height, area // height

@@ -1,0 +1,212 @@
+"""Adapts a job that cuDNN's back end has taken to what its batch norm calls need."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...kernels.dtypes import FLOAT64
+from ...kernels.errors import BackendError
+from ...kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
+from ...kernels.jobs import Backward, Forward
+from ...kernels.tensor.array import Array, import_cupy
+from ...kernels.tensor.context import Place
+from ...kernels.tensor.layout import contiguous_form
+from ..buffers import ALIGNMENT
+from .binding import PLAIN, Normalization
+
+
+class Setting(NamedTuple):
+    """`mode` and `fusion` are cuDNN's codes."""
+
+    mode: int
+    fusion: int
+    checked: bool  # for overflow
+
+
+def forward(place: Place, job: Forward, setting: Setting) -> dict[str, Array]:
+    """Returns the reserve."""
+    call = _Call(place, job, setting)
+    (_train if job.training else _infer)(call, job)
+    call.commit()
+    return call.reserve
+
+
+def backward(place: Place, job: Backward, setting: Setting) -> None:
+    call, y = _Call(place, job, setting), job.reserve.get("fused_y")
+    if call.fused and y is None:
+        raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
+    call.cudnn.backward(
+        call.tensor(job.x),
+        call.tensor(job.dy),
+        call.output(job.dx, in_place=job.dx.address == job.dy.address).address,
+        (call.saved(WEIGHT), call.saved(BIAS)),
+        (call.gradient(job.dweight), call.gradient(job.dbias)),
+        job.eps,
+        (call.saved(MEAN), call.saved(INVSTD)),
+        job.reserve.get("cudnn_reserve"),
+        y.address if y else 0,
+        call.output(job.dresidual, in_place=False).address if job.dresidual else 0,
+    )
+    call.check()
+    call.commit()
+
+
+class _Call:
+    """Gives cuDNN a stand-in for each array that is misaligned, mistyped or absent.
+
+    If overflow is checked, it writes to stand-ins only, so that a refusal leaves all as it was.
+    """
+
+    def __init__(self, place: Place, job: Forward | Backward, setting: Setting) -> None:
+        self._job, self.place = job, place
+        self.reserve: dict[str, Array] = {}
+        self._channels = contiguous_form((job.layout.channels,), job.layout.working.dtype.real)
+        self._write_backs: list[tuple[Array, Array]] = []
+        self.fused, self.checked = setting.fusion != PLAIN, setting.checked
+        self.cudnn = Normalization(place, job.layout, setting.mode, setting.fusion)
+        if self.checked:
+            if place.capturing():
+                raise BackendError("check_overflow waits for the device, so it cannot be captured")
+            self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
+
+    def tensor(self, array: Array) -> int:
+        if array.address % ALIGNMENT == 0:
+            return array.address
+        stand_in = self.place.temporary(array.form)
+        self.place.copy(stand_in, array)
+        return stand_in.address
+
+    def output(self, array: Array, in_place: bool) -> Array:
+        if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
+            return array
+        self._write_backs.append((array, self.place.temporary(array.form)))
+        return self._write_backs[-1][1]
+
+    def takes(self, array: Array) -> bool:
+        return array.address % ALIGNMENT == 0 and array.form.dtype is self._channels.dtype
+
+    def per_channel(self, array: Array | None) -> Array:
+        """Zeros, if absent."""
+        if array is not None and self.takes(array):
+            return array
+        stand_in = self.place.temporary(self._channels)
+        self.view(stand_in)[...] = 0 if array is None else self.view(array)
+        return stand_in
+
+    def gradient(self, array: Array | None) -> int:
+        if array is not None and self.takes(array):
+            return array.address
+        stand_in = self.place.temporary(self._channels)
+        if array is not None:
+            self._write_backs.append((self._flat(array), stand_in))
+        return stand_in.address
+
+    def saved(self, row: int) -> int:
+        return self._job.statistics.row(row).address
+
+    def saved_view(self, row: int) -> Any:
+        return self.view(self._job.statistics.row(row))
+
+    def view(self, per_channel: Array) -> Any:
+        return self.place.view(self._flat(per_channel))
+
+    def check(self) -> None:
+        if self.checked and (flag := self.cudnn.runtime_error()):
+            raise BackendError(f"persistent mode overflowed ({flag}); use mode='spatial' or 'cuda'")
+
+    def commit(self) -> None:
+        for target, stand_in in self._write_backs:
+            self.place.copy(target, stand_in)
+
+    def _flat(self, per_channel: Array) -> Array:
+        return per_channel.seen_as(contiguous_form(self._channels.shape, per_channel.form.dtype))
+
+
+def _train(call: _Call, job: Forward) -> None:
+    means, variances = job.running_mean, job.running_var
+    running, momentum, batch, wide = (0, 0), 0.0, None, None
+    if means is not None and variances is not None:
+        as_cudnn_does = (
+            job.running_ddof == 1 and job.momentum is not None and 0 <= job.momentum <= 1
+        )
+        if as_cudnn_does and call.takes(means) and call.takes(variances) and not call.checked:
+            running, momentum = (means.address, variances.address), job.momentum or 0.0
+        else:  # with momentum 1, cuDNN hands over the batch's own statistics
+            batch = call.per_channel(None), call.per_channel(None)
+            running, momentum = (batch[0].address, batch[1].address), 1.0
+            # Allocated before anything is written, and not by CuPy, whose own intermediates would
+            # go back to its pool while a captured graph still uses them.
+            wide = call.view(call.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
+
+    _save_parameters(call, job)
+    y = call.output(job.y, in_place=job.y.address == job.x.address)
+    buffer = call.cudnn.train(
+        call.tensor(job.x),
+        y.address,
+        (call.saved(WEIGHT), call.saved(BIAS)),
+        momentum,
+        running,
+        job.eps,
+        (call.saved(MEAN), call.saved(INVSTD)),
+        call.tensor(job.residual) if job.residual else 0,
+    )
+    call.check()
+    kept = {"cudnn_reserve": buffer, "fused_y": y if call.fused else None}
+    call.reserve = {name: array for name, array in kept.items() if array}
+
+    counter = None if job.counter is None else call.place.view(job.counter).reshape(())
+    if batch is not None and means is not None and variances is not None:
+        seen = counter if job.momentum is None else -1
+        count = job.layout.count
+        for tracked, values, factor in zip(
+            (means, variances), batch, (1.0, (count - 1) / (count - job.running_ddof)), strict=True
+        ):
+            _blend(call, job, tracked, values, factor, seen, wide)
+    if counter is not None:
+        counter += 1
+
+
+def _infer(call: _Call, job: Forward) -> None:
+    means, variances = call.per_channel(job.running_mean), call.per_channel(job.running_var)
+    _save_parameters(call, job)
+    saved = call.saved_view(MEAN), call.saved_view(INVSTD)
+    _kernel(
+        "T m, T variance, T eps", "T mean, T invstd", "mean = m; invstd = rsqrt(variance + eps)"
+    )(call.view(means), call.view(variances), job.eps, *saved)
+    call.cudnn.infer(
+        call.tensor(job.x),
+        call.output(job.y, in_place=job.y.address == job.x.address).address,
+        (call.saved(WEIGHT), call.saved(BIAS)),
+        (means.address, variances.address),
+        job.eps,
+    )
+
+
+def _save_parameters(call: _Call, job: Forward) -> None:
+    """Fill the rows of the saved statistics that cuDNN knows nothing of, in one launch."""
+    weight = 1.0 if job.weight is None else call.view(call.per_channel(job.weight))
+    bias = 0.0 if job.bias is None else call.view(call.per_channel(job.bias))
+    rows = [call.saved_view(row) for row in (WEIGHT, BIAS, MEAN_LOW)]
+    _kernel("T w, T b", "T weight, T bias, T low", "weight = w; bias = b; low = 0")(
+        weight, bias, *rows
+    )
+
+
+def _blend(
+    call: _Call, job: Forward, running: Array, batch: Array, factor: float, seen: Any, wide: Any
+) -> None:
+    """`wide` is room for a float64 for each channel."""
+    wide[...] = call.view(running)
+    _kernel(
+        "T batch, float64 factor, float64 momentum, int64 seen",
+        "float64 running",
+        "double share = seen < 0 ? momentum : 1.0 / (seen + 1);"
+        "running = (1 - share) * running + share * factor * batch",
+    )(call.view(batch), factor, job.momentum or 0.0, seen, wide)
+    call.view(running)[...] = wide
+
+
+@cache
+def _kernel(inputs: str, outputs: str, operation: str) -> Any:
+    return import_cupy().ElementwiseKernel(inputs, outputs, operation, "nbnorm_cudnn")

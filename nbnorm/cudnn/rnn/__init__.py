@@ -1,0 +1,5 @@
+"""cuDNN's recurrent networks."""
+
+from .api import RNN
+
+__all__ = ["RNN"]  # pickles look for it here

@@ -1,0 +1,139 @@
+"""cuDNN's RNN calls, on arrays that have been checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels.dtypes import BYTE
+from ...kernels.tensor.array import Array
+from ...kernels.tensor.context import Place
+from ...kernels.tensor.layout import Form, contiguous_form
+from ..arguments import Shape
+from ..buffers import readable, zeroed
+from ..library import load
+from .descriptors import INFERENCE, TRAINING, Network, Sequences
+
+ADD_TO_GRADIENT = 0  # the only mode that cuDNN implements
+LENGTHS_ON_DEVICE = None  # cuDNN 9 takes them from the descriptors
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RNNSaved:
+    """What `RNN.backward` needs. It refers to x, hx, cx, y and the weights, and copies none."""
+
+    network: Network
+    sequences: Sequences
+    padded: bool
+    weights: Array
+    x: Array
+    y: Array
+    hx: Array
+    cx: Array | None
+    reserve: Array
+
+
+@dataclass(frozen=True, eq=False)
+class RNNGradients:
+    """`dcx` is None except for an LSTM. `dweights`, if asked for, is laid out like the weights."""
+
+    dx: Any
+    dhx: Any
+    dcx: Any
+    dweights: Any
+
+
+def forward(
+    place: Place,
+    network: Network,
+    weights: Array,
+    x: Array,
+    hx: Array | None,
+    cx: Array | None,
+    lengths: Shape,
+    training: bool,
+) -> tuple[Any, Any, Any, RNNSaved | None]:
+    library, architecture = load(), network.architecture
+    handle, mode = library.handle(place), TRAINING if training else INFERENCE
+    sequences = Sequences(handle, network, lengths, mode)
+    steps, batch, _ = x.form.shape
+    padded, has_cell = min(lengths) < steps, architecture.mode == "lstm"
+    state = contiguous_form(architecture.state_shape(batch), architecture.dtype)
+    output = contiguous_form(architecture.output_shape(steps, batch), architecture.dtype)
+
+    weights, x = _contiguous(place, weights), _contiguous(place, x)
+    hx, cx = _or_zeros(place, hx, state), _or_zeros(place, cx, state) if has_cell else None
+    y = zeroed(place, place.empty(output)) if padded else place.empty(output)
+    hy, cy = place.empty(state), place.empty(state) if has_cell else None
+    reserve = place.temporary(contiguous_form((sequences.reserve_bytes,), BYTE))
+    library.call(
+        "cudnnRNNForward",
+        *(handle, network.pointer, mode, LENGTHS_ON_DEVICE),
+        *(sequences.x.pointer, x.address, sequences.y.pointer, y.address),
+        *(sequences.state.pointer, hx.address, hy.address),
+        *(sequences.state.pointer, _address(cx), _address(cy)),
+        *(network.weight_bytes, weights.address),
+        *(sequences.workspace_bytes, place.scratch(sequences.workspace_bytes)),
+        *(sequences.reserve_bytes, reserve.address),
+    )
+    saved = RNNSaved(network, sequences, padded, weights, x, y, hx, cx, reserve)
+    return y.native, hy.native, _native(cy), saved if training else None
+
+
+def backward(
+    place: Place,
+    saved: RNNSaved,
+    dy: Array,
+    dhy: Array | None,
+    dcy: Array | None,
+    of_weights: bool,
+) -> RNNGradients:
+    library, network, sequences = load(), saved.network, saved.sequences
+    handle, has_cell = library.handle(place), saved.cx is not None
+    state = contiguous_form(saved.hx.form.shape, saved.hx.form.dtype)
+
+    dy, dhy = _contiguous(place, dy), _or_zeros(place, dhy, state)
+    dcy = _or_zeros(place, dcy, state) if has_cell else None
+    dx = zeroed(place, place.empty(saved.x.form)) if saved.padded else place.empty(saved.x.form)
+    dhx, dcx = place.empty(state), place.empty(state) if has_cell else None
+    reserve = place.temporary(saved.reserve.form)  # both calls write to it
+    place.copy(reserve, saved.reserve)
+    spaces = (
+        *(sequences.workspace_bytes, place.scratch(sequences.workspace_bytes)),
+        *(sequences.reserve_bytes, reserve.address),
+    )
+    library.call(
+        "cudnnRNNBackwardData_v8",
+        *(handle, network.pointer, LENGTHS_ON_DEVICE),
+        *(sequences.y.pointer, saved.y.address, dy.address, sequences.x.pointer, dx.address),
+        *(sequences.state.pointer, saved.hx.address, dhy.address, dhx.address),
+        *(sequences.state.pointer, _address(saved.cx), _address(dcy), _address(dcx)),
+        *(network.weight_bytes, saved.weights.address, *spaces),
+    )
+    dweights = None
+    if of_weights:
+        dweights = zeroed(place, place.empty(saved.weights.form))
+        library.call(
+            "cudnnRNNBackwardWeights_v8",
+            *(handle, network.pointer, ADD_TO_GRADIENT, LENGTHS_ON_DEVICE),
+            *(sequences.x.pointer, saved.x.address, sequences.state.pointer, saved.hx.address),
+            *(sequences.y.pointer, saved.y.address),
+            *(network.weight_bytes, dweights.address, *spaces),
+        )
+    return RNNGradients(dx.native, dhx.native, _native(dcx), _native(dweights))
+
+
+def _contiguous(place: Place, array: Array) -> Array:
+    return readable(place, array, contiguous_form(array.form.shape, array.form.dtype))
+
+
+def _or_zeros(place: Place, array: Array | None, form: Form) -> Array:
+    return zeroed(place, place.temporary(form)) if array is None else readable(place, array, form)
+
+
+def _address(array: Array | None) -> int | None:
+    return None if array is None else array.address
+
+
+def _native(array: Array | None) -> Any:
+    return None if array is None else array.native

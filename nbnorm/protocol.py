@@ -1,0 +1,77 @@
+"""What every back end offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from .kernels.dispatch import cpu_passes
+from .kernels.errors import BackendError
+from .kernels.gpu.codegen.cubins import OLDEST_ARCH, cubin, load_compiler
+from .kernels.gpu.codegen.variants import CLEAR_MAILBOX
+from .kernels.jobs import Backward, Forward
+from .kernels.pipeline.plan import PlanBuilder
+from .kernels.tensor.array import HOST, import_cupy
+
+
+class Backend(ABC):
+    """`forward` and `backward` add a job's steps to a plan.
+
+    They may refuse it with a BackendError, and so may a step while nothing has been written.
+    """
+
+    name: str
+    on_host = False  # takes host arrays, rather than device arrays
+    peer = False  # another's library: it may refuse, and promises neither our bar nor the same bits
+    spans_ranks = False  # x is only a part of the batch, and may be empty
+    reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
+
+    def require(self) -> None:
+        """Raise BackendError, with the cure, if this machine cannot run the back end."""
+        if self.on_host:
+            cpu_passes()
+        else:
+            require_gpu()
+            _require_kernels()
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that it runs on, by name. Ask only if it is present."""
+        return {}
+
+    def accept(self, device: int) -> None:
+        """Raise BackendError unless the back end is present and takes arrays on `device`."""
+        if self.on_host and device != HOST:
+            raise BackendError("it takes host arrays, and x is on a GPU; copy it to the host first")
+        if device == HOST and not self.on_host:
+            raise BackendError("it takes GPU arrays, and x is on the host; use cupy.asarray(x)")
+
+    @abstractmethod
+    def forward(self, plan: PlanBuilder, job: Forward) -> None: ...
+
+    @abstractmethod
+    def backward(self, plan: PlanBuilder, job: Backward) -> None: ...
+
+
+def require_gpu() -> None:
+    runtime = import_cupy().cuda.runtime
+    try:
+        runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise BackendError(
+            f"CuPy finds no GPU ({error}); it needs an NVIDIA card, and a driver that is new "
+            "enough for the extra installed ([cu12] or [cu13])"
+        ) from error
+
+
+def current_arch() -> int:
+    """Of the current GPU. Raises BackendError if it is too old for our kernels."""
+    arch = int(import_cupy().cuda.Device().compute_capability)
+    if arch < OLDEST_ARCH:
+        raise BackendError(f"the GPU is too old: it is sm_{arch}, and sm_{OLDEST_ARCH} is needed")
+    return arch
+
+
+def _require_kernels() -> None:
+    """Only a compilation shows that the compiler's parts fit each other and the card."""
+    arch = current_arch()
+    load_compiler()
+    cubin(CLEAR_MAILBOX, arch)

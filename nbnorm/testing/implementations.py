@@ -1,0 +1,61 @@
+"""The back ends that `nbnorm fuzz` sets against each other, and what each one promises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..backends import BY_NAME, Backend
+from ..backends.cuda import CudaBackend
+from ..kernels.errors import BackendError
+from ..kernels.gpu.policy import Policy
+from .darknet_backend import StepsBackend
+from .rounding import Tolerance
+
+
+@dataclass(frozen=True)
+class Contestant:
+    backend: Backend
+    tolerance: Tolerance = "strict"
+    may_refuse: bool = False
+    repeatable: bool = True  # the same input gives the same bits
+    with_policy: Callable[[Policy], Backend] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
+
+def _entered(backend: Backend) -> Contestant:
+    if backend.peer:
+        return Contestant(backend, "one_pass", may_refuse=True, repeatable=False)
+    return Contestant(backend, with_policy=CudaBackend if type(backend) is CudaBackend else None)
+
+
+# The first that is present is the one that the others are compared with directly.
+# Of two with one name, the first that is present takes part.
+CONTESTANTS = (
+    *map(_entered, BY_NAME.values()),
+    Contestant(StepsBackend(on_host=False), may_refuse=True),
+    Contestant(StepsBackend(on_host=True), may_refuse=True),
+)
+NAMES = list(dict.fromkeys(contestant.name for contestant in CONTESTANTS))
+
+
+def present(names: Sequence[str] = ()) -> tuple[list[Contestant], dict[str, str]]:
+    """Those that can run here, and why the others cannot. A named one must be able to."""
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ValueError(f"backends must be some of {NAMES}, got {unknown}")
+    ready: dict[str, Contestant] = {}
+    reasons = {}
+    for contestant in CONTESTANTS:
+        if contestant.name in (names or NAMES) and contestant.name not in ready:
+            try:
+                contestant.backend.require()
+                ready[contestant.name] = contestant
+            except BackendError as error:
+                reasons[contestant.name] = str(error)
+    missing = {name: reason for name, reason in reasons.items() if name not in ready}
+    if names and missing:
+        raise BackendError("\n".join(f"{name} is missing: {why}" for name, why in missing.items()))
+    return list(ready.values()), missing

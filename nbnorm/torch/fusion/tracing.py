@@ -1,0 +1,137 @@
+"""One module's forward as a torch.fx graph, in which its children are opaque calls.
+
+fx's own tracer silently fixes whatever Python decided: a random draw, a global, `with no_grad()`.
+Here the forward sees only its input, its children, its methods, torch's functions and the module's
+scalar attributes. Each is read without running any code and leaves a guard. Anything else raises.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .._private import CHILDREN, REGISTRIES
+from ..guards import MISSING, Guards
+from ..stock import is_stock, stays_stock
+from . import bytecode
+from .bytecode import Untraceable
+from .proxies import SCALARS, Callee, Namespace, Value, argument, inside, record
+
+
+def trace(module: nn.Module, guards: Guards, late: Guards) -> fx.Graph:
+    """The graph of `module(x)`, which is right while the guards hold.
+
+    `late` gets those for the attributes that are read after a call, which might change them.
+    """
+    if isinstance(module, fx.GraphModule):
+        raise Untraceable("it is written anew whenever its graph is edited")
+    tracer = _Tracer(module, guards, late)
+    try:
+        y = tracer.method(guards.member(tracer.kind, "forward"))(Value(tracer.input))
+        tracer.graph.output(argument(y, may_be_mutable=True))
+    except Untraceable:
+        raise
+    except Exception as error:  # the user's code can fail on a stand-in in any way
+        raise Untraceable(f"{type(error).__name__}: {error}") from error
+    return tracer.graph
+
+
+class _Tracer:
+    def __init__(self, module: nn.Module, guards: Guards, late: Guards) -> None:
+        self._module, self._guards, self._late = module, guards, late
+        self._self = Namespace(self._attribute, self._children)
+        self.kind, self.graph = guards.class_of(module), fx.Graph()
+        self.input = self.graph.placeholder("x")
+
+    def method(self, function: Any) -> Callee:
+        """The function with no builtins, and no globals but stand-ins for torch's modules."""
+        if type(function) is not FunctionType:
+            raise Untraceable("it uses a property, or a method that is not a plain function")
+        reads = bytecode.check(self._guards.attribute(function, "__code__"))
+        visible: dict[str, Any] = {"__builtins__": {}}
+        for name in reads.global_names:
+            if _is_torchs(value := self._guards.item(function.__globals__, name)):
+                visible[name] = self._library(value)
+        confined = FunctionType(function.__code__, visible)
+        confined.__defaults__, confined.__kwdefaults__ = self._defaults(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(confined).bind(self._self, *args, **kwargs).arguments
+            for name in reads.compared:
+                if type(given.get(name)) is Value and inside(given[name])[0] is not self.input:
+                    raise Untraceable(f"it uses `is` on {name}, the result of a call")
+            return confined(self._self, *args, **kwargs)
+
+        return Callee(call)
+
+    def _defaults(self, function: FunctionType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        positional = self._guards.attribute(function, "__defaults__") or ()
+        table = self._guards.attribute(function, "__kwdefaults__") or {}
+        keywords = {name: self._guards.item(table, name) for name in table}
+        if not all(type(value) in SCALARS for value in (*positional, *keywords.values())):
+            raise Untraceable("it has a default that is not a scalar")
+        return positional, keywords
+
+    def _library(self, library: ModuleType) -> Namespace:
+        def attribute(name: str) -> Any:
+            value = self._guards.item(vars(library), name)
+            if _is_torchs(value):
+                return self._library(value)
+            if type(value) is torch.dtype:
+                return value
+            if not callable(value):
+                raise Untraceable(f"it reads {library.__name__}.{name}")
+            computes = library in (torch, nn.functional) and is_stock(library, name)
+            return self._recorded(value, only_reads=computes)
+
+        return Namespace(attribute)
+
+    def _recorded(self, target: Any, only_reads: bool = False) -> Callee:
+        return Callee(lambda *args, **kwargs: record(self.graph, target, args, kwargs, only_reads))
+
+    def _attribute(self, name: str) -> Any:
+        """Python's search for `self.name`, as far as it can go without running code."""
+        if self._guards.member(self.kind, "__getattribute__") is not MISSING:
+            raise Untraceable("it has a __getattribute__ of its own")
+        value = shared = self._guards.member(self.kind, name)
+        if shared is not MISSING and type(shared) not in (*SCALARS, FunctionType):
+            raise Untraceable(f"it reads self.{name}, a {type(shared).__name__}")
+        if (own := self._entry("__dict__", name)) is not MISSING:
+            value = own
+        elif type(shared) is FunctionType:
+            return self.method(shared)
+        elif shared is MISSING and stays_stock(self._guards, self.kind, "__getattr__"):
+            for registry in REGISTRIES:
+                if (value := self._entry(registry, name)) is not MISSING:
+                    if registry == CHILDREN and value is not None:
+                        return self._recorded(name)
+                    break
+        if type(value) not in SCALARS:
+            raise Untraceable(f"it reads self.{name}, which is not a scalar, a child or a method")
+        return value
+
+    def _entry(self, table: str, name: str) -> Any:
+        place = f"{{}}.{table}", self._module, getattr(self._module, table), name
+        if len(self.graph.nodes) > 1:
+            self._late.entry(*place)
+        return self._guards.entry(*place)
+
+    def _children(self) -> list[Callee]:
+        iterate = self._guards.attribute(self.kind, "__iter__")
+        if iterate is not nn.Sequential.__iter__ or not is_stock(nn.Sequential, "__iter__"):
+            raise Untraceable("it iterates over self")
+        names = list(children := getattr(self._module, CHILDREN))
+        self._guards.require(f"list({{}}.{CHILDREN}) == {{}}", self._module, names)
+        for guards in self._guards, self._late:
+            for name in names:
+                if guards.entry(f"{{}}.{CHILDREN}", self._module, children, name) is None:
+                    raise Untraceable(f"its child {name} is None")
+        return list(map(self._recorded, names))
+
+
+def _is_torchs(value: Any) -> bool:
+    return type(value) is ModuleType and value.__name__.partition(".")[0] == "torch"

@@ -1,0 +1,116 @@
+"""Activations and residuals, on each of our back ends."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import nbnorm
+from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.formulas import activations
+from nbnorm.kernels.gpu.block.geometry import VECTOR_BYTES
+from nbnorm.testing import reference, rounding
+from nbnorm.testing.cases import Case
+from nbnorm.testing.transfer import LAYOUTS, to_host
+
+from ..support import DTYPES, normal, unaligned, varied
+
+ACTIVATIONS = activations.NAMES
+FUSIONS = [{"activation": name} for name in ACTIVATIONS]
+FUSIONS += [{"activation": name, "residual": True} for name in (None, *reference.KINKED)]
+SHAPES = [(37, 5), (9, 58, 7, 7), (5, 3, 13, 13), (16, 24, 28, 28)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("fusion", FUSIONS, ids=str)
+def test_every_fusion(runner, fusion, layout):
+    for shape in SHAPES:
+        for training in (True, False):
+            x = LAYOUTS[layout](varied(shape))
+            results = runner.check(Case.around(x, **fusion, negative_slope=0.3, training=training))
+            assert ("dresidual" in results) == ("residual" in fusion)
+            assert results.get("dresidual", x).strides == x.strides
+
+
+@pytest.mark.parametrize(
+    "fusion", [{"activation": "mish"}, {"activation": "leaky_relu", "residual": True}], ids=str
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(runner, dtype, fusion):
+    runner.check(Case.around(varied((6, 5, 8, 8), dtype), **fusion))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_whole_range_of_an_activation(runner, activation):
+    z = np.float32([-1e30, -1e4, *np.linspace(-110, 110, 2201), 1e4, 1e30]).reshape(-1, 1)
+    options = {"training": False, "eps": 0, "activation": activation}
+    case = Case(z, np.ones_like(z), None, None, np.zeros(1), np.ones(1), options)
+    results, exact = runner.check(case), case.forward()
+    assert results["y"] == pytest.approx(exact.y, rel=2e-5, abs=1e-30)
+    assert results["dx"] == pytest.approx(exact.activation_slope, abs=2e-6)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("poison", [np.nan, -np.inf])
+@pytest.mark.parametrize("array", ["x", "dy"])
+@pytest.mark.parametrize(
+    "fusion", [{"activation": "relu"}, {"activation": "relu", "residual": True}], ids=str
+)
+def test_relu_hides_no_nan(runner, fusion, array, poison, training):
+    case = Case.around(varied((9, 5, 7, 7)), **fusion, training=training)
+    blocked = np.unravel_index(case.forward().z[:, 2].argmin(), (9, 7, 7))
+    getattr(case, array)[:, 2][blocked] = poison
+    results = runner.check(case)
+    assert list(np.isfinite(results["dweight"])) == [True, True, False, True, True]
+
+
+def test_a_residual_in_any_layout_and_an_output_that_changes_later(runner):
+    case = Case.around(varied((6, 8, 4, 10)), residual=True, activation="relu")
+    for view in (np.asfortranarray, unaligned):
+        runner.check(replace(case, residual=view(case.residual)))
+    x, dy, weight, bias, residual = map(
+        runner.put, (case.x, case.dy, case.weight, case.bias, case.residual)
+    )
+    y, saved = nbnorm.batch_norm(x, weight, bias, residual=residual, activation="relu")
+    y[...] = residual[...] = 0
+    assert case.bars()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
+
+
+def test_bad_arguments():
+    x = normal((4, 3))
+    with pytest.raises(ValueError, match=r"activation must be one of.*'mish'.*got 'gelu'"):
+        nbnorm.batch_norm(x, activation="gelu")
+    with pytest.raises(ValueError, match="with a residual, got 'silu'"):
+        nbnorm.batch_norm(x, activation="silu", residual=x)
+    with pytest.raises(ValueError, match="negative_slope must be finite"):
+        nbnorm.batch_norm(x, activation="leaky_relu", negative_slope=np.nan)
+    with pytest.raises(ValueError, match="residual must have x's shape"):
+        nbnorm.batch_norm(x, residual=x[:1])
+    with pytest.raises(ValueError, match="out must not overlap residual"):
+        nbnorm.batch_norm(x.copy(), residual=x, out=x)
+    frozen = {"running_mean": np.zeros(3), "running_var": np.ones(3), "training": False}
+    _, saved = nbnorm.batch_norm(x, **frozen, activation="relu", out=x)
+    with pytest.raises(ValueError, match="out=x overwrote"):
+        nbnorm.batch_norm_backward(x, saved)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_reference_agrees_with_pytorch(torch, activation):
+    z = torch.linspace(-15, 15, 301, dtype=torch.float64, requires_grad=True)
+    options = {"negative_slope": 0.1} if activation == "leaky_relu" else {}
+    y = getattr(torch.nn.functional, activation)(z, **options)
+    value, slope = reference.activate(z.detach().numpy(), activation, 0.1)
+    assert value == pytest.approx(y.detach().numpy(), abs=1e-13)
+    assert slope == pytest.approx(torch.autograd.grad(y.sum(), z)[0].numpy(), abs=1e-13)
+
+
+@pytest.mark.parametrize("activation", reference.SMOOTH)
+def test_the_bar_bounds_a_smooth_activations_derivatives(activation):
+    z = np.linspace(-50, 50, 100001)
+    _, slope = reference.activate(z, activation, 0.1)
+    assert np.abs(slope).max() <= rounding.STEEPEST
+    assert np.abs(np.gradient(slope, z)).max() < 1
+
+
+def test_the_mask_has_a_bit_for_each_element_of_every_dtype():
+    assert all(VECTOR_BYTES // dtype.itemsize <= 8 for dtype in FLOATS.values())

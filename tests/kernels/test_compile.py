@@ -1,0 +1,83 @@
+"""Each kind of GPU kernel compiles to good machine code. This needs no GPU."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from nbnorm.kernels.dtypes import BFLOAT16
+from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
+from nbnorm.kernels.gpu.nchw import persistent as nchw_persistent
+from nbnorm.kernels.gpu.nhwc import multipass as nhwc_multipass
+from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
+
+VARIANTS = all_variants()
+FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
+
+
+def is_tested(variant):
+    """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
+    if variant.step:
+        return variant.dtype == "float32"
+    least_fused = "activation" if variant.dtype == "float64" else "plain"
+    return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)
+
+
+def compiled(variant, arch):
+    from nbnorm.kernels.gpu.codegen.compiler import compile_variant
+
+    return compile_variant(variant, arch)
+
+
+def loops_over_the_tensor(ptx):
+    """The text of each loop that loads or stores whole vectors of the tensor."""
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
+    jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
+    loops = [ptx[labels[jump[1]] : jump.end()] for jump in jumps if labels[jump[1]] < jump.start()]
+    return [loop for loop in loops if re.search(r"ld\.global\.c[gs]", loop)]
+
+
+def test_there_are_few_variants():
+    assert len(VARIANTS) < 300
+    assert Counter(variant.name for variant in VARIANTS).most_common(1)[0][1] == 1
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "variant", list(filter(is_tested, VARIANTS)), ids=lambda variant: variant.name
+)
+def test_machine_code(variant):
+    ptx, cubin, report = compiled(variant, 90)
+    assert cubin.startswith(b"\x7fELF")
+    assert variant.name.encode() in cubin
+    assert "0 bytes spill stores, 0 bytes spill loads" in report
+    assert not re.search(r"[1-9]\d* bytes spill", report)
+    assert ".local" not in ptx
+    assert not re.search(r"\b(atom|red)\.(?!global\.(and|or)\.b32)", ptx)  # those set mask bits
+    assert int(re.search(r"(\d+) registers", report)[1]) <= variant.registers
+    if variant.kernel not in TENSOR_KERNELS:
+        return
+    loops = loops_over_the_tensor(ptx)
+    assert loops
+    if variant.dtype != "float64":
+        assert not [found for loop in loops for found in FLOAT64_ARITHMETIC.findall(loop)]
+    if variant.access != "scalar":
+        accesses = re.findall(r"\b(ld|st)\.global\.c[gs](\.v4)?\.b\d+", ptx)
+        assert all(wide for _, wide in accesses)
+        assert accesses.count(("ld", ".v4")) >= variant.vectors
+        reduces = variant.kernel.name.endswith(("moments", "sums"))
+        assert accesses.count(("st", ".v4")) >= (0 if reduces else variant.vectors)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "variant",
+    [
+        kernel.variant(BFLOAT16, "vector", "residual")
+        for kernel in (nchw_persistent.forward, nhwc_persistent.backward, nhwc_multipass.normalize)
+    ],
+    ids=lambda variant: variant.name,
+)
+def test_the_oldest_card(variant):
+    """It has no instructions for bfloat16, nor for launches that overlap."""
+    assert ".target sm_75" in compiled(variant, 75).ptx

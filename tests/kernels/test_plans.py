@@ -1,0 +1,164 @@
+"""Every GPU kernel under forced plans: in the simulator, and on a GPU if there is one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nbnorm.backends import CudaBackend
+from nbnorm.kernels.gpu.policy import Policy
+from nbnorm.testing.cases import Case
+from nbnorm.testing.transfer import LAYOUTS
+
+from ..simulator import SMALL_CARD, Simulator
+from ..support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
+
+TEAMS = Policy("on_chip", threads=32, blocks=16)
+SLABS = Policy("slabs", threads=16, lanes=2, teams=2, held=3)
+PLANS = {  # by the family and access that it must reach: policy, shape and layout
+    "on_chip vector, one block": (Policy("on_chip", blocks=2), (5, 3, 8, 8), "nchw"),
+    "on_chip vector, teams": (TEAMS, (33, 5, 16, 16), "nchw"),
+    "on_chip ragged, teams": (TEAMS, (157, 5, 7, 7), "nchw"),
+    "on_chip ragged, tiny planes": (TEAMS, (9, 5, 3), "nchw"),
+    "planar vector": (Policy("planar", threads=64, blocks=4), (21, 2, 16, 16), "nchw"),
+    "planar ragged": (Policy("planar", threads=32, blocks=2), (9, 5, 13, 13), "nchw"),
+    "planar scalar": (Policy("planar", scalar=True, threads=32, blocks=6), (7, 3, 9, 9), "nchw"),
+    "interleaved vector": (
+        Policy("interleaved", threads=32, blocks=6, lanes=2),
+        (7, 24, 7, 7),
+        "nhwc",
+    ),
+    "interleaved ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
+    "interleaved ragged, one short row": (Policy(), (3, 5), "nchw"),
+    "interleaved ragged, planes": (Policy("interleaved", blocks=4, threads=32), (67, 5, 3), "nchw"),
+    "slabs vector, one block": (Policy(), (5, 16), "nchw"),
+    "slabs vector, teams": (SLABS, (12, 40, 7, 7), "nhwc"),
+    "slabs vector, odd teams": (SLABS, (16, 3, 13, 13), "nhwc"),
+    "slabs vector, teams on planes": (SLABS, (100, 16, 3), "nchw"),
+    "interleaved scalar": (Policy(scalar=True, threads=32, lanes=4), (11, 7, 3, 3), "nhwc"),
+}
+
+
+@pytest.fixture(params=[Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])
+def forced(request):
+    return lambda policy: Runner(request.param(policy))
+
+
+def case_for(plan, dtype="float32", change=lambda x: x, **options):
+    _, shape, layout = PLANS[plan]
+    return Case.around(LAYOUTS[layout](change(varied(shape, dtype))), **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("plan", PLANS)
+def test_training(forced, plan, dtype):
+    policy = PLANS[plan][0]
+    if policy is TEAMS:  # room for a team or two, so that each takes several channels
+        policy = replace(policy, blocks={"float32": 16, "float64": 48}.get(dtype, 8))
+    runner = forced(policy)
+    runner.check(case_for(plan, dtype))
+    if isinstance(runner.backend, Simulator):
+        first = runner.backend.launches[0].variant
+        assert plan.startswith(f"{first.kernel.__module__.split('.')[-1]} {first.access}")
+        if "teams" in plan:
+            assert [launch.grid[policy is SLABS] >= 3 for launch in runner.backend.launches] == [
+                True,
+                True,
+            ]
+
+
+@pytest.mark.parametrize("plan", [plan for plan in PLANS if "teams" in plan])
+def test_blocks_exchange_every_bit_of_a_float64(forced, plan):
+    low_word_all_ones = np.nextafter(2.0**40, 0)
+    case = case_for(plan, "float64", lambda x: np.full_like(x, low_word_all_ones))
+    y = forced(replace(PLANS[plan][0], blocks=48)).run(case)["y"]
+    assert (np.moveaxis(y, 1, -1) == case.bias).all()
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_inference(forced, plan):
+    forced(PLANS[plan][0]).check(case_for(plan, training=False))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float16", {"activation": "relu"}),
+        ("float32", {"activation": "mish"}),
+        ("bfloat16", {"activation": "leaky_relu", "residual": True}),
+        ("float32", {"activation": "relu", "residual": True}),
+    ],
+    ids=["relu", "mish", "add leaky", "add relu"],
+)
+def test_fusion(forced, plan, dtype, options, training):
+    forced(PLANS[plan][0]).check(case_for(plan, dtype, training=training, **options))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_mask_from_one_plan_serves_another(forced, dtype):
+    case = Case.around(varied((8, 8, 3, 3), dtype), residual=True, activation="relu")
+    policies = [Policy("on_chip"), Policy("slabs"), Policy("planar", scalar=True)]
+    for forward, backward in zip(policies, policies[1:] + policies[:1], strict=True):
+        forced(forward).check(case, backward=forced(backward).backend)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_large_offset_and_an_outlier(forced, plan):
+    def harden(x):
+        x += 1e6
+        x[0, 0].flat[0] = -3e6
+        return x
+
+    forced(PLANS[plan][0]).check(case_for(plan, change=harden))
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_constant_channel_gives_exactly_the_bias(forced, plan):
+    case = case_for(plan, change=lambda x: np.full_like(x, 12345.678))
+    y = forced(PLANS[plan][0]).run(case)["y"]
+    assert (np.moveaxis(y, 1, -1) == case.bias).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "on_chip ragged, teams",
+        "planar ragged",
+        "interleaved ragged, odd",
+        "slabs vector, odd teams",
+    ],
+)
+def test_a_nan_of_all_ones_stays_in_its_channel(forced, plan, dtype):
+    """Such a NaN looks like a mailbox entry that has not been posted."""
+
+    def poison(x):
+        x.view(f"i{x.itemsize}")[:, 1] = -1
+        return x
+
+    forced(replace(PLANS[plan][0], blocks=40)).check(case_for(plan, dtype, poison))
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_order_of_threads_and_blocks_changes_no_bit(plan):
+    runs = [Runner(Simulator(PLANS[plan][0], seed=seed)).run(case_for(plan)) for seed in (1, 2)]
+    assert_same_bits(*runs)
+
+
+def test_a_team_with_more_blocks_than_threads(forced):
+    forced(Policy("on_chip", threads=32)).check(Case.around(normal((34, 2, 2048))))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_unaligned_tensors_take_the_scalar_kernels(layout):
+    simulator = Simulator()
+    Runner(simulator).check(Case.around(unaligned(LAYOUTS[layout](varied((4, 8, 4, 4))))))
+    assert {launch.variant.access for launch in simulator.launches} == {"scalar"}
+
+
+def test_no_block_waits_on_a_card_that_is_shared():
+    simulator = Simulator(TEAMS, SMALL_CARD._replace(cooperative=False))
+    Runner(simulator).check(case_for("on_chip vector, teams"))
+    assert [launch.cooperative for launch in simulator.launches] == [False] * 6

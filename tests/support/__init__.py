@@ -1,0 +1,80 @@
+"""What many tests need."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
+import numpy as np
+
+from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.pipeline import runner
+from nbnorm.testing.cases import worst_shares
+from nbnorm.testing.transfer import to_device
+
+ROOT = Path(__file__).parents[2]
+DTYPES = list(FLOATS)
+
+
+class Runner:
+    def __init__(self, backend):
+        self.backend = backend
+
+    def put(self, host):
+        """A copy of a dense array, where the back end takes it."""
+        return host.copy("K") if self.backend.on_host else to_device(host)
+
+    def run(self, case, **options):
+        return case.run(self.backend, self.backend.on_host, **options)
+
+    def check(self, case, **options):
+        results = self.run(case, **options)
+        assert_within_bar(case, results)
+        return results
+
+
+def assert_within_bar(case, results, slack=1):
+    shares = worst_shares(case.bars(), results)
+    assert not {name: share for name, share in shares.items() if share > slack}
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    assert not [name for name in first if first[name].tobytes() != second[name].tobytes()]
+
+
+def normal(shape, dtype="float32", seed=1):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def varied(shape, dtype="float32", seed=1):
+    """Channels that differ in offset and spread, so that mixing two up shows."""
+    random = np.random.default_rng(seed)
+    per_channel = (shape[1],) + (1,) * (len(shape) - 2)
+    x = random.standard_normal(shape) * random.uniform(0.5, 3, per_channel)
+    return (x + 3 * random.standard_normal(per_channel)).astype(dtype)
+
+
+def unaligned(x):
+    """The same values and strides, one element past a 16-byte boundary."""
+    buffer = np.empty(x.nbytes + 32, np.uint8)
+    moved = np.ndarray(x.shape, x.dtype, buffer, -buffer.ctypes.data % 16 + x.itemsize, x.strides)
+    moved[...] = x
+    return moved
+
+
+def forget_plans():
+    """So that this thread's next calls are checked and planned afresh."""
+    runner._CACHE.plans.clear()
+    if fast_path := sys.modules.get("nbnorm.torch.fast_path"):
+        fast_path._CACHE.plans.clear()
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    """Run a new interpreter on this checkout."""
+    environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )

@@ -1,0 +1,137 @@
+"""The layers keep torch's rules for versions, storage and inference tensors, repeated or not."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from nbnorm.kernels.cpu.passes import CpuPasses
+from nbnorm.kernels.errors import LaunchTooLarge
+
+from ..support import forget_plans
+from .test_layers import SHAPE, ours, step
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Passes the CPU off as a GPU, so that its plans take the fast path."""
+    from nbnorm.torch import fast_path
+
+    card = SimpleNamespace(is_small=False, repeats=0)
+    load, run = CpuPasses.load, fast_path.GuardedPlan.run
+
+    def load_if_it_fits(passes, launch):
+        start = load(passes, launch)
+
+        def start_if_it_fits(*arguments):
+            if passes.plan.cooperative and card.is_small:
+                raise LaunchTooLarge
+            start(*arguments)
+
+        return start_if_it_fits
+
+    def counted(*arguments):
+        results = run(*arguments)
+        card.repeats += 1
+        return results
+
+    def empty(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    monkeypatch.delenv("NBNORM_COOPERATIVE", raising=False)
+    monkeypatch.setattr(CpuPasses, "load", load_if_it_fits)
+    monkeypatch.setattr(fast_path.GuardedPlan, "run", counted)
+    monkeypatch.setattr(fast_path, "_on_current_gpu", lambda tensor: True)
+    monkeypatch.setattr(fast_path, "current_device", lambda: -1)
+    monkeypatch.setattr(fast_path, "current_stream", lambda device: 0)
+    monkeypatch.setattr(fast_path, "empty_on_cuda", empty)
+    forget_plans()
+    yield card
+    forget_plans()
+
+
+@pytest.fixture
+def repeating(device, request):
+    if device == "cpu":
+        request.getfixturevalue("card")
+    return device
+
+
+def test_versions_move_as_torchs_do(repeating):
+    def versions(layer):
+        for training in (True, True, True, False, False):
+            layer.train(training)(torch.randn(SHAPE, device=repeating))
+            yield [tensor._version for tensor in layer.state_dict(keep_vars=True).values()]
+
+    layers = (kind(6, device=repeating) for kind in (ours.BatchNorm2d, torch.nn.BatchNorm2d))
+    got, expected = (list(versions(layer)) for layer in layers)
+    assert got == expected
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+@pytest.mark.parametrize("left", [0, 4])
+@pytest.mark.parametrize("name", ["input", "weight", "running_var", "num_batches_tracked"])
+def test_freed_storage_is_refused(repeating, name, left, calls):
+    layer, x = ours.BatchNorm2d(6).to(repeating), torch.randn(2, *SHAPE, device=repeating)[1]
+    for _ in range(calls):
+        layer(x)
+    getattr(layer, name, x).untyped_storage().resize_(left)
+    with pytest.raises(RuntimeError, match=f"{name} has {left} bytes of storage"):
+        layer(x)
+
+
+def test_storage_freed_before_the_backward_is_refused(device):
+    layer, x = ours.BatchNorm2d(6).to(device), torch.randn(SHAPE, device=device)
+    layer(x).backward(torch.ones_like(x))
+    y = layer(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="was it freed or offloaded"):
+        y.backward(torch.ones_like(y))
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["input", "weight", "running_mean", "num_batches_tracked"])
+def test_inference_tensors_outside_inference_mode(repeating, name, training, grad):
+    def outcome(kind):
+        layer, x = kind(6).to(repeating).train(training), torch.ones(SHAPE, device=repeating)
+        with torch.inference_mode():
+            if name == "input":
+                x = x.clone()
+            else:
+                made = getattr(layer, name).clone()
+                setattr(layer, name, torch.nn.Parameter(made) if name == "weight" else made)
+            layer(x), layer(x)
+        try:
+            with torch.set_grad_enabled(grad):
+                return layer(x).shape
+        except RuntimeError as error:
+            return str(error)
+
+    assert outcome(ours.BatchNorm2d) == outcome(torch.nn.BatchNorm2d)
+
+
+@pytest.mark.parametrize("small_first", [False, True])
+def test_a_launch_that_does_not_fit_leaves_the_cooperative_repeat_alone(card, small_first):
+    layer, x = ours.BatchNorm2d(6), torch.randn(SHAPE)
+    for small in (small_first, not small_first):
+        card.is_small = small
+        layer(x)
+    for small, repeats in ((False, 1), (True, 1), (False, 2)):
+        card.is_small = small
+        layer(x)
+        assert card.repeats == repeats
+    assert layer.num_batches_tracked == 5
+    assert layer.num_batches_tracked._version == torch.nn.BatchNorm2d(6).weight._version + 5
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_fast_path_follows_new_tensors(card, training, momentum):
+    kinds = ours.BatchNorm2d, torch.nn.BatchNorm2d
+    for _ in range(3):
+        x, dy = torch.randn(2, *SHAPE)
+        layers = [kind(6, momentum=momentum).train(training) for kind in kinds]
+        torch.testing.assert_close(*(step(layer, x, dy) for layer in layers))
+    assert card.repeats == 4
