@@ -70,12 +70,12 @@ def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
         for shape, count in shapes.items()
         if group.layout == "NCHW" or len(shape) > 2
     ]
-    contestants = CONTESTANTS | ({"inductor": Inductor} if options.inductor else {})
+    implementations = CONTESTANTS | ({"inductor": Inductor} if options.inductor else {})
     with progress_bar() as progress:
         row: Row
         for row in progress.track(rows, description="layers"):
             row |= Workload(row["shape"], row["dtype"], row["layout"], row["work"]).measure(
-                contestants
+                implementations
             )
     return rows
 

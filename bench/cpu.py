@@ -13,7 +13,7 @@ import torch
 from nbnorm.cli.networks import RESNET50, shapes
 from nbnorm.kernels.cpu.threads.pool import thread_count
 
-from .implementations import Contestant, Layer, Ours, TorchNative
+from .implementations import Implementation, Layer, Ours, TorchNative
 from .suites import LAYOUTS
 from .timing import random_tensor
 
@@ -48,9 +48,9 @@ def summary(work: str, totals: dict[str, float]) -> str:
     return f"{label}: {ours:.1f} ms, {theirs / ours:.2f}x PyTorch's {theirs:.1f}"
 
 
-def _step(contestant: Contestant, x: Any, dy: Any) -> tuple[Any, ...]:
-    y, state = contestant.forward(x, None)
-    return y, *contestant.backward(x, dy, state)
+def _step(implementation: Implementation, x: Any, dy: Any) -> tuple[Any, ...]:
+    y, state = implementation.forward(x, None)
+    return y, *implementation.backward(x, dy, state)
 
 
 def _milliseconds(call: Callable[[], Any]) -> float:

@@ -11,7 +11,7 @@ import nbnorm
 from nbnorm.backends import Choice
 from nbnorm.cudnn.batch_norm import binding
 from nbnorm.kernels import checks
-from nbnorm.kernels.tensor.context import place_of
+from nbnorm.kernels.tensor.context import context_of
 
 from .suites import Work
 
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     running_var: Any
 
 
-class Contestant(ABC):
+class Implementation(ABC):
     """Raises RuntimeError for work that it cannot do."""
 
     def __init__(self, layer: Layer, work: Work) -> None:
@@ -43,7 +43,7 @@ class Contestant(ABC):
         """dx, dweight and dbias, and after a residual its gradient."""
 
 
-class Ours(Contestant):
+class Ours(Implementation):
     backend: Choice = "auto"
 
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ class Ours(Contestant):
         return (grads.dx, grads.dweight, grads.dbias, grads.dresidual)[: 3 + self.adds]
 
 
-class CudnnPersistent(Contestant):
+class CudnnPersistent(Implementation):
     """cuDNN's own launches, without the one in which our back end saves the parameters."""
 
     mode = binding.PERSISTENT
@@ -69,7 +69,7 @@ class CudnnPersistent(Contestant):
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
         y, mean, invstd = map(torch.empty_like, (x, self.layer.weight, self.layer.weight))
         affine, running = _addresses(*self.layer[:2]), _addresses(*self.layer[2:])
-        with place_of(checks.floats(x, "x")) as place:
+        with context_of(checks.floats(x, "x")) as place:
             call, tensors = self._prepare(place, x), _addresses(x, y)
             if not self.training:
                 call.infer(*tensors, affine, running, EPS)
@@ -82,7 +82,7 @@ class CudnnPersistent(Contestant):
         mean, invstd, reserve, y = state
         likes = (x, self.layer.weight, self.layer.weight, x)[: 3 + self.adds]
         gradients = tuple(map(torch.empty_like, likes))
-        with place_of(checks.floats(x, "x")) as place:
+        with context_of(checks.floats(x, "x")) as place:
             self._prepare(place, x).backward(
                 x.data_ptr(),
                 dy.data_ptr(),
@@ -115,7 +115,7 @@ class CudnnSpatial(CudnnPersistent):
         return super().forward(x, residual)
 
 
-class TorchNative(Contestant):
+class TorchNative(Implementation):
     """PyTorch's own kernels, with the add and the ReLU as launches of their own."""
 
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
@@ -173,7 +173,7 @@ def _addresses(first: Any, second: Any) -> tuple[int, int]:
     return first.data_ptr(), second.data_ptr()
 
 
-CONTESTANTS: dict[str, type[Contestant]] = {
+CONTESTANTS: dict[str, type[Implementation]] = {
     "nbnorm": Ours,
     "cudnn persistent": CudnnPersistent,
     "cudnn spatial": CudnnSpatial,

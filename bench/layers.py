@@ -8,7 +8,7 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
-from .implementations import Contestant, Layer, Ours, TorchNative
+from .implementations import Implementation, Layer, Ours, TorchNative
 from .suites import Work
 from .timing import device_microseconds, rotating_inputs
 
@@ -43,10 +43,10 @@ class Workload:
             return (copy,)
         return copy, device_microseconds(torch.add, self.inputs)
 
-    def check(self, contestant: Contestant) -> None:
-        results, t = _results(contestant, *self._checked), self._tolerance
+    def check(self, implementation: Implementation) -> None:
+        results, t = _results(implementation, *self._checked), self._tolerance
         # PyTorch rounds inside its 16-bit sums, and must not escape the comparison by that.
-        u = 5 * (TOLERANCE["float32"] if isinstance(contestant, Ours) else t)
+        u = 5 * (TOLERANCE["float32"] if isinstance(implementation, Ours) else t)
         for name, got, exact, share in zip(
             RESULTS, results, self._exact, (t, t, u, u, t), strict=False
         ):
@@ -54,21 +54,21 @@ class Workload:
             if not error <= share * exact.abs().max().item():
                 raise WrongResultError(f"{name} is off by {error:.2g}")
 
-    def time(self, contestant: Contestant) -> tuple[float, ...]:
-        forward = device_microseconds(contestant.forward, self.inputs)
+    def time(self, implementation: Implementation) -> tuple[float, ...]:
+        forward = device_microseconds(implementation.forward, self.inputs)
         if self.work == "inference":
             return (forward,)
-        with_state = [(x, dy, contestant.forward(x, dy)[1]) for x, dy in self.inputs]
-        return forward, device_microseconds(contestant.backward, with_state)
+        with_state = [(x, dy, implementation.forward(x, dy)[1]) for x, dy in self.inputs]
+        return forward, device_microseconds(implementation.backward, with_state)
 
-    def measure(self, contestants: dict[str, type[Contestant]]) -> dict[str, Any]:
+    def measure(self, implementations: dict[str, type[Implementation]]) -> dict[str, Any]:
         """Microseconds forward and backward by contestant, and why any peer has none."""
         times, untimed = {"floor": self.floor()}, {}
-        for name, kind in contestants.items():
-            contestant = kind(self.layer, self.work)
+        for name, kind in implementations.items():
+            implementation = kind(self.layer, self.work)
             try:
-                self.check(contestant)
-                times[name] = self.time(contestant)
+                self.check(implementation)
+                times[name] = self.time(implementation)
             except (RuntimeError, WrongResultError) as error:
                 if name == "nbnorm":
                     raise
@@ -78,6 +78,6 @@ class Workload:
         return {"times": times, "untimed": untimed}
 
 
-def _results(contestant: Contestant, x: Any, residual: Any, dy: Any) -> tuple[Any, ...]:
-    y, state = contestant.forward(x, residual)
-    return (y, *contestant.backward(x, dy, state)) if contestant.training else (y,)
+def _results(implementation: Implementation, x: Any, residual: Any, dy: Any) -> tuple[Any, ...]:
+    y, state = implementation.forward(x, residual)
+    return (y, *implementation.backward(x, dy, state)) if implementation.training else (y,)

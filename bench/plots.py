@@ -24,7 +24,7 @@ LABELS = {"cudnn": "cuDNN, fastest mode", "torch native": "PyTorch native", "ind
 
 def draw(results: dict[str, Any], folder: Path) -> None:
     card, rows = results["devices"][-1].split(": ")[-1].split(",")[0], results["rows"]
-    for name, plot in (("resnet50", share_of_the_floor), ("shapes", time_per_shape)):
+    for name, plot in (("resnet50", share_of_the_bound), ("shapes", time_per_shape)):
         figure = plot(rows, card)
         figure.legend(
             *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5
@@ -32,20 +32,20 @@ def draw(results: dict[str, Any], folder: Path) -> None:
         figure.savefig(folder / f"{name}.png", dpi=100)
 
 
-def share_of_the_floor(rows: list[Row], card: str) -> Figure:
+def share_of_the_bound(rows: list[Row], card: str) -> Figure:
     groups = {label: group for label, group in resnet_groups(rows) if "add" not in label}
     figure = Figure((8, 1.2 + 0.36 * len(groups)), layout="constrained")
-    axes, names = figure.subplots(), _contestants(rows)
+    axes, names = figure.subplots(), _implementations(rows)
     for index, name in enumerate(names):
         shares = [100 * summed(group, "floor") / summed(group, name) for group in groups.values()]
         places = [
             place + (index - (len(names) - 1) / 2) * 0.8 / len(names)
             for place in range(len(groups))
         ]
-        bars = axes.barh(
+        bounds = axes.barh(
             places, shares, 0.8 / len(names), color=COLOURS[name], label=LABELS.get(name, name)
         )
-        axes.bar_label(bars, fmt="%.0f", fontsize=6.5, padding=2)
+        axes.bar_label(bounds, fmt="%.0f", fontsize=6.5, padding=2)
     axes.set_yticks(range(len(groups)), list(groups))
     axes.set(xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5), xlabel="% of the memory floor's speed")
     axes.set_title(f"ResNet-50's 53 batch norm layers, {card}")
@@ -64,7 +64,7 @@ def time_per_shape(rows: list[Row], card: str) -> Figure:
         own = [row for row in plain if (row["dtype"], row["layout"]) == panel]
         places = [shapes.index(shape_text(row["shape"])) for row in own]
         axes.plot([fastest(row, "floor") for row in own], places, "k|", label="memory floor")
-        for name in reversed(_contestants(rows)):
+        for name in reversed(_implementations(rows)):
             times = [fastest(row, name) for row in own]
             axes.plot(
                 times, places, "o", markersize=4, color=COLOURS[name], label=LABELS.get(name, name)
@@ -75,7 +75,7 @@ def time_per_shape(rows: list[Row], card: str) -> Figure:
     return figure
 
 
-def _contestants(rows: list[Row]) -> list[str]:
+def _implementations(rows: list[Row]) -> list[str]:
     timed = {name for row in rows for name in row["times"]}
     return [prefix for prefix in COLOURS if any(name.startswith(prefix) for name in timed)]
 

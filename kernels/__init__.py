@@ -1,4 +1,9 @@
-"""The compute behind nbnorm, and Darknet's step kernels by name.
+"""The compute behind nbnorm, and Darknet's ten functions by name.
+
+    gpu/, cpu/    the kernels; formulas/ is the device code that they share
+    passes.py     batch norm as four passes; darknet.py makes its ten functions of the same
+    pipeline/     how a call is planned, cached and run
+    tensor/       any library's array, stream and allocator; jit/ specializes and caches kernels
 
 It imports nothing from nbnorm, so the folder also works alone.
 """

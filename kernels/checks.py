@@ -14,23 +14,23 @@ from typing import Any
 from .dtypes import FLOAT_NAMES, FLOATS, INT64, Dtype
 from .formulas.activations import NO_ACTIVATION, Activation, activations
 from .tensor.array import HOST, Array, as_array, numpy_view
-from .tensor.layout import Layout, laid_out_alike, layout_of
+from .tensor.layout import ReductionView, laid_out_alike, reduction_view
 
 
 def floats(value: Any, name: str) -> Array:
     array = as_array(value, name)
-    if array.form.dtype.name not in FLOATS:
-        raise TypeError(f"{name} must be {FLOAT_NAMES}, got {array.form.dtype.name}")
+    if array.layout.dtype.name not in FLOATS:
+        raise TypeError(f"{name} must be {FLOAT_NAMES}, got {array.layout.dtype.name}")
     return array
 
 
-def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, Layout]:
+def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, ReductionView]:
     """The argument x, and how it divides into channels."""
     x = floats(value, x_name)
-    rank = len(x.form.shape)
+    rank = len(x.layout.shape)
     if rank < 2:
-        raise ValueError(f"{x_name} must have 2 or more axes, got shape {x.form.shape}")
-    return x, layout_of(x.form, _channel_axes(channel_axis, rank))
+        raise ValueError(f"{x_name} must have 2 or more axes, got shape {x.layout.shape}")
+    return x, reduction_view(x.layout, _channel_axes(channel_axis, rank))
 
 
 def axes_of(channel_axis: Any) -> list[int]:
@@ -40,10 +40,10 @@ def axes_of(channel_axis: Any) -> list[int]:
 
 def like(value: Any, name: str, x: Array, x_name: str = "x") -> Array:
     """An array of x's shape, dtype and device."""
-    array = has_dtype(as_array(value, name), name, x.form.dtype, x_name)
-    if array.form.shape != x.form.shape:
+    array = has_dtype(as_array(value, name), name, x.layout.dtype, x_name)
+    if array.layout.shape != x.layout.shape:
         raise ValueError(
-            f"{name} must have {x_name}'s shape, {x.form.shape}, got {array.form.shape}"
+            f"{name} must have {x_name}'s shape, {x.layout.shape}, got {array.layout.shape}"
         )
     return beside(array, name, x, x_name)
 
@@ -53,33 +53,33 @@ def optional_like(value: Any, name: str, x: Array) -> Array | None:
 
 
 def has_dtype(array: Array, name: str, dtype: Dtype, owner: str) -> Array:
-    if array.form.dtype is not dtype:
-        got = array.form.dtype.name
+    if array.layout.dtype is not dtype:
+        got = array.layout.dtype.name
         raise TypeError(f"{name} must have {owner}'s dtype, {dtype.name}, got {got}")
     return array
 
 
-def per_channel(value: Any, name: str, x: Array, layout: Layout, x_name: str = "x") -> Array:
+def per_channel(value: Any, name: str, x: Array, view: ReductionView, x_name: str = "x") -> Array:
     array = floats(value, name)
-    if array.form.size != layout.channels:
+    if array.layout.size != view.channels:
         raise ValueError(
-            f"{name} must have one value for each of {x_name}'s {layout.channels} channels "
-            f"({x_name} has shape {x.form.shape}), got shape {array.form.shape}"
+            f"{name} must have one value for each of {x_name}'s {view.channels} channels "
+            f"({x_name} has shape {x.layout.shape}), got shape {array.layout.shape}"
         )
     return beside(array, name, x, x_name)
 
 
-def optional_per_channel(value: Any, name: str, x: Array, layout: Layout) -> Array | None:
-    return None if value is None else per_channel(value, name, x, layout)
+def optional_per_channel(value: Any, name: str, x: Array, view: ReductionView) -> Array | None:
+    return None if value is None else per_channel(value, name, x, view)
 
 
 def counter(value: Any, name: str, x: Array) -> Array:
     """One int64, beside x or on the host."""
     array = as_array(value, name)
-    if array.form.dtype is not INT64:
-        raise TypeError(f"{name} must be an int64 array, got {array.form.dtype.name}")
-    if array.form.size != 1:
-        raise ValueError(f"{name} must hold one value, got shape {array.form.shape}")
+    if array.layout.dtype is not INT64:
+        raise TypeError(f"{name} must be an int64 array, got {array.layout.dtype.name}")
+    if array.layout.size != 1:
+        raise ValueError(f"{name} must hold one value, got shape {array.layout.shape}")
     if not array.aligned_to(INT64.itemsize):
         raise ValueError(f"{name} must be aligned to 8 bytes, got an unaligned array")
     return array if array.device == HOST else beside(array, name, x, "x")
@@ -143,16 +143,16 @@ def degrees_of_freedom(value: Any, name: str) -> int:
     return integer(_index(value, name, "an integer"), name, 0)
 
 
-def enough_values(x: Array, layout: Layout, ddof: int, name: str) -> None:
+def enough_values(x: Array, view: ReductionView, ddof: int, name: str) -> None:
     """A variance needs more than one value per channel, and a divisor above zero."""
-    if x.form.size == 0:
+    if x.layout.size == 0:
         return
-    if layout.count == 1:
+    if view.count == 1:
         raise ValueError(
-            f"x must have more than one value per channel in training, got shape {x.form.shape}"
+            f"x must have more than one value per channel in training, got shape {x.layout.shape}"
         )
-    if layout.count <= ddof:
-        raise ValueError(f"{name} must be below the {layout.count} values per channel, got {ddof}")
+    if view.count <= ddof:
+        raise ValueError(f"{name} must be below the {view.count} values per channel, got {ddof}")
 
 
 def together(running_mean: Array | None, running_var: Array | None) -> None:
@@ -162,7 +162,9 @@ def together(running_mean: Array | None, running_var: Array | None) -> None:
 
 
 def same_elements(a: Array, b: Array) -> bool:
-    return a.starts_at(b) and (a.form.strides == b.form.strides or laid_out_alike(a.form, b.form))
+    return a.starts_at(b) and (
+        a.layout.strides == b.layout.strides or laid_out_alike(a.layout, b.layout)
+    )
 
 
 def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> None:
@@ -174,8 +176,8 @@ def outputs(written: dict[str, Array | None], read: dict[str, Array | None]) -> 
         if not array.writable:
             got = "a tensor that requires grad" if array.library == "torch" else "a read-only array"
             raise ValueError(f"{name} must be writable, got {got}")
-        if array.form.overlaps_itself:
-            strides = array.form.strides
+        if array.layout.overlaps_itself:
+            strides = array.layout.strides
             raise ValueError(f"{name} must not overlap itself, got byte strides {strides}")
         for other_name, other in others:
             if array.overlaps(other):

@@ -17,9 +17,9 @@ from .formulas.structs import Address, Parameter
 from .passes import NOT_GIVEN, Passes, parameter_of
 from .pipeline import runner
 from .pipeline.plan import PlanBuilder
-from .pipeline.staging import Stage
+from .pipeline.staging import Staging
 from .tensor.array import Array, as_array
-from .tensor.layout import contiguous_form
+from .tensor.layout import contiguous_layout
 
 TENSORS = "x", "x_norm", "delta"
 
@@ -116,37 +116,39 @@ def _plan(
 ) -> None:
     """The first tensor sets the sizes and the memory order."""
     first = next(iter(arrays))
-    x, layout = checks.tensor(arrays[first], 1, first)
+    x, view = checks.tensor(arrays[first], 1, first)
     for name, array in arrays.items():
         if name in TENSORS:
             checks.like(array, name, x, first)
         else:
-            checks.per_channel(array, name, x, layout, first)
+            checks.per_channel(array, name, x, view, first)
     read = {name: array for name, array in arrays.items() if name != target}
     checks.outputs({target: arrays.get(target)}, {**read})
     eps, ddof = checks.finite(eps, "eps", 0), checks.degrees_of_freedom(ddof, "ddof")
     if target in arrays:
         plan.mutated.append(target)
     else:
-        arrays[target] = plan.output(target, contiguous_form((layout.channels,), x.form.dtype.real))
+        arrays[target] = plan.output(
+            target, contiguous_layout((view.channels,), x.layout.dtype.acc)
+        )
 
-    if not x.form.size:
+    if not x.layout.size:
         if target == "out":
             plan.fill(arrays[target], math.nan if formula in (_mean, _variance) else 0.0)
         return
-    if layout.count <= ddof:
+    if view.count <= ddof:
         raise ValueError(
-            f"ddof must be below the number of values per channel, which is {layout.count} for x "
-            f"of shape {x.form.shape}, got {ddof}"
+            f"ddof must be below the number of values per channel, which is {view.count} for x "
+            f"of shape {x.layout.shape}, got {ddof}"
         )
-    stage = Stage(plan, layout)
+    staging = Staging(plan, view)
     for name, array in arrays.items():
-        dense = stage.tensor if name in TENSORS else stage.per_channel
+        dense = staging.tensor if name in TENSORS else staging.per_channel
         arrays[name] = dense(array, read=name != "out", write=name == target)
     tensors = tuple(array for name, array in arrays.items() if name in TENSORS)
-    passes = dispatch.native_passes(plan, layout, tensors)
+    passes = dispatch.native_passes(plan, view, tensors)
     formula(_Job(passes, [tensor.address for tensor in tensors], arrays, target, eps, ddof))
-    stage.commit()
+    staging.commit()
 
 
 class _Job(NamedTuple):
@@ -161,7 +163,7 @@ class _Job(NamedTuple):
 
     @property
     def m(self) -> float:
-        return float(self.passes.layout.count)
+        return float(self.passes.view.count)
 
     @property
     def spread(self) -> Spread:
@@ -179,7 +181,7 @@ class _Job(NamedTuple):
 
 def _mean(job: _Job, factor: float = 1.0) -> None:
     partials = job.passes.moments(*job.tensors)
-    job.passes.finish(darknet.scaled_mean, partials, job.reduction(factor))
+    job.passes.finalize(darknet.scaled_mean, partials, job.reduction(factor))
 
 
 def _bias_updates(job: _Job) -> None:
@@ -192,13 +194,13 @@ def _mean_delta(job: _Job) -> None:
 
 def _variance(job: _Job) -> None:
     params = Variance(job.parameter("out"), job.parameter("mean"), job.m, job.m - job.ddof)
-    job.passes.finish(darknet.variance_about, job.passes.moments(*job.tensors), params)
+    job.passes.finalize(darknet.variance_about, job.passes.moments(*job.tensors), params)
 
 
 def _scale_updates(job: _Job, factor: float = 1.0) -> None:
     x, delta = job.tensors
     partials = job.passes.gradient_sums(x, delta, _centres(job))
-    job.passes.finish(darknet.scaled_products, partials, job.reduction(factor))
+    job.passes.finalize(darknet.scaled_products, partials, job.reduction(factor))
 
 
 def _variance_delta(job: _Job) -> None:
@@ -220,10 +222,10 @@ def _input_delta(job: _Job) -> None:
 
 def _centres(job: _Job) -> Address:
     """The means, or zeros, in the type of the arithmetic."""
-    mean, layout = job.parameter("mean"), job.passes.layout
-    real = layout.working.dtype.real
+    mean, view = job.parameter("mean"), job.passes.view
+    real = view.working.dtype.acc
     if mean.code == real.code:
         return mean.address
-    address = job.passes.plan.scratch(layout.channels * real.itemsize)
+    address = job.passes.plan.scratch(view.channels * real.itemsize)
     job.passes.each_channel(darknet.rounded_mean, Centres(address, mean))
     return address

@@ -7,7 +7,7 @@ from typing import Any
 
 from .dtypes import FLOAT32
 from .formulas import moments
-from .formulas.structs import Moments, Real
+from .formulas.structs import Acc, Moments
 from .gpu.block import reduce
 from .gpu.codegen.cubins import OLDEST_ARCH, load_compiler
 from .jit.specialize import Specializer
@@ -29,19 +29,19 @@ __all__ = [
 ]
 
 
-def _moments_of(value: Real) -> Moments:
+def _moments_of(value: Acc) -> Moments:
     """The moments of one value, in its type."""
     kind = type(value)
     return Moments(kind(1), value, kind(0), kind(0))
 
 
-def _no_moments(like: Real) -> Moments:
+def _no_moments(like: Acc) -> Moments:
     """The moments of no values, in the type of `like`."""
     zero = type(like)(0)
     return Moments(zero, zero, zero, zero)
 
 
-def _add(a: Real, b: Real) -> Real:
+def _add(a: Acc, b: Acc) -> Acc:
     """The `combine` of a plain sum."""
     return a + b
 
@@ -52,9 +52,9 @@ def _device_function(source: Any) -> Any:
     return _compiler.device_function(function)
 
 
-# These functions' primitives follow their arguments' types, and ignore the target.
-_fillings = {**ptx.build_intrinsics(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
-_specializer = Specializer(_fillings, _compiler.device_function)
+# These functions' intrinsics follow their arguments' types, and ignore the target.
+_bindings = {**ptx.build_intrinsics(emitter.Target(FLOAT32, 1, OLDEST_ARCH)), "cuda": cuda}
+_specializer = Specializer(_bindings, _compiler.device_function)
 
 moments_of = _device_function(_moments_of)
 no_moments = _device_function(_no_moments)

@@ -13,28 +13,30 @@ from .jit.fork_lock import uninterrupted
 from .passes import Passes
 from .pipeline.plan import PlanBuilder
 from .tensor.array import HOST, Array
-from .tensor.layout import Layout
+from .tensor.layout import ReductionView
 
 
-def native_passes(plan: PlanBuilder, layout: Layout, tensors: tuple[Array | None, ...]) -> Passes:
+def native_passes(
+    plan: PlanBuilder, view: ReductionView, tensors: tuple[Array | None, ...]
+) -> Passes:
     if plan.device == HOST:
-        return cpu_passes()(plan, layout)
-    return GpuPasses(plan, layout, tensors, gpu(plan.device), AUTOMATIC)
+        return cpu_passes()(plan, view)
+    return GpuPasses(plan, view, tensors, gpu(plan.device), AUTOMATIC)
 
 
-def check_size(device: int, layout: Layout, reduces: bool) -> None:
+def check_size(device: int, view: ReductionView, reduces: bool) -> None:
     """Raise BackendError if a tensor is too large for the kernels: planning a pass finds out."""
-    if layout.working.size:
-        passes = native_passes(PlanBuilder(device), layout, ())
+    if view.working.size:
+        passes = native_passes(PlanBuilder(device), view, ())
         passes.moments(0) if reduces else passes.normalize(0, 0, 0)
 
 
 @cache
-def cpu_passes() -> Callable[[PlanBuilder, Layout], Passes]:
+def cpu_passes() -> Callable[[PlanBuilder, ReductionView], Passes]:
     return uninterrupted(_import_cpu_passes)
 
 
-def _import_cpu_passes() -> Callable[[PlanBuilder, Layout], Passes]:
+def _import_cpu_passes() -> Callable[[PlanBuilder, ReductionView], Passes]:
     try:
         import numba
 

@@ -29,7 +29,7 @@ class Dtype:
         return hasattr(np, self.name)
 
     @property
-    def real(self) -> Dtype:
+    def acc(self) -> Dtype:
         """The type that arithmetic on this one is done in."""
         return FLOAT64 if self.itemsize == 8 else FLOAT32
 

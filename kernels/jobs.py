@@ -5,35 +5,35 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .formulas.activations import Activation
-from .formulas.structs import STATISTICS_ROWS, Table
+from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
-from .tensor.layout import Form, Layout, contiguous_form, dense_form
+from .tensor.layout import ReductionView, TensorLayout, contiguous_layout, dense_layout
 
 
 class Statistics(NamedTuple):
     """The per-channel values that a forward leaves for its backward: `records.MEAN` and so on."""
 
     array: Array
-    layout: Layout
+    view: ReductionView
 
     @property
-    def table(self) -> Table:
-        return Table(self.array.address, self.array.form.strides[0])
+    def table(self) -> StatsPtr:
+        return StatsPtr(self.array.address, self.array.layout.strides[0])
 
     def row(self, index: int) -> Array:
         """One statistic, in the shape of x's channel axes."""
-        form, layout = self.array.form, self.layout
-        shaped = dense_form(layout.channel_shape, layout.channel_order, form.dtype)
-        return self.array.seen_as(shaped, index * form.strides[0])
+        layout, view = self.array.layout, self.view
+        shaped = dense_layout(view.channel_shape, view.channel_order, layout.dtype)
+        return self.array.seen_as(shaped, index * layout.strides[0])
 
 
-def statistics_form(layout: Layout) -> Form:
-    pitch = -(-layout.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
-    return contiguous_form((STATISTICS_ROWS, pitch), layout.working.dtype.real)
+def statistics_layout(view: ReductionView) -> TensorLayout:
+    pitch = -(-view.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
+    return contiguous_layout((STATISTICS_ROWS, pitch), view.working.dtype.acc)
 
 
 class Forward(NamedTuple):
-    layout: Layout
+    view: ReductionView
     x: Array
     y: Array
     weight: Array | None
@@ -52,7 +52,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    layout: Layout
+    view: ReductionView
     x: Array
     dy: Array
     dx: Array

@@ -13,27 +13,27 @@ from .formulas.activations import IDENTITY, NO_ACTIVATION
 from .formulas.intrinsics import Fused
 from .formulas.structs import (
     Address,
+    BackwardParams,
     Coefficients,
     Fusion,
-    Gradients,
-    Inference,
+    InferParams,
     Moments,
     Parameter,
     Partials,
     Running,
+    StatsPtr,
     Sums,
-    Table,
-    Training,
+    TrainParams,
 )
 from .jobs import Backward, Forward
 from .pipeline.plan import PlanBuilder
 from .tensor.array import Array
-from .tensor.layout import Layout, contiguous_form
+from .tensor.layout import ReductionView, contiguous_layout
 
-Step = Callable[..., Coefficients]
+Finalizer = Callable[..., Coefficients]
 
-NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, Table(0, 0))
-MASK = "mask"  # the reserve that a forward leaves after a residual: see `Fusion.mask`
+NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, StatsPtr(0, 0))
+MASK = "mask"  # the reserve that a forward leaves after a residual: see `Fusion.sign_mask`
 NOT_GIVEN = Parameter(0, ABSENT)
 
 
@@ -42,32 +42,32 @@ class Passes(ABC):
 
     partials_dtype: Dtype  # of the fields of the records in a `Partials`
 
-    def __init__(self, plan: PlanBuilder, layout: Layout) -> None:
-        self.plan, self.layout = plan, layout
+    def __init__(self, plan: PlanBuilder, view: ReductionView) -> None:
+        self.plan, self.view = plan, view
 
     def forward(self, job: Forward) -> None:
         x, y, mask = job.x.address, job.y.address, None
         if job.residual is not None and job.activation.kind != IDENTITY:
             # The GPU's mask has a byte for every 16 of x, in whole words; the CPU's is denser.
-            nbytes = 4 * -(-job.layout.working.span[1] // 64)
-            mask = self.plan.temporary(contiguous_form((nbytes,), BYTE), MASK)
+            nbytes = 4 * -(-job.view.working.span[1] // 64)
+            mask = self.plan.temporary(contiguous_layout((nbytes,), BYTE), MASK)
         fusion = _fusion(job, job.residual, mask)
         if not job.training:
-            self.normalize(x, y, self.each_channel(batch_norm.infer, inference_of(job)), fusion)
-        elif not self._persistent("forward", (x, y), fusion, params := training_of(job)):
-            self.normalize(x, y, self.finish(batch_norm.train, self.moments(x), params), fusion)
+            self.normalize(x, y, self.each_channel(batch_norm.infer, infer_params(job)), fusion)
+        elif not self._persistent("forward", (x, y), fusion, params := train_params(job)):
+            self.normalize(x, y, self.finalize(batch_norm.train, self.moments(x), params), fusion)
         self.count_batch(job)
 
     def backward(self, job: Backward) -> None:
         x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
         if job.dresidual is not None and job.activation.kind != IDENTITY and not job.reserve:
             raise BackendError("after a residual and an activation it must run the forward too")
-        fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), gradients_of(job)
+        fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), backward_params(job)
         if job.training and self._persistent("backward", (x, dy, dx), fusion, params):
             return
         if job.training or job.dweight is not None or job.dbias is not None:
             partials = self.gradient_sums(x, dy, saved.address, fusion)
-            coefficients = self.finish(batch_norm.differentiate, partials, params)
+            coefficients = self.finalize(batch_norm.differentiate, partials, params)
         if job.training:
             self.input_gradient(x, dy, dx, coefficients, fusion)
         elif fusion is not NO_FUSION:
@@ -77,7 +77,7 @@ class Passes(ABC):
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
 
     def count_batch(self, job: Forward) -> None:
-        """Last of all, where the running statistics read the count. Otherwise `track` counts."""
+        """Last of all, where the running statistics read the count. Otherwise `update_running` counts."""
         if job.counter is not None and job.momentum is None:
             self._each(batch_norm.count_batch, 1, job.counter.address)
 
@@ -104,16 +104,16 @@ class Passes(ABC):
     ) -> None:
         self._pass("input_gradient", fusion, x, dy, dx, coefficients, fusion)
 
-    def each_channel(self, step: Step, job: Any) -> Address:
+    def each_channel(self, finalizer: Finalizer, params: Any) -> Address:
         """Run a finalizer that needs no reduction. Returns its coefficients."""
-        return self._each(step, self.layout.channels, job)
+        return self._each(finalizer, self.view.channels, params)
 
     @abstractmethod
-    def finish(self, step: Step, partials: Partials, job: Any) -> Address:
-        """Merge each channel's partials and run `step` on the total. Returns its coefficients."""
+    def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
+        """Merge each channel's partials and run `finalizer` on the total. Returns its coefficients."""
 
     @abstractmethod
-    def _each(self, step: Step, count: int, job: Any) -> Address:
+    def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:
         """`each_channel`, for the first `count`."""
 
     @abstractmethod
@@ -125,7 +125,7 @@ class Passes(ABC):
         """Launch one of the four passes."""
 
     def _persistent(
-        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, job: Any
+        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
     ) -> bool:
         """Launch one kernel that is all of training's "forward" or "backward", if there is one."""
         return False
@@ -142,37 +142,39 @@ def _fusion(job: Forward | Backward, residual: Array | None, mask: Array | None)
     return Fusion(*job.activation, *addresses, job.statistics.table)
 
 
-def training_of(job: Forward) -> Training:
-    count = job.layout.count
-    running = running_of(job, 0.0 if job.running_var is None else 1 / (count - job.running_ddof))
+def train_params(job: Forward) -> TrainParams:
+    count = job.view.count
+    running = running_params(
+        job, 0.0 if job.running_var is None else 1 / (count - job.running_ddof)
+    )
     weight, bias = parameter_of(job.weight), parameter_of(job.bias)
-    return Training(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
+    return TrainParams(weight, bias, job.statistics.table, running, 1 / (count - job.ddof), job.eps)
 
 
-def running_of(job: Forward, per_m2: float) -> Running:
+def running_params(job: Forward, inv_dof: float) -> Running:
     address = job.counter.address if job.counter else 0
     return Running(
         parameter_of(job.running_mean),
         parameter_of(job.running_var),
-        per_m2,
+        inv_dof,
         job.momentum or 0.0,
         counter=address if job.momentum is None else 0,
         tally=0 if job.momentum is None else address,
     )
 
 
-def inference_of(job: Forward) -> Inference:
+def infer_params(job: Forward) -> InferParams:
     weight, bias = parameter_of(job.weight), parameter_of(job.bias)
     mean, variance = parameter_of(job.running_mean), parameter_of(job.running_var)
-    return Inference(weight, bias, job.statistics.table, mean, variance, job.eps)
+    return InferParams(weight, bias, job.statistics.table, mean, variance, job.eps)
 
 
-def gradients_of(job: Backward) -> Gradients:
-    count = job.layout.count
-    per_m2 = 1 / (count - job.ddof) if job.training else 0.0
+def backward_params(job: Backward) -> BackwardParams:
+    count = job.view.count
+    inv_dof = 1 / (count - job.ddof) if job.training else 0.0
     dweight, dbias = parameter_of(job.dweight), parameter_of(job.dbias)
-    return Gradients(dweight, dbias, job.statistics.table, 1 / count, per_m2)
+    return BackwardParams(dweight, dbias, job.statistics.table, 1 / count, inv_dof)
 
 
 def parameter_of(array: Array | None) -> Parameter:
-    return NOT_GIVEN if array is None else Parameter(array.address, array.form.dtype.code)
+    return NOT_GIVEN if array is None else Parameter(array.address, array.layout.dtype.code)

@@ -8,14 +8,14 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .kernels import checks
-from .kernels.jobs import Backward, Forward, Statistics, statistics_form
+from .kernels.jobs import Backward, Forward, Statistics, statistics_layout
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.pipeline.runner import Executable
-from .kernels.pipeline.staging import Stage
+from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, Array, as_array, numpy_view
-from .kernels.tensor.context import Place
-from .kernels.tensor.layout import Layout, contiguous_form
-from .results import Saved, Settings, form_or_none
+from .kernels.tensor.context import ExecutionContext
+from .kernels.tensor.layout import ReductionView, contiguous_layout
+from .results import Saved, Settings, layout_or_none
 
 COUNTER = "num_batches_tracked"
 ARRAYS = "x", "out", "weight", "bias", "running_mean", "running_var", COUNTER, "residual"
@@ -72,17 +72,17 @@ def plan_forward(
     negative_slope: Any,
 ) -> Settings:
     """`batch_norm` says what the arguments mean."""
-    x, layout = checks.tensor(arrays["x"], channel_axis)
+    x, view = checks.tensor(arrays["x"], channel_axis)
     out, residual = (checks.optional_like(arrays.get(n), n, x) for n in ("out", "residual"))
     weight, bias, mean, variance = (
-        checks.optional_per_channel(arrays.get(name), name, x, layout)
+        checks.optional_per_channel(arrays.get(name), name, x, view)
         for name in ("weight", "bias", "running_mean", "running_var")
     )
     counter = checks.counter(arrays[COUNTER], COUNTER, x) if COUNTER in arrays else None
     settings = Settings(
-        layout=layout,
-        weight=form_or_none(weight),
-        bias=form_or_none(bias),
+        view=view,
+        weight=layout_or_none(weight),
+        bias=layout_or_none(bias),
         training=(training := checks.flag(training, "training")),
         eps=checks.finite(eps, "eps", 0),
         ddof=checks.degrees_of_freedom(ddof, "ddof"),
@@ -96,8 +96,8 @@ def plan_forward(
     if not training and mean is None:
         raise ValueError("running_mean and running_var must be given when training=False")
     if training and not backend.spans_ranks:
-        checks.enough_values(x, layout, settings.ddof, "ddof")
-        checks.enough_values(x, layout, 0 if mean is None else running_ddof, "running_ddof")
+        checks.enough_values(x, view, settings.ddof, "ddof")
+        checks.enough_values(x, view, 0 if mean is None else running_ddof, "running_ddof")
     if training and mean is not None and momentum is None and counter is None:
         raise ValueError("num_batches_tracked must be given when momentum=None, got None")
     state = {"running_mean": mean, "running_var": variance, COUNTER: counter}
@@ -108,10 +108,10 @@ def plan_forward(
 
     counter = counter if training else None
     plan.mutated += [name for name, array in (("out", out), (COUNTER, counter)) if array]
-    y = out or plan.output("y", layout.result)
+    y = out or plan.output("y", view.result)
     # A temporary, because a captured graph writes it even if the caller drops `saved`.
-    statistics = Statistics(plan.temporary(statistics_form(layout), "statistics"), layout)
-    if _nothing_to_do(layout, backend):
+    statistics = Statistics(plan.temporary(statistics_layout(view), "statistics"), view)
+    if _nothing_to_do(view, backend):
         plan.fill(statistics.array, math.nan)
         return settings
     counts_on_host = counter is not None and counter.device != x.device
@@ -119,15 +119,15 @@ def plan_forward(
         plan.call(_refuse_capture)
     elif counter is not None:
         plan.written.append(counter)
-    stage = Stage(plan, layout)
+    staging = Staging(plan, view)
     job = Forward(
-        layout=layout,
-        x=stage.tensor(x),
-        y=stage.tensor(y, read=False, write=True),
-        weight=stage.per_channel(weight),
-        bias=stage.per_channel(bias),
-        running_mean=stage.per_channel(mean, write=training),
-        running_var=stage.per_channel(variance, write=training),
+        view=view,
+        x=staging.tensor(x),
+        y=staging.tensor(y, read=False, write=True),
+        weight=staging.per_channel(weight),
+        bias=staging.per_channel(bias),
+        running_mean=staging.per_channel(mean, write=training),
+        running_var=staging.per_channel(variance, write=training),
         counter=None if counts_on_host else counter,
         statistics=statistics,
         training=training,
@@ -136,10 +136,10 @@ def plan_forward(
         ddof=settings.ddof,
         running_ddof=running_ddof,
         activation=settings.activation,
-        residual=residual and stage.tensor(residual),
+        residual=residual and staging.tensor(residual),
     )
     backend.forward(plan, job)
-    stage.commit()
+    staging.commit()
     if counts_on_host:
         plan.call(_count_on_host, counter)
     return settings
@@ -148,7 +148,7 @@ def plan_forward(
 def plan_backward(
     plan: PlanBuilder, arrays: dict[str, Array], backend: Backend, settings: Settings
 ) -> None:
-    x, saved, layout = arrays["x"], arrays["saved"], settings.layout
+    x, saved, view = arrays["x"], arrays["saved"], settings.view
     dy, out = checks.like(arrays["dy"], "dy", x), checks.optional_like(arrays.get("out"), "out", x)
     if settings.x_overwritten and settings.needs_x:
         raise ValueError(
@@ -161,47 +161,47 @@ def plan_backward(
         plan.mutated.append("out")
     backend.accept(x.device)
 
-    dx = out or plan.output("dx", layout.result)
+    dx = out or plan.output("dx", view.result)
     dweight, dbias = (
-        form and plan.output(name, contiguous_form(form.shape, form.dtype))
-        for name, form in (("dweight", settings.weight), ("dbias", settings.bias))
+        layout and plan.output(name, contiguous_layout(layout.shape, layout.dtype))
+        for name, layout in (("dweight", settings.weight), ("dbias", settings.bias))
     )
-    dresidual = plan.output("dresidual", layout.result) if settings.had_residual else None
-    if _nothing_to_do(layout, backend):
+    dresidual = plan.output("dresidual", view.result) if settings.had_residual else None
+    if _nothing_to_do(view, backend):
         for gradient in filter(None, (dweight, dbias)):
             plan.fill(gradient, 0)
         return
-    stage = Stage(plan, layout)
+    staging = Staging(plan, view)
     job = Backward(
-        layout=layout,
-        x=stage.tensor(x),
-        dy=stage.tensor(dy),
-        dx=stage.tensor(dx, read=False, write=True),
-        dweight=stage.per_channel(dweight, read=False, write=True),
-        dbias=stage.per_channel(dbias, read=False, write=True),
-        statistics=Statistics(saved, layout),
+        view=view,
+        x=staging.tensor(x),
+        dy=staging.tensor(dy),
+        dx=staging.tensor(dx, read=False, write=True),
+        dweight=staging.per_channel(dweight, read=False, write=True),
+        dbias=staging.per_channel(dbias, read=False, write=True),
+        statistics=Statistics(saved, view),
         training=settings.training,
         eps=settings.eps,
         ddof=settings.ddof,
         activation=settings.activation,
-        dresidual=dresidual and stage.tensor(dresidual, read=False, write=True),
+        dresidual=dresidual and staging.tensor(dresidual, read=False, write=True),
         reserve={name: arrays[name] for name in backend.reserve if name in arrays},
     )
     backend.backward(plan, job)
-    stage.commit()
+    staging.commit()
 
 
-def _nothing_to_do(layout: Layout, backend: Backend) -> bool:
-    return not layout.working.size and not backend.spans_ranks
+def _nothing_to_do(view: ReductionView, backend: Backend) -> bool:
+    return not view.working.size and not backend.spans_ranks
 
 
-def _refuse_capture(place: Place) -> None:
-    if place.capturing():
+def _refuse_capture(context: ExecutionContext) -> None:
+    if context.capturing():
         raise ValueError(
             "num_batches_tracked must be on x's device in a captured graph, whose replays "
             "cannot count on the host, got a host array"
         )
 
 
-def _count_on_host(place: Place, counter: Array) -> None:
+def _count_on_host(context: ExecutionContext, counter: Array) -> None:
     numpy_view(counter)[...] += 1

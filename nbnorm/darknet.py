@@ -14,8 +14,8 @@ from .kernels.dispatch import check_size
 from .kernels.dtypes import BYTE
 from .kernels.errors import BackendError
 from .kernels.tensor.array import Array
-from .kernels.tensor.context import place_of
-from .kernels.tensor.layout import Form, Layout, contiguous_form, laid_out_alike
+from .kernels.tensor.context import context_of
+from .kernels.tensor.layout import ReductionView, TensorLayout, contiguous_layout, laid_out_alike
 from .layer_arguments import float_dtype
 from .results import Saved
 
@@ -66,25 +66,25 @@ class BatchNormLayer:
 
     def forward(self, x: Any, train: bool = True) -> Any:
         """Returns the output, a new array. Inference always runs on the step kernels."""
-        source, layout = checks.tensor(x, 1)
-        if layout.channels != self.filters:
+        source, view = checks.tensor(x, 1)
+        if view.channels != self.filters:
             raise ValueError(
                 f"x must have the layer's {self.filters} filters along axis 1, "
-                f"got shape {source.form.shape}"
+                f"got shape {source.layout.shape}"
             )
-        if source.form.dtype.real.name != self._dtype.name:  # a copied layer has its own `Dtype`
+        if source.layout.dtype.acc.name != self._dtype.name:  # a copied layer has its own `Dtype`
             raise TypeError(
                 f"x must suit the layer's {self._dtype.name} buffers, got "
-                f"{source.form.dtype.name}; that needs dtype='{source.form.dtype.real.name}'"
+                f"{source.layout.dtype.name}; that needs dtype='{source.layout.dtype.acc.name}'"
             )
-        self._check_buffers(source, layout)
-        self._check_size(source, layout, checks.flag(train, "train"))
+        self._check_buffers(source, view)
+        self._check_size(source, view, checks.flag(train, "train"))
         if not train:
-            output = _copy(source, layout.result).native
+            output = _copy(source, view.result).native
             kernels.normalize(output, self.rolling_mean, self.rolling_variance, eps=EPS)
             return self._scale_and_shift(output)
-        checks.enough_values(source, layout, 1, "ddof")
-        kept = _copy(source, layout.result)
+        checks.enough_values(source, view, 1, "ddof")
+        kept = _copy(source, view.result)
         if self._path != "steps":
             try:
                 return self._train_on_cudnn(kept)
@@ -100,20 +100,22 @@ class BatchNormLayer:
         """
         if self.x is None:
             raise ValueError("backward needs the buffers of a forward with train=True, got none")
-        x, layout = checks.tensor(self.x, 1)
+        x, view = checks.tensor(self.x, 1)
         incoming = checks.like(delta, "delta", x)
-        self._check_buffers(x, layout)
+        self._check_buffers(x, view)
         if self.last_path == "cudnn":
             saved = Saved.from_statistics(self.x, self.scales, self.mean, self.variance)
             gradients = batch_norm_backward(delta, saved, backend=CUDNN)
-            with place_of(x) as place, place.computing():
-                self.scale_updates += place.view(checks.floats(gradients.dweight, "dweight"))
-                self.bias_updates += place.view(checks.floats(gradients.dbias, "dbias"))
+            with context_of(x) as context, context.computing():
+                self.scale_updates += context.wrap(checks.floats(gradients.dweight, "dweight"))
+                self.bias_updates += context.wrap(checks.floats(gradients.dbias, "dbias"))
             return gradients.dx
-        delta, mean, variance = _copy(incoming, x.form, like=x).native, self.mean, self.variance
+        delta, mean, variance = _copy(incoming, x.layout, like=x).native, self.mean, self.variance
         # Any step may run out of memory, so they work on drafts of the buffers that they write.
         written = [checks.floats(getattr(self, name), name) for name in WRITTEN_BY_BACKWARD]
-        drafts = [_copy(a, contiguous_form(a.form.shape, a.form.dtype), like=x) for a in written]
+        drafts = [
+            _copy(a, contiguous_layout(a.layout.shape, a.layout.dtype), like=x) for a in written
+        ]
         bias_updates, scale_updates, mean_delta, variance_delta = (a.native for a in drafts)
         kernels.backward_bias(bias_updates, delta)
         kernels.backward_scale(self.x_norm, delta, scale_updates)
@@ -121,23 +123,23 @@ class BatchNormLayer:
         kernels.fast_mean_delta(delta, variance, eps=EPS, out=mean_delta)
         kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=variance_delta)
         kernels.normalize_delta(self.x, mean, variance, mean_delta, variance_delta, delta, eps=EPS)
-        with place_of(x, written) as place:
+        with context_of(x, written) as context:
             for buffer, draft in zip(written, drafts, strict=True):
-                place.copy(buffer, draft)
-            place.temporaries += drafts  # a captured graph goes on using them
+                context.copy(buffer, draft)
+            context.temporaries += drafts  # a captured graph goes on using them
         return delta
 
     def _train_on_steps(self, x: Array) -> Any:
         mean = kernels.fast_mean(x.native)
         variance = kernels.fast_variance(x.native, mean)
-        x_norm = _copy(x, x.form)
+        x_norm = _copy(x, x.layout)
         kernels.normalize(x_norm.native, mean, variance, eps=EPS)
-        output = self._scale_and_shift(_copy(x_norm, x.form).native)
-        with place_of(x) as place, place.computing():
+        output = self._scale_and_shift(_copy(x_norm, x.layout).native)
+        with context_of(x) as context, context.computing():
             # These are the last to need memory, so they come before any buffer is written.
-            shares = [MOMENTUM * place.view(checks.floats(a, "batch")) for a in (mean, variance)]
+            shares = [MOMENTUM * context.wrap(checks.floats(a, "batch")) for a in (mean, variance)]
             self._keep("steps", x, x_norm.native, mean, variance)
-            if x.form.size:
+            if x.layout.size:
                 rolling = self.rolling_mean, self.rolling_variance
                 for buffer, share in zip(rolling, shares, strict=True):
                     buffer *= 1 - MOMENTUM
@@ -164,28 +166,26 @@ class BatchNormLayer:
         return output
 
     def _keep(self, path: str, x: Array, x_norm: Any, mean: Any, variance: Any) -> None:
-        with place_of(x) as place, place.computing():
-            self.mean[...] = place.view(checks.floats(mean, "mean"))
-            self.variance[...] = place.view(checks.floats(variance, "variance"))
+        with context_of(x) as context, context.computing():
+            self.mean[...] = context.wrap(checks.floats(mean, "mean"))
+            self.variance[...] = context.wrap(checks.floats(variance, "variance"))
         self.last_path, self.x, self.x_norm = path, x.native, x_norm
 
-    def _check_size(self, x: Array, layout: Layout, train: bool) -> None:
+    def _check_size(self, x: Array, view: ReductionView, train: bool) -> None:
         """Before x is copied."""
         if train and self._path == "cudnn":
-            CUDNN.admit(layout, train)
+            CUDNN.admit(view, train)
         else:
-            check_size(x.device, layout, train)
+            check_size(x.device, view, train)
 
-    def _check_buffers(self, x: Array, layout: Layout) -> None:
+    def _check_buffers(self, x: Array, view: ReductionView) -> None:
         """The caller may have replaced one, and a later step must not be the first to notice."""
-        arrays = {
-            name: checks.per_channel(getattr(self, name), name, x, layout) for name in BUFFERS
-        }
+        arrays = {name: checks.per_channel(getattr(self, name), name, x, view) for name in BUFFERS}
         for name, array in arrays.items():
-            if array.library == "torch" or array.form.shape != (self.filters,):
+            if array.library == "torch" or array.layout.shape != (self.filters,):
                 raise ValueError(
                     f"{name} must be a NumPy or CuPy array of shape ({self.filters},), got a "
-                    f"{array.library} one of shape {array.form.shape}"
+                    f"{array.library} one of shape {array.layout.shape}"
                 )
         read = {name: arrays.pop(name) for name in ("scales", "biases")}
         checks.outputs({**arrays}, {**read})
@@ -204,13 +204,13 @@ def _available(path: Path, device: Device) -> Path:
     return path
 
 
-def _copy(source: Array, form: Form, like: Array | None = None) -> Array:
+def _copy(source: Array, layout: TensorLayout, like: Array | None = None) -> Array:
     """A new array of a dense form, of the library of `like` or else of `source`."""
-    with place_of(like or source, (source,)) as place:
-        copy = place.empty(form)
-        if form.size and laid_out_alike(source.form, form):  # then it is a plain memcpy
-            as_bytes = contiguous_form((form.span[1],), BYTE)
-            place.copy(copy.seen_as(as_bytes), source.seen_as(as_bytes))
-        elif form.size:
-            place.copy(copy, source)
+    with context_of(like or source, (source,)) as context:
+        copy = context.empty(layout)
+        if layout.size and laid_out_alike(source.layout, layout):  # then it is a plain memcpy
+            as_bytes = contiguous_layout((layout.span[1],), BYTE)
+            context.copy(copy.seen_as(as_bytes), source.seen_as(as_bytes))
+        elif layout.size:
+            context.copy(copy, source)
     return copy

@@ -10,7 +10,7 @@ import numpy as np
 
 from .kernels.dtypes import FLOATS
 from .kernels.tensor.array import HOST, import_cupy
-from .kernels.tensor.context import CuPyPlace
+from .kernels.tensor.context import CuPyContext
 from .protocol import require_gpu
 
 
@@ -36,7 +36,7 @@ class Device:
         host = np.full(shape, value, dtype)
         if self.ordinal == HOST:
             return host
-        with CuPyPlace(self.ordinal):
+        with CuPyContext(self.ordinal):
             array = import_cupy().empty(shape, dtype)
         self.write(array, host)
         return array
@@ -46,7 +46,7 @@ class Device:
             target[...] = host
             return
         # The layer's work may be queued on any stream, PyTorch's for one.
-        with CuPyPlace(self.ordinal):
+        with CuPyContext(self.ordinal):
             runtime = import_cupy().cuda.runtime
             runtime.deviceSynchronize()
             target.set(np.array(host, target.dtype, order="C"))
@@ -59,7 +59,7 @@ def host_copy(value: Any) -> Any:
     if torch is not None and isinstance(value, torch.Tensor):
         value = (value.float() if _must_widen(value.dtype) else value).numpy(force=True)
     elif cupy is not None and isinstance(value, cupy.ndarray):
-        with CuPyPlace(value.device.id):
+        with CuPyContext(value.device.id):
             cupy.cuda.runtime.deviceSynchronize()
             value = value.get()
     array = np.array(value)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .kernels import checks
-from .kernels.tensor.context import place_of
-from .kernels.tensor.layout import contiguous_form
+from .kernels.tensor.context import context_of
+from .kernels.tensor.layout import contiguous_layout
 
 
 def fold(
@@ -34,25 +34,25 @@ def fold(
     optional = {"conv_bias": conv_bias, "weight": weight, "bias": bias}
     values = {name: value for name, value in optional.items() if value is not None}
     values |= {"running_mean": running_mean, "running_var": running_var}
-    filters, layout = checks.tensor(conv_weight, channel_axis, "conv_weight")
+    filters, view = checks.tensor(conv_weight, channel_axis, "conv_weight")
     arrays = {
-        name: checks.per_channel(value, name, filters, layout, "conv_weight")
+        name: checks.per_channel(value, name, filters, view, "conv_weight")
         for name, value in values.items()
     }
     eps = checks.finite(eps, "eps", 0)
 
-    with place_of(filters, (filters, *arrays.values())) as place, place.computing():
-        bias_dtype = arrays.get("conv_bias", filters).form.dtype
-        folded_weight = place.empty(layout.result)
-        folded_bias = place.empty(contiguous_form((layout.channels,), bias_dtype))
-        if layout.channels:
-            exact = {name: place.view(arrays[name]).astype(float).ravel() for name in arrays}
+    with context_of(filters, (filters, *arrays.values())) as context, context.computing():
+        bias_dtype = arrays.get("conv_bias", filters).layout.dtype
+        folded_weight = context.empty(view.result)
+        folded_bias = context.empty(contiguous_layout((view.channels,), bias_dtype))
+        if view.channels:
+            exact = {name: context.wrap(arrays[name]).astype(float).ravel() for name in arrays}
             scale = exact.get("weight", 1.0) * (exact["running_var"] + eps) ** -0.5
             offset = exact.get("conv_bias", 0.0) - exact["running_mean"]
-            place.view(folded_bias)[...] = offset * scale + exact.get("bias", 0.0)
-        if filters.form.size:
-            shape = [1] * len(filters.form.shape)
+            context.wrap(folded_bias)[...] = offset * scale + exact.get("bias", 0.0)
+        if filters.layout.size:
+            shape = [1] * len(filters.layout.shape)
             shape[channel_axis] = -1
-            scaled = place.view(filters).astype(float) * scale.reshape(shape)
-            place.view(folded_weight)[...] = scaled
+            scaled = context.wrap(filters).astype(float) * scale.reshape(shape)
+            context.wrap(folded_weight)[...] = scaled
     return folded_weight.native, folded_bias.native

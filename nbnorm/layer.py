@@ -89,11 +89,11 @@ class BatchNorm:
         _require_known(options, KEYWORDS)
         options = self.options | options
         checks.finite(options["eps"], "eps", self.convention.least_eps)
-        array, layout = checks.tensor(x, options["channel_axis"])
-        if self.shape not in (layout.channel_shape, (math.prod(layout.channel_shape),)):
+        array, view = checks.tensor(x, options["channel_axis"])
+        if self.shape not in (view.channel_shape, (math.prod(view.channel_shape),)):
             raise ValueError(
                 f"x must have the layer's {self.shape} channels along channel_axis="
-                f"{options['channel_axis']}, got shape {array.form.shape}"
+                f"{options['channel_axis']}, got shape {array.layout.shape}"
             )
         training = self.training or self.running_mean is None
         return batch_norm(x, **self._state(), training=training, **options)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from .kernels.dispatch import cpu_passes
 from .kernels.errors import BackendError
 from .kernels.gpu.codegen.cubins import OLDEST_ARCH, cubin, load_compiler
-from .kernels.gpu.codegen.variants import CLEAR_MAILBOX
+from .kernels.gpu.codegen.variants import CLEAR_PARTIALS
 from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.tensor.array import HOST, import_cupy
@@ -74,4 +74,4 @@ def _require_kernels() -> None:
     """Only a compilation shows that the compiler's parts fit each other and the card."""
     arch = current_arch()
     load_compiler()
-    cubin(CLEAR_MAILBOX, arch)
+    cubin(CLEAR_PARTIALS, arch)

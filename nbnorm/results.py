@@ -9,21 +9,21 @@ from .backends import Choice
 from .kernels import checks
 from .kernels.formulas.activations import IDENTITY, NO_ACTIVATION, Activation
 from .kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
-from .kernels.jobs import Statistics, statistics_form
+from .kernels.jobs import Statistics, statistics_layout
 from .kernels.pipeline import runner
 from .kernels.pipeline.plan import PlanBuilder
-from .kernels.pipeline.staging import Stage
+from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import Array, as_array
-from .kernels.tensor.context import Place, place_of
-from .kernels.tensor.layout import Form, Layout, contiguous_form
+from .kernels.tensor.context import ExecutionContext, context_of
+from .kernels.tensor.layout import ReductionView, TensorLayout, contiguous_layout
 
 
 class Settings(NamedTuple):
     """What a backward needs to know of its forward, apart from arrays."""
 
-    layout: Layout
-    weight: Form | None
-    bias: Form | None
+    view: ReductionView
+    weight: TensorLayout | None
+    bias: TensorLayout | None
     training: bool
     ddof: int
     eps: float = 0.0
@@ -37,8 +37,8 @@ class Settings(NamedTuple):
         return self.training or self.weight is not None or recomputes
 
 
-def form_or_none(array: Array | None) -> Form | None:
-    return None if array is None else array.form
+def layout_or_none(array: Array | None) -> TensorLayout | None:
+    return None if array is None else array.layout
 
 
 class Saved:
@@ -95,7 +95,7 @@ class Saved:
         return cls(arrays["x"], results["statistics"], executable.plan.metadata, {}, None)
 
     def __repr__(self) -> str:
-        shape, training = self._x.form.shape, self._settings.training
+        shape, training = self._x.layout.shape, self._settings.training
         return f"Saved(shape={shape}, training={training}, backend={self.backend!r})"
 
     def __reduce__(self) -> Any:
@@ -106,34 +106,36 @@ class Saved:
         )
 
     def _statistic(self, row: int) -> Any:
-        statistics = Statistics(self._statistics, self._settings.layout)
-        return place_of(statistics.array).native_view(statistics.row(row))
+        statistics = Statistics(self._statistics, self._settings.view)
+        return context_of(statistics.array).native_view(statistics.row(row))
 
 
 def _plan_statistics(
     plan: PlanBuilder, arrays: dict[str, Array], training: Any, ddof: Any, channel_axis: Any
 ) -> Settings:
-    x, layout = checks.tensor(arrays["x"], channel_axis)
+    x, view = checks.tensor(arrays["x"], channel_axis)
     weight, bias, mean, invstd = (
-        checks.optional_per_channel(arrays.get(name), name, x, layout)
+        checks.optional_per_channel(arrays.get(name), name, x, view)
         for name in ("weight", "bias", "mean", "invstd")
     )
     training, ddof = checks.flag(training, "training"), checks.degrees_of_freedom(ddof, "ddof")
     if training:
-        checks.enough_values(x, layout, ddof, "ddof")
-    stage, statistics = Stage(plan, layout), plan.temporary(statistics_form(layout), "statistics")
-    plan.call(_fill_statistics, statistics, *map(stage.per_channel, (weight, mean, invstd)))
-    return Settings(layout, form_or_none(weight), form_or_none(bias or weight), training, ddof)
+        checks.enough_values(x, view, ddof, "ddof")
+    staging, statistics = Staging(plan, view), plan.temporary(statistics_layout(view), "statistics")
+    plan.call(_fill_statistics, statistics, *map(staging.per_channel, (weight, mean, invstd)))
+    return Settings(view, layout_or_none(weight), layout_or_none(bias or weight), training, ddof)
 
 
 def _fill_statistics(
-    place: Place, statistics: Array, weight: Array | None, mean: Array, invstd: Array
+    context: ExecutionContext, statistics: Array, weight: Array | None, mean: Array, invstd: Array
 ) -> None:
     def flat(array: Array) -> Any:
-        return place.view(array.seen_as(contiguous_form((array.form.size,), array.form.dtype)))
+        return context.wrap(
+            array.seen_as(contiguous_layout((array.layout.size,), array.layout.dtype))
+        )
 
-    with place.computing() as xp:
-        table, given = place.view(statistics)[:, : mean.form.size], flat(mean)
+    with context.computing() as xp:
+        table, given = context.wrap(statistics)[:, : mean.layout.size], flat(mean)
         table[MEAN], table[INVSTD] = given, flat(invstd)
         table[MEAN_LOW] = 0
         if given.itemsize > table.itemsize:

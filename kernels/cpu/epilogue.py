@@ -10,16 +10,16 @@ import numpy as np
 
 from ..formulas.activations import (
     IDENTITY,
-    KINKED,
-    kinked,
-    kinked_derivative,
-    passes,
+    PIECEWISE_LINEAR,
+    is_positive,
+    piecewise_linear,
+    piecewise_linear_derivative,
     smooth,
     smooth_derivative,
 )
-from ..formulas.intrinsics import RESIDUAL, real
+from ..formulas.intrinsics import RESIDUAL, acc_t
 from ..formulas.moments import input_gradient, normalized
-from ..formulas.structs import Coefficients, Fusion, Real
+from ..formulas.structs import Acc, Address, Coefficients, Fusion
 from .geometry import STRIP
 from .intrinsics import BY_COLUMN, KIND, load_stacked, stack_array
 from .masks import FLAGS, pack_flags, unpack_flags
@@ -42,47 +42,58 @@ def entry(table: Any, j: int) -> Coefficients:
     )
 
 
-def write_outputs(x: int, y: int, start: int, length: int, table: Any, fusion: Fusion) -> None:
-    flags, slope = stack_array(FLAGS, np.uint8(0)), real(fusion.slope)
+def write_outputs(
+    x: Address, y: Address, start: int, length: int, table: Any, fusion: Fusion
+) -> None:
+    flags, slope = stack_array(FLAGS, np.uint8(0)), acc_t(fusion.slope)
     for j in range(length):
         z = normalized(element(x, start + j), entry(table, j))
         if RESIDUAL:
             z += element(fusion.residual, start + j)
-            flags[j] = passes(z)
-        if KIND == KINKED:
-            z = kinked(z, slope)
+            flags[j] = is_positive(z)
+        if KIND == PIECEWISE_LINEAR:
+            z = piecewise_linear(z, slope)
         elif KIND != IDENTITY:
             z = smooth(z, KIND)
         set_element(y, start + j, z)
-    if RESIDUAL and KIND == KINKED:
-        pack_flags(fusion.mask, start, length, flags)
+    if RESIDUAL and KIND == PIECEWISE_LINEAR:
+        pack_flags(fusion.sign_mask, start, length, flags)
 
 
 def read_flags(flags: Any, start: int, length: int, fusion: Fusion) -> None:
-    if RESIDUAL and KIND == KINKED:
-        unpack_flags(fusion.mask, start, length, flags)
+    if RESIDUAL and KIND == PIECEWISE_LINEAR:
+        unpack_flags(fusion.sign_mask, start, length, flags)
 
 
-def undo_activation(x: Real, dy: Real, flags: Any, j: int, forward: Any, slope: Real) -> Real:
+def activation_backward(x: Acc, dy: Acc, flags: Any, j: int, forward: Any, slope: Acc) -> Acc:
     """The gradient at the activation's input, which x or else the flag gives away."""
     if KIND == IDENTITY:
         return dy
     if RESIDUAL:
-        return dy * kinked_derivative(flags[j] != 0, slope)
+        return dy * piecewise_linear_derivative(flags[j] != 0, slope)
     z = normalized(x, entry(forward, j))
     return dy * (
-        kinked_derivative(passes(z), slope) if KIND == KINKED else smooth_derivative(z, KIND)
+        piecewise_linear_derivative(is_positive(z), slope)
+        if KIND == PIECEWISE_LINEAR
+        else smooth_derivative(z, KIND)
     )
 
 
 def write_gradients(
-    x: int, dy: int, dx: int, start: int, length: int, table: Any, forward: Any, fusion: Fusion
+    x: Address,
+    dy: Address,
+    dx: Address,
+    start: int,
+    length: int,
+    table: Any,
+    forward: Any,
+    fusion: Fusion,
 ) -> None:
-    flags, slope = stack_array(FLAGS, np.uint8(0)), real(fusion.slope)
+    flags, slope = stack_array(FLAGS, np.uint8(0)), acc_t(fusion.slope)
     read_flags(flags, start, length, fusion)
     for j in range(length):
         value = element(x, start + j)
-        dz = undo_activation(value, element(dy, start + j), flags, j, forward, slope)
+        dz = activation_backward(value, element(dy, start + j), flags, j, forward, slope)
         set_element(dx, start + j, input_gradient(value, dz, entry(table, j)))
         if RESIDUAL:
             set_element(fusion.residual, start + j, dz)

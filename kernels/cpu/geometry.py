@@ -12,5 +12,5 @@ class Parts(NamedTuple):
     inner: int
     size: int
     part_size: int
-    width: int  # interleaved passes see a matrix with rows this long; a part starts at a row
+    width: int  # the NHWC passes see a matrix with rows this long; a part starts at a row
     block_width: int  # and cut each part into blocks of this many columns, of whole channels

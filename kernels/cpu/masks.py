@@ -1,4 +1,4 @@
-"""The CPU's mask after a residual: bit i says whether element i passed the kink.
+"""The CPU's sign mask after a residual: bit i says whether the activation's input i was positive.
 
 The loops over a run use a byte for each, its flags, and these pack and unpack them.
 """
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..formulas.intrinsics import load_record, store_record
+from ..formulas.structs import Address
 from .geometry import STRIP
 from .intrinsics import store_bits
 
 FLAGS = STRIP
 
 
-def pack_flags(mask: int, start: int, length: int, flags: Any) -> None:
+def pack_flags(mask: Address, start: int, length: int, flags: Any) -> None:
     head = min(-start % 8, length)
     whole = (length - head) // 8
     for byte in range(whole):
@@ -36,7 +37,7 @@ def gather(flags: Any, first: int, count: int) -> int:
     return bits
 
 
-def unpack_flags(mask: int, start: int, length: int, flags: Any) -> None:
+def unpack_flags(mask: Address, start: int, length: int, flags: Any) -> None:
     head = min(-start % 8, length)
     whole = (length - head) // 8
     if head:
@@ -48,7 +49,7 @@ def unpack_flags(mask: int, start: int, length: int, flags: Any) -> None:
         scatter(flags, done, length - done, byte_of(mask, start + done))
 
 
-def byte_of(mask: int, index: int) -> int:
+def byte_of(mask: Address, index: int) -> int:
     return load_record(mask, index >> 3, np.uint8(0))
 
 

@@ -1,20 +1,20 @@
-"""The four passes for channels-first data. Each does parts `first` to `last`, a run at a time.
+"""The four passes for NCHW data. Each does parts `first` to `last`, a run at a time.
 
 A run is some neighbouring elements of one plane.
 """
 
 import numpy as np
 
-from ..formulas.batch_norm import forward_beside, recompute
-from ..formulas.intrinsics import load_record, real
+from ..formulas.batch_norm import forward_from_backward, recompute_forward
+from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
-from ..formulas.structs import Fusion, Partials, Sums
+from ..formulas.structs import Address, Fusion, Partials, Sums
 from .epilogue import (
     TABLE,
+    activation_backward,
     entry,
     read_flags,
     set_entry,
-    undo_activation,
     write_gradients,
     write_outputs,
 )
@@ -34,7 +34,8 @@ from .sums import (
 
 
 @kernel()
-def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
+def moments(first: int, last: int, x: Address, partials: Partials, parts: Parts) -> None:
+    """Partial (count, mean, M2) of each channel, from x to `partials`, for a range of parts."""
     for part in range(first, last):
         clear_part(partials, part, 0, parts.channels, NO_MOMENTS)
         start, end = bounds(parts, part, part + 1)
@@ -54,26 +55,27 @@ def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> 
 def gradient_sums(
     first: int,
     last: int,
-    x: int,
-    dy: int,
-    means: int,
+    x: Address,
+    dy: Address,
+    means: Address,
     fusion: Fusion,
     partials: Partials,
     parts: Parts,
 ) -> None:
-    forward, flags = stack_array(TABLE, real(0)), stack_array(FLAGS, np.uint8(0))
+    """Partial sums of dz and dz * (x - mean), from x and dy to `partials`, for a range of parts."""
+    forward, flags = stack_array(TABLE, acc_t(0)), stack_array(FLAGS, np.uint8(0))
     for part in range(first, last):
         clear_part(partials, part, 0, parts.channels, NO_SUMS)
         start, end = bounds(parts, part, part + 1)
         while start < end:
             channel, stop = run_from(parts, start, end)
-            set_entry(forward, 0, recompute(channel, means, fusion))
+            set_entry(forward, 0, recompute_forward(channel, means, fusion))
             read_flags(flags, start, stop - start, fusion)
             mean, total, weighted = np.float64(entry(forward, 0).centre), 0.0, 0.0
             for j in range(stop - start):
                 value, gradient = element(x, start + j), element(dy, start + j)
                 dz = np.float64(
-                    undo_activation(value, gradient, flags, j, forward, real(fusion.slope))
+                    activation_backward(value, gradient, flags, j, forward, acc_t(fusion.slope))
                 )
                 total = add_in_any_order(total, dz)
                 weighted = add_in_any_order(weighted, dz * (value - mean))
@@ -83,9 +85,16 @@ def gradient_sums(
 
 @kernel()
 def normalize(
-    first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
+    first: int,
+    last: int,
+    x: Address,
+    y: Address,
+    coefficients: Address,
+    fusion: Fusion,
+    parts: Parts,
 ) -> None:
-    table = stack_array(TABLE, real(0))
+    """y = activation((x - centre) * scale + shift + residual), for a range of parts."""
+    table = stack_array(TABLE, acc_t(0))
     start, end = bounds(parts, first, last)
     while start < end:
         channel, stop = run_from(parts, start, end)
@@ -96,15 +105,23 @@ def normalize(
 
 @kernel()
 def input_gradient(
-    first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
+    first: int,
+    last: int,
+    x: Address,
+    dy: Address,
+    dx: Address,
+    coefficients: Address,
+    fusion: Fusion,
+    parts: Parts,
 ) -> None:
-    table, forward = stack_array(TABLE, real(0)), stack_array(TABLE, real(0))
+    """dx = (dz - shift - (x - centre) * slope) * scale, for a range of parts."""
+    table, forward = stack_array(TABLE, acc_t(0)), stack_array(TABLE, acc_t(0))
     start, end = bounds(parts, first, last)
     while start < end:
         channel, stop = run_from(parts, start, end)
         own = load_record(coefficients, channel, no_coefficients())
         set_entry(table, 0, own)
-        set_entry(forward, 0, forward_beside(own, channel, fusion))
+        set_entry(forward, 0, forward_from_backward(own, channel, fusion))
         write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
         start = stop
 

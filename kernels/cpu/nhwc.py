@@ -1,4 +1,4 @@
-"""The four passes for channels-last data and small planes. Each does items `first` to `last`.
+"""The four passes for NHWC data and small planes. Each does items `first` to `last`.
 
 The tensor is a matrix, each of whose columns belongs to one channel; its last row may be short.
 An item is one block of columns in one part. The inner loops run along a strip of up to STRIP
@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas.batch_norm import forward_beside, recompute
-from ..formulas.intrinsics import load_record, real
+from ..formulas.batch_norm import forward_from_backward, recompute_forward
+from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
-from ..formulas.structs import Coefficients, Fusion, Partials, Sums
+from ..formulas.structs import Address, Coefficients, Fusion, Partials, Sums
 from .epilogue import (
     TABLE,
+    activation_backward,
     entry,
     read_flags,
     set_entry,
-    undo_activation,
     write_gradients,
     write_outputs,
 )
@@ -42,7 +42,8 @@ VALUES_PER_PIVOT = 4096  # bounds the cancellation when the first of them is an 
 
 
 @kernel(by_column=True)
-def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> None:
+def moments(first: int, last: int, x: Address, partials: Partials, parts: Parts) -> None:
+    """Partial (count, mean, M2) of each channel, from x to `partials`, for a range of items."""
     span = VALUES_PER_PIVOT // parts.inner * parts.width
     for item in range(first, last):
         part, start, end, low, high = block_of(parts, item)
@@ -56,7 +57,7 @@ def moments(first: int, last: int, x: int, partials: Partials, parts: Parts) -> 
 
 
 def strip_moments(
-    x: int,
+    x: Address,
     partials: Partials,
     parts: Parts,
     part: int,
@@ -93,22 +94,23 @@ def strip_moments(
 def gradient_sums(
     first: int,
     last: int,
-    x: int,
-    dy: int,
-    means: int,
+    x: Address,
+    dy: Address,
+    means: Address,
     fusion: Fusion,
     partials: Partials,
     parts: Parts,
 ) -> None:
-    forward, flags = stack_array(TABLE, real(0)), stack_array(FLAGS, np.uint8(0))
-    total, weighted, slope = stack_array(STRIP, 0.0), stack_array(STRIP, 0.0), real(fusion.slope)
+    """Partial sums of dz and dz * (x - mean), from x and dy to `partials`, for a range of items."""
+    forward, flags = stack_array(TABLE, acc_t(0)), stack_array(FLAGS, np.uint8(0))
+    total, weighted, slope = stack_array(STRIP, 0.0), stack_array(STRIP, 0.0), acc_t(fusion.slope)
     for item in range(first, last):
         part, start, end, low, high = block_of(parts, item)
         clear_block(partials, parts, part, low, high, NO_SUMS)
         for left in range(low, high, strip_width(parts)):
             columns, channel = min(strip_width(parts), high - left), channel_of(parts, left)
             for j in range(0, columns, parts.inner):
-                set_plane(forward, j, parts.inner, recompute(channel, means, fusion))
+                set_plane(forward, j, parts.inner, recompute_forward(channel, means, fusion))
                 channel = next_channel(parts, channel)
             for j in range(columns):
                 total[j], weighted[j] = 0.0, 0.0
@@ -116,7 +118,7 @@ def gradient_sums(
                 read_flags(flags, row, min(columns, end - row), fusion)
                 for j in range(min(columns, end - row)):
                     value, gradient = element(x, row + j), element(dy, row + j)
-                    dz = np.float64(undo_activation(value, gradient, flags, j, forward, slope))
+                    dz = np.float64(activation_backward(value, gradient, flags, j, forward, slope))
                     total[j] += dz
                     weighted[j] += dz * (np.float64(value) - entry(forward, j).centre)
             channel = channel_of(parts, left)
@@ -128,9 +130,16 @@ def gradient_sums(
 
 @kernel(by_column=True)
 def normalize(
-    first: int, last: int, x: int, y: int, coefficients: int, fusion: Fusion, parts: Parts
+    first: int,
+    last: int,
+    x: Address,
+    y: Address,
+    coefficients: Address,
+    fusion: Fusion,
+    parts: Parts,
 ) -> None:
-    table = stack_array(TABLE, real(0))
+    """y = activation((x - centre) * scale + shift + residual), for a range of items."""
+    table = stack_array(TABLE, acc_t(0))
     for item in range(first, last):
         _, start, end, low, high = block_of(parts, item)
         for left in range(low, high, strip_width(parts)):
@@ -145,9 +154,17 @@ def normalize(
 
 @kernel(by_column=True)
 def input_gradient(
-    first: int, last: int, x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, parts: Parts
+    first: int,
+    last: int,
+    x: Address,
+    dy: Address,
+    dx: Address,
+    coefficients: Address,
+    fusion: Fusion,
+    parts: Parts,
 ) -> None:
-    table, forward = stack_array(TABLE, real(0)), stack_array(TABLE, real(0))
+    """dx = (dz - shift - (x - centre) * slope) * scale, for a range of items."""
+    table, forward = stack_array(TABLE, acc_t(0)), stack_array(TABLE, acc_t(0))
     for item in range(first, last):
         _, start, end, low, high = block_of(parts, item)
         for left in range(low, high, strip_width(parts)):
@@ -155,7 +172,7 @@ def input_gradient(
             for j in range(0, columns, parts.inner):
                 own = load_record(coefficients, channel, no_coefficients())
                 set_plane(table, j, parts.inner, own)
-                set_plane(forward, j, parts.inner, forward_beside(own, channel, fusion))
+                set_plane(forward, j, parts.inner, forward_from_backward(own, channel, fusion))
                 channel = next_channel(parts, channel)
             for row in range(start + left, end, parts.width):
                 write_gradients(x, dy, dx, row, min(columns, end - row), table, forward, fusion)

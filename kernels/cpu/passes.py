@@ -8,34 +8,34 @@ from typing import Any, NamedTuple
 
 from ..dtypes import FLOAT64
 from ..formulas.structs import Address, Coefficients, Fusion, Partials
-from ..passes import Passes, Step, fused_by
+from ..passes import Finalizer, Passes, fused_by
 from ..pipeline.plan import PlanBuilder, Start, bind
-from ..tensor.layout import Layout
+from ..tensor.layout import ReductionView
 from . import nchw, nhwc
 from .codegen.compiler import compiled
-from .codegen.variants import Variant, step_variant
+from .codegen.variants import Variant, finalizer_variant
 from .geometry import STRIP, Parts
 from .threads.pool import run_shared, thread_count
 
 SHORTEST_PLANE = 32  # shorter loops spend more on their ends than in their vectors
 SHORTEST_ROW = 256
 LEAST_PART = 1 << 15  # elements: some ten microseconds of work, several times a hand-off
-LEAST_CHANNELS = 1 << 13  # for a per-channel step to be worth waking a thread
+LEAST_CHANNELS = 1 << 13  # for a finalizer to be worth waking a thread
 LEAST_MERGES = 1 << 9  # of partials, for a thread that the reducing pass has left awake
 ENOUGH_PARTS, MOST_PARTS = 16, 64
 
 
 @lru_cache(maxsize=4096)
-def plan(layout: Layout) -> tuple[ModuleType, int, int, Parts]:
+def plan(view: ReductionView) -> tuple[ModuleType, int, int, Parts]:
     """The kernels' module, the number of parts, the blocks in each, and their geometry.
 
     They follow from the shape alone, so that the number of threads does not change the bits.
     """
-    channels, inner, size = layout.channels, layout.inner, layout.working.size
+    channels, inner, size = view.channels, view.inner, view.working.size
     sample, by_column = channels * inner, inner < SHORTEST_PLANE
     width = sample * -(-SHORTEST_ROW // sample) if by_column else 1
     # Each part leaves a record for each channel, so it should hold many values of each.
-    parts = _wanted_items(min(size // LEAST_PART, layout.count // 16))
+    parts = _wanted_items(min(size // LEAST_PART, view.count // 16))
     block_width = width
     if by_column and inner > 1 and sample >= 2 * STRIP:
         # Each column costs a set-up in each part, so long rows are cut before the batch is.
@@ -72,10 +72,10 @@ class CpuPasses(Passes):
 
     partials_dtype = FLOAT64
 
-    def __init__(self, builder: PlanBuilder, layout: Layout) -> None:
-        super().__init__(builder, layout)
-        self._dtype = layout.working.dtype
-        self._family, self._parts, self._blocks, self._geometry = plan(layout)
+    def __init__(self, builder: PlanBuilder, view: ReductionView) -> None:
+        super().__init__(builder, view)
+        self._dtype = view.working.dtype
+        self._family, self._parts, self._blocks, self._geometry = plan(view)
 
     def load(self, launch: Launch) -> Start:
         kernel, (_, items, grain, arguments) = compiled(launch.variant), launch
@@ -86,12 +86,12 @@ class CpuPasses(Passes):
 
         return start
 
-    def finish(self, step: Step, partials: Partials, job: Any) -> Address:
+    def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
         grain = LEAST_MERGES // partials.parts if partials.parts > 1 else LEAST_CHANNELS
-        return self._finalize(step, partials.channels, grain, (partials,), job)
+        return self._launch_finalizer(finalizer, partials.channels, grain, (partials,), params)
 
-    def _each(self, step: Step, count: int, job: Any) -> Address:
-        return self._finalize(step, count, LEAST_CHANNELS, (), job)
+    def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:
+        return self._launch_finalizer(finalizer, count, LEAST_CHANNELS, (), params)
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
         channels = self._geometry.channels
@@ -106,12 +106,12 @@ class CpuPasses(Passes):
         items = self._parts * self._blocks
         self.plan.launch(self, Launch(variant, items, 1, (*arguments, self._geometry)))
 
-    def _finalize(
-        self, step: Step, count: int, grain: int, inputs: tuple[Any, ...], job: Any
+    def _launch_finalizer(
+        self, finalizer: Finalizer, count: int, grain: int, inputs: tuple[Any, ...], params: Any
     ) -> Address:
         coefficients = self.plan.scratch(
-            count * len(Coefficients._fields) * self._dtype.real.itemsize
+            count * len(Coefficients._fields) * self._dtype.acc.itemsize
         )
-        variant = step_variant(step, self._dtype)
-        self.plan.launch(self, Launch(variant, count, grain, (*inputs, coefficients, job)))
+        variant = finalizer_variant(finalizer, self._dtype)
+        self.plan.launch(self, Launch(variant, count, grain, (*inputs, coefficients, params)))
         return coefficients

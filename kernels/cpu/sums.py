@@ -6,22 +6,22 @@ import numpy as np
 
 from ..formulas.intrinsics import load_record, store_record
 from ..formulas.moments import add_sums, merge_moments, moments_about
-from ..formulas.structs import Moments, Partials, Real, Sums
+from ..formulas.structs import Acc, Address, Moments, Partials, Sums
 from .intrinsics import CODE, load_input, store_output
 
 NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
 NO_SUMS = Sums(0.0, 0.0)
 
 
-def element(tensor: int, index: int) -> Real:
+def element(tensor: Address, index: int) -> Acc:
     return load_input(tensor, index, CODE)
 
 
-def set_element(tensor: int, index: int, value: Real) -> None:
+def set_element(tensor: Address, index: int, value: Acc) -> None:
     store_output(tensor, index, CODE, value)
 
 
-def wide_element(tensor: int, index: int) -> Any:
+def wide_element(tensor: Address, index: int) -> Any:
     return np.float64(element(tensor, index))
 
 

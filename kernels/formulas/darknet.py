@@ -1,6 +1,6 @@
-"""The per-channel part of Darknet's step kernels; `channels` says what a step is.
+"""The finalizers of Darknet's ten functions; `batch_norm` says what a finalizer is.
 
-A step costs two compiled variants, so kernels whose formulas differ by a factor share one. They
+Each costs two compiled variants, so functions whose formulas differ by a factor share one. They
 work in float64, which is cheap once for each channel and keeps powers of the variance in range.
 """
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from ..dtypes import ABSENT
 from .batch_norm import read, read_exactly, write
-from .intrinsics import inverse_root, real, store_record
+from .intrinsics import acc_t, rsqrt, store_record
 from .moments import no_coefficients
-from .structs import Address, Coefficients, Moments, Parameter, Real, Sums
+from .structs import Acc, Address, Coefficients, Moments, Parameter, Sums
 
 
 class Spread(NamedTuple):
@@ -58,68 +58,68 @@ class Delta(NamedTuple):
     values: float
 
 
-def scaled_mean(channel: int, total: Moments, job: Reduction) -> Coefficients:
+def scaled_mean(channel: int, total: Moments, params: Reduction) -> Coefficients:
     """factor * invstd * the tensor's mean. Plain sums come from here too: it reads one tensor."""
     mean = np.float64(total.mean) + total.mean_low
-    deliver(channel, mean * invstd_of(job.spread, channel), job)
+    deliver(channel, mean * invstd_of(params.spread, channel), params)
     return no_coefficients()
 
 
-def scaled_products(channel: int, total: Sums, job: Reduction) -> Coefficients:
+def scaled_products(channel: int, total: Sums, params: Reduction) -> Coefficients:
     """factor * invstd**3 * the sum of delta * (x - mean)."""
-    _, mean_low = two_part_mean(job.mean, channel)
-    products, invstd = np.float64(total.dy_deviation), invstd_of(job.spread, channel)
+    _, mean_low = two_part_mean(params.mean, channel)
+    products, invstd = np.float64(total.dy_deviation), invstd_of(params.spread, channel)
     if mean_low:
         products -= np.float64(mean_low) * total.dy
-    deliver(channel, products * invstd * invstd * invstd, job)
+    deliver(channel, products * invstd * invstd * invstd, params)
     return no_coefficients()
 
 
-def variance_about(channel: int, total: Moments, job: Variance) -> Coefficients:
+def variance_about(channel: int, total: Moments, params: Variance) -> Coefficients:
     """The given mean need not be the tensor's own."""
-    gap = (np.float64(total.mean) - read_exactly(job.mean, channel)) + total.mean_low
+    gap = (np.float64(total.mean) - read_exactly(params.mean, channel)) + total.mean_low
     # An overflow to infinity here would turn into a finite and wrong 0 in `normalize`.
     m2 = np.float64(total.m2 if math.isfinite(total.m2) else math.nan)
-    write(job.result, channel, (m2 + gap * gap * job.values) / job.divisor)
+    write(params.result, channel, (m2 + gap * gap * params.values) / params.divisor)
     return no_coefficients()
 
 
-def rounded_mean(channel: int, job: Centres) -> Coefficients:
+def rounded_mean(channel: int, params: Centres) -> Coefficients:
     """The gradient-sums pass takes its means in the type of the arithmetic."""
-    store_record(job.address, channel, read(job.mean, channel, real(0)))
+    store_record(params.address, channel, read(params.mean, channel, acc_t(0)))
     return no_coefficients()
 
 
-def affine_map(channel: int, job: Affine) -> Coefficients:
+def affine_map(channel: int, params: Affine) -> Coefficients:
     """(x - mean) * invstd * scale + bias. What is absent changes no bit of x."""
-    mean, mean_low = two_part_mean(job.mean, channel)
-    scale = real(invstd_of(job.spread, channel)) * read(job.scales, channel, real(1))
-    shift = read(job.biases, channel, real(-0.0))  # adding +0 would flip a -0
-    return Coefficients(mean, scale, shift - mean_low * scale if mean_low else shift, real(0))
+    mean, mean_low = two_part_mean(params.mean, channel)
+    scale = acc_t(invstd_of(params.spread, channel)) * read(params.scales, channel, acc_t(1))
+    shift = read(params.biases, channel, acc_t(-0.0))  # adding +0 would flip a -0
+    return Coefficients(mean, scale, shift - mean_low * scale if mean_low else shift, acc_t(0))
 
 
-def delta_map(channel: int, job: Delta) -> Coefficients:
+def delta_map(channel: int, params: Delta) -> Coefficients:
     """The input-gradient pass scales last, so the other two terms are divided by that scale."""
-    mean, mean_low = two_part_mean(job.mean, channel)
-    invstd = invstd_of(job.spread, channel)
-    per_term = -1 / (job.values * invstd)
-    slope = 2 * read_exactly(job.variance_delta, channel) * per_term
-    shift = read_exactly(job.mean_delta, channel) * per_term - mean_low * slope
-    return Coefficients(mean, real(invstd), real(shift), real(slope))
+    mean, mean_low = two_part_mean(params.mean, channel)
+    invstd = invstd_of(params.spread, channel)
+    per_term = -1 / (params.values * invstd)
+    slope = 2 * read_exactly(params.variance_delta, channel) * per_term
+    shift = read_exactly(params.mean_delta, channel) * per_term - mean_low * slope
+    return Coefficients(mean, acc_t(invstd), acc_t(shift), acc_t(slope))
 
 
-def deliver(channel: int, value: Any, job: Reduction) -> None:
-    write(job.result, channel, read_exactly(job.addend, channel) + job.factor * value)
+def deliver(channel: int, value: Any, params: Reduction) -> None:
+    write(params.result, channel, read_exactly(params.addend, channel) + params.factor * value)
 
 
 def invstd_of(spread: Spread, channel: int) -> Any:
     if spread.variance.code == ABSENT:
         return np.float64(1)
-    return inverse_root(read_exactly(spread.variance, channel) + spread.eps)
+    return rsqrt(read_exactly(spread.variance, channel) + spread.eps)
 
 
-def two_part_mean(mean: Parameter, channel: int) -> tuple[Real, Real]:
+def two_part_mean(mean: Parameter, channel: int) -> tuple[Acc, Acc]:
     """A float64 mean of float32 data keeps its low bits."""
     exact = read_exactly(mean, channel)
-    rounded = real(exact)
-    return rounded, real(exact - rounded) if math.isfinite(rounded) else real(0)
+    rounded = acc_t(exact)
+    return rounded, acc_t(exact - rounded) if math.isfinite(rounded) else acc_t(0)

@@ -1,11 +1,11 @@
-"""The per-channel steps that a kernel can be built around; `channels` says what a step is."""
+"""Every finalizer that a kernel can be built around; `batch_norm` says what one is."""
 
 from typing import Any
 
 from . import batch_norm, darknet, sync
 from .structs import Moments, Sums
 
-STEPS = (
+FINALIZERS = (
     batch_norm.train,
     batch_norm.infer,
     batch_norm.differentiate,
@@ -25,7 +25,7 @@ STEPS = (
 )
 
 
-def kernel_for(step: Any, kernels: Any) -> Any:
-    """Which kernel of the GPU's or the CPU's module runs `step`: its `total` tells."""
+def kernel_for(finalizer: Any, kernels: Any) -> Any:
+    """Which kernel of the GPU's or the CPU's module runs `finalizer`: its `total` tells."""
     by_total = {Moments: kernels.after_moments, Sums: kernels.after_sums}
-    return by_total.get(step.__annotations__.get("total"), kernels.each_channel)
+    return by_total.get(finalizer.__annotations__.get("total"), kernels.each_channel)

@@ -6,42 +6,42 @@ In a kernel's arguments an `int` is an int64 and a `float` a float64.
 from typing import Any, NamedTuple
 
 Address = Any  # an int64 in a kernel, and a Pointer in a launch plan; 0 if absent
-Real = Any  # float32 in kernels for 16- and 32-bit data, float64 in those for float64
+Acc = Any  # float32 in kernels for 16- and 32-bit data, float64 in those for float64
 
 
 class Moments(NamedTuple):
     """Some values of one channel, summed up. Their mean is `mean + mean_low`."""
 
-    size: Real
-    mean: Real
-    mean_low: Real  # what rounding took from `mean`: it matters when the offset dwarfs the spread
-    m2: Real  # the sum of squared deviations from the mean
+    size: Acc
+    mean: Acc
+    mean_low: Acc  # what rounding took from `mean`: it matters when the offset dwarfs the spread
+    m2: Acc  # the sum of squared deviations from the mean
 
 
 class Sums(NamedTuple):
     """What the backward needs to know about some values of one channel."""
 
-    dy: Real
-    dy_deviation: Real  # the sum of dy * (x - saved mean)
+    dy: Acc
+    dy_deviation: Acc  # the sum of dy * (x - saved mean)
 
 
 class Coefficients(NamedTuple):
-    """What an elementwise pass needs to know about a channel; see `formulas`."""
+    """What an elementwise pass needs to know about a channel; see `moments.normalized`."""
 
-    centre: Real
-    scale: Real
-    shift: Real
-    slope: Real
+    centre: Acc
+    scale: Acc
+    shift: Acc
+    slope: Acc
 
 
-class Saved(NamedTuple):
-    """A channel's column of the Table below."""
+class ChannelStats(NamedTuple):
+    """A channel's column of the table at a StatsPtr."""
 
-    mean: Real
-    mean_low: Real
-    invstd: Real
-    weight: Real
-    bias: Real
+    mean: Acc
+    mean_low: Acc
+    invstd: Acc
+    weight: Acc
+    bias: Acc
 
 
 class Parameter(NamedTuple):
@@ -51,7 +51,7 @@ class Parameter(NamedTuple):
     code: int  # a `Dtype.code`, or `dtypes.ABSENT`
 
 
-class Table(NamedTuple):
+class StatsPtr(NamedTuple):
     """The saved statistics: a row for each of the indices below, a column for each channel."""
 
     address: Address
@@ -68,8 +68,8 @@ class Fusion(NamedTuple):
     kind: int  # an `Activation`, field by field
     slope: float
     residual: Address  # in the backward, its gradient; 0 if there is none
-    mask: Address  # after a residual, a bit for each element: whether it passed the kink; or 0
-    saved: Table  # from which the backward otherwise recomputes the activation's input
+    sign_mask: Address  # after a residual, a bit for each element: whether z > 0; or 0
+    saved: StatsPtr  # from which the backward otherwise recomputes the activation's input
 
 
 class Partials(NamedTuple):
@@ -83,33 +83,33 @@ class Partials(NamedTuple):
 class Running(NamedTuple):
     mean: Parameter
     variance: Parameter
-    per_m2: float  # 1 / (count - running_ddof)
+    inv_dof: float  # 1 / (count - running_ddof)
     momentum: float
     counter: Address  # if not 0, the address of the batches seen so far, which sets the momentum
     tally: Address  # if not 0, the address of a count that nothing reads, for channel 0 to raise
 
 
-class Training(NamedTuple):
+class TrainParams(NamedTuple):
     weight: Parameter
     bias: Parameter
-    saved: Table
+    saved: StatsPtr
     running: Running
-    per_m2: float  # 1 / (count - ddof)
+    inv_dof: float  # 1 / (count - ddof)
     eps: float
 
 
-class Inference(NamedTuple):
+class InferParams(NamedTuple):
     weight: Parameter
     bias: Parameter
-    saved: Table
+    saved: StatsPtr
     mean: Parameter
     variance: Parameter
     eps: float
 
 
-class Gradients(NamedTuple):
+class BackwardParams(NamedTuple):
     dweight: Parameter
     dbias: Parameter
-    saved: Table
-    per_value: float  # 1 / count
-    per_m2: float  # 1 / (count - ddof)
+    saved: StatsPtr
+    inv_count: float  # 1 / count
+    inv_dof: float  # 1 / (count - ddof)

@@ -1,7 +1,7 @@
-"""The per-channel part of synchronised batch norm; `channels` says what a step is.
+"""The finalizers of synchronised batch norm; `batch_norm` says what a finalizer is.
 
-Each way has two. One leaves this rank's total for the other ranks, and one runs on the total of
-all ranks, whose count the host never learns.
+Each direction has two. One leaves this rank's total for the other ranks, and one runs on the total
+of all ranks, whose count the host never learns.
 """
 
 from typing import NamedTuple
@@ -16,54 +16,65 @@ from .batch_norm import (
     write,
     write_parameter_gradients,
 )
-from .intrinsics import load_record, real, store_record
+from .intrinsics import acc_t, load_record, store_record
 from .moments import no_coefficients
-from .structs import Address, Coefficients, Gradients, Moments, Parameter, Running, Sums, Training
+from .structs import (
+    Address,
+    BackwardParams,
+    Coefficients,
+    Moments,
+    Parameter,
+    Running,
+    Sums,
+    TrainParams,
+)
 
 
-class JointTraining(NamedTuple):
-    training: Training  # its divisors are not read
+class SyncTrainParams(NamedTuple):
+    training: TrainParams  # its divisors are not read
     counts: Address  # where each channel's count is left for the backward
 
 
-class JointGradients(NamedTuple):
-    gradients: Gradients  # its divisors are not read
+class SyncBackwardParams(NamedTuple):
+    gradients: BackwardParams  # its divisors are not read
     counts: Address
     outgoing: Parameter
 
 
-def share_moments(channel: int, total: Moments, job: Parameter) -> Coefficients:
-    """`job` is one part of a `Partials`, whose type need not be that of the arithmetic."""
-    write(job, 4 * channel, total.size)
-    write(job, 4 * channel + 1, total.mean)
-    write(job, 4 * channel + 2, total.mean_low)
-    write(job, 4 * channel + 3, total.m2)
+def share_moments(channel: int, total: Moments, params: Parameter) -> Coefficients:
+    """`params` is one part of a `Partials`, whose type need not be that of the arithmetic."""
+    write(params, 4 * channel, total.size)
+    write(params, 4 * channel + 1, total.mean)
+    write(params, 4 * channel + 2, total.mean_low)
+    write(params, 4 * channel + 3, total.m2)
     return no_coefficients()
 
 
-def train_jointly(channel: int, total: Moments, job: JointTraining) -> Coefficients:
-    store_record(job.counts, channel, total.size)
+def train_jointly(channel: int, total: Moments, params: SyncTrainParams) -> Coefficients:
+    store_record(params.counts, channel, total.size)
     count = np.float64(total.size)
-    weight, bias, saved, running, _, eps = job.training
+    weight, bias, saved, running, _, eps = params.training
     mean, variance, _, momentum, counter, tally = running
-    # Fewer than two values have no variance to track, and to raise would take a host read.
+    # Fewer than two values have no variance to update_running, and to raise would take a host read.
     tracked = Parameter(mean.address, mean.code if count > 1 else ABSENT)
     joint = Running(tracked, variance, 1 / max(count - 1, 1.0), momentum, counter, tally)
     floor = eps if count else 1.0  # with no values and no eps, dweight would be 0 times NaN
-    return train(channel, total, Training(weight, bias, saved, joint, 1 / max(count, 1.0), floor))
+    return train(
+        channel, total, TrainParams(weight, bias, saved, joint, 1 / max(count, 1.0), floor)
+    )
 
 
-def share_sums(channel: int, total: Sums, job: JointGradients) -> Coefficients:
+def share_sums(channel: int, total: Sums, params: SyncBackwardParams) -> Coefficients:
     """The parameters' gradients are this rank's share alone, as any other layer's are."""
-    statistics = saved_statistics(channel, job.gradients.saved)
-    write_parameter_gradients(channel, total, statistics, job.gradients)
-    write(job.outgoing, 2 * channel, total.dy)
-    write(job.outgoing, 2 * channel + 1, total.dy_deviation)
+    statistics = saved_statistics(channel, params.gradients.saved)
+    write_parameter_gradients(channel, total, statistics, params.gradients)
+    write(params.outgoing, 2 * channel, total.dy)
+    write(params.outgoing, 2 * channel + 1, total.dy_deviation)
     return no_coefficients()
 
 
-def differentiate_jointly(channel: int, total: Sums, job: JointGradients) -> Coefficients:
-    dweight, dbias, saved, _, _ = job.gradients
-    per_value = 1 / np.float64(load_record(job.counts, channel, real(0)))
-    joint = Gradients(dweight, dbias, saved, per_value, per_value)
+def differentiate_jointly(channel: int, total: Sums, params: SyncBackwardParams) -> Coefficients:
+    dweight, dbias, saved, _, _ = params.gradients
+    inv_count = 1 / np.float64(load_record(params.counts, channel, acc_t(0)))
+    joint = BackwardParams(dweight, dbias, saved, inv_count, inv_count)
     return backward_coefficients(total, saved_statistics(channel, saved), joint)

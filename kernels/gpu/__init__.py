@@ -1,1 +1,8 @@
-"""Batch norm on a GPU. Numba compiles the kernels, and CuPy launches them."""
+"""Batch norm on a GPU. A kernel's path gives its data layout and its strategy.
+
+nchw/, nhwc/    the kernels: `persistent` is one launch, `multipass` the general path
+per_channel/    the small kernels between the passes
+block/          the device functions that they are made of
+codegen/        compiles them; runtime/ launches them
+plan.py         chooses among them; passes.py puts the launches in order
+"""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from ..dtypes import FLOATS, Dtype
-from ..formulas.intrinsics import Fused, fusion_constants, real_constants
+from ..formulas.intrinsics import Fused, acc_constants, fusion_constants
 from ..jit.kernel import Kernel
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 
@@ -48,9 +48,9 @@ class GpuKernel(Kernel):
             vectors, registers = max(vectors // 2, 4), 128
         return Variant(self, dtype.name, access, vectors, registers, fused)
 
-    def per_channel_variant(self, real: Dtype, step: Any = None) -> Variant:
+    def per_channel_variant(self, real: Dtype, finalizer: Any = None) -> Variant:
         """For a kernel that touches no tensor."""
-        return Variant(self, real.name, "scalar", self.vectors, self.registers, "plain", step)
+        return Variant(self, real.name, "scalar", self.vectors, self.registers, "plain", finalizer)
 
 
 def kernel(**properties: Any) -> Callable[[Any], GpuKernel]:
@@ -64,11 +64,16 @@ class Variant(NamedTuple):
     vectors: int
     registers: int
     fused: Fused
-    step: Any = None  # what a finalizing kernel runs
+    finalizer: Any = None  # what a finalizing kernel runs
 
     @property
     def name(self) -> str:
-        parts = self.kernel.name, self.step and self.step.__name__, self.dtype, self.access
+        parts = (
+            self.kernel.name,
+            self.finalizer and self.finalizer.__name__,
+            self.dtype,
+            self.access,
+        )
         return "_".join(filter(None, (*parts, self.fused)))
 
     @property
@@ -78,15 +83,15 @@ class Variant(NamedTuple):
     def constants(self) -> dict[str, Any]:
         dtype = FLOATS[self.dtype]
         return {
-            **real_constants(dtype.real),
+            **acc_constants(dtype.acc),
             **fusion_constants(self.fused),
-            "step": self.step,
+            "finalizer": self.finalizer,
             "CODE": dtype.code,
             "ITEMSIZE": dtype.itemsize,
-            "WIDTH": self.width,
-            "VECTOR_SIZE": self.width * dtype.itemsize,
-            "BLOCK_LANES": COLUMN_THREADS * self.width,
-            "DEPTH": self.vectors,
-            "POLLS": 32 // dtype.real.itemsize,
+            "VEC_SIZE": self.width,
+            "VEC_BYTES": self.width * dtype.itemsize,
+            "SMEM_RECORDS": COLUMN_THREADS * self.width,
+            "VECS_PER_THREAD": self.vectors,
+            "POLLS": 32 // dtype.acc.itemsize,
             "RAGGED": self.access == "ragged",
         }

@@ -1,4 +1,4 @@
-"""Launch policy: pure functions from a shape and a card's properties to kernels and grids."""
+"""Launch policy: pure functions from a shape and the device's properties to kernels and grids."""
 
 from __future__ import annotations
 
@@ -7,58 +7,60 @@ from math import gcd
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 from .nchw import multipass as nchw_multipass
 from .nchw import persistent as nchw_persistent
-from .nchw.plan import plan_on_chip, plan_planar
+from .nchw.plan import plan_nchw_pass, plan_nchw_persistent
 from .nhwc import multipass as nhwc_multipass
 from .nhwc import persistent as nhwc_persistent
-from .nhwc.plan import plan_interleaved, plan_slabs
+from .nhwc.plan import plan_nhwc_pass, plan_nhwc_persistent
 from .per_channel import finalize
 from .policy import (
-    Card,
+    DeviceProps,
     Family,
+    KernelPlan,
     Policy,
-    Shape,
-    Sweep,
+    ProblemShape,
     ceil_div,
 )
 
-FINISH_THREADS = 128
+FINALIZE_THREADS = 128
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
 SMALL_RAGGED_PLANE = 512  # bytes: the narrow stores at the ends of planes would set the pace
 
 
-def plan_one_launch(name: str, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
+def plan_persistent(
+    name: str, shape: ProblemShape, props: DeviceProps, policy: Policy
+) -> KernelPlan | None:
     """The launch that is all of "forward" or "backward" in training, if there is one."""
-    family, sweep = _family(shape, policy), None
-    if family == "on_chip":
-        sweep = plan_on_chip(getattr(nchw_persistent, name), shape, card, policy)
-    elif family == "slabs":
-        sweep = plan_slabs(getattr(nhwc_persistent, name), shape, card, policy)
-    return sweep if sweep and (card.cooperative or not sweep.records) else None
+    family, planned = _family(shape, policy), None
+    if family == "nchw_persistent":
+        planned = plan_nchw_persistent(getattr(nchw_persistent, name), shape, props, policy)
+    elif family == "nhwc_persistent":
+        planned = plan_nhwc_persistent(getattr(nhwc_persistent, name), shape, props, policy)
+    return planned if planned and (props.cooperative or not planned.records) else None
 
 
-def plan_pass(name: str, shape: Shape, card: Card, policy: Policy) -> Sweep:
+def plan_pass(name: str, shape: ProblemShape, props: DeviceProps, policy: Policy) -> KernelPlan:
     """One of the four passes, which take every shape below the limits of size."""
     kernel = getattr(nchw_multipass, name)
     if _walks_columns(kernel.reduces is not None, shape, policy):
-        return plan_interleaved(getattr(nhwc_multipass, name), shape, card, policy)
-    return plan_planar(kernel, shape, card, policy)
+        return plan_nhwc_pass(getattr(nhwc_multipass, name), shape, props, policy)
+    return plan_nchw_pass(kernel, shape, props, policy)
 
 
-def plan_finish(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def plan_finalize(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
     stack = min(ceil_div(max(parts, 1), finalize.after_moments.vectors), COLUMN_THREADS)
     # A small block fits beside those of the pass before it, and is ready when they end.
-    side_by_side = min(max(FINISH_THREADS // stack, 1), channels)
+    side_by_side = min(max(FINALIZE_THREADS // stack, 1), channels)
     return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)
 
 
-def _walks_columns(reduces: bool, shape: Shape, policy: Policy) -> bool:
+def _walks_columns(reduces: bool, shape: ProblemShape, policy: Policy) -> bool:
     # With nothing to reduce, walking down columns is 5% faster on an H100, given enough rows.
     tall = policy.family is None and shape.outer >= 32 and shape.size // shape.outer < 2**27
-    return _family(shape, policy) in ("slabs", "interleaved") or (tall and not reduces)
+    return _family(shape, policy) in ("nhwc_persistent", "nhwc_multipass") or (tall and not reduces)
 
 
-def _family(shape: Shape, policy: Policy) -> Family:
+def _family(shape: ProblemShape, policy: Policy) -> Family:
     if policy.family is not None:
         return policy.family
     plane = shape.inner * shape.dtype.itemsize
@@ -66,4 +68,4 @@ def _family(shape: Shape, policy: Policy) -> Family:
     # Each column leaves a record, so there must be rows enough; odd samples share a row.
     samples_in_row = shape.width // gcd(shape.channels * shape.inner, shape.width)
     tall = shape.outer >= (16 if samples_in_row == 1 else 64 * samples_in_row)
-    return "slabs" if shape.inner == 1 or (small and tall) else "on_chip"
+    return "nhwc_persistent" if shape.inner == 1 or (small and tall) else "nchw_persistent"

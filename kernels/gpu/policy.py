@@ -8,18 +8,18 @@ from typing import Literal, NamedTuple
 from ..dtypes import Dtype
 from ..errors import BackendError
 from ..formulas.intrinsics import Fused
-from .block.geometry import VECTOR_BYTES, Planes, Rows, Slabs
+from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows
 from .block.intrinsics import WARP
 from .kernel import Variant
 
-Family = Literal["on_chip", "slabs", "planar", "interleaved"]
+Family = Literal["nchw_persistent", "nhwc_persistent", "nchw_multipass", "nhwc_multipass"]
 
 GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
 LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
 
 
-class Card(NamedTuple):
+class DeviceProps(NamedTuple):
     arch: int
     multiprocessors: int
     threads_per_sm: int
@@ -30,7 +30,7 @@ class Card(NamedTuple):
     cooperative: bool  # blocks may wait for one another
 
 
-class Shape(NamedTuple):
+class ProblemShape(NamedTuple):
     outer: int
     channels: int
     inner: int
@@ -52,43 +52,43 @@ class Shape(NamedTuple):
 class Policy:
     """Overrides, with which tests and tuning reach any path with any input. None leaves it open.
 
-    What a one-launch family cannot take goes to the passes that see the tensor as it does.
+    What a persistent kernel cannot take goes to the multipass kernels of the same layout.
     """
 
     family: Family | None = None
     scalar: bool = False  # as if the tensors were unaligned
     threads: int | None = None  # in a block
     blocks: int | None = None  # that the card holds at once
-    lanes: int | None = None  # vectors across a slab
-    teams: int | None = None  # slabs in progress at once
-    held: int | None = None  # the most steps of a slab that wait in shared memory
+    tile_vectors: int | None = None  # vectors across a channel tile
+    groups: int | None = None  # channel tiles in progress at once
+    cached: int | None = None  # the most rows of a thread that wait in shared memory
 
 
 AUTOMATIC = Policy()
 
 
-class Sweep(NamedTuple):
+class KernelPlan(NamedTuple):
     """One launch over the tensor."""
 
     variant: Variant
     grid: tuple[int, int]
     block: tuple[int, int]
-    geometry: Planes | Rows | Slabs
-    records: int  # that a reducing pass leaves, or that the mailbox of a one-launch kernel holds
+    geometry: Planes | Rows | ChannelTiles
+    records: int  # that a reducing pass leaves, or that a persistent kernel's blocks exchange
     shared_bytes: int = 0
 
 
-def takes_vectors(shape: Shape, policy: Policy) -> bool:
+def takes_vectors(shape: ProblemShape, policy: Policy) -> bool:
     # Vector kernels index with 32 bits, and scalar ones with 64.
     return shape.aligned and not policy.scalar and shape.size // shape.width < 2 * INDEX_LIMIT
 
 
-def resident_blocks(variant: Variant, threads: int, card: Card, policy: Policy) -> int:
+def resident_blocks(variant: Variant, threads: int, props: DeviceProps, policy: Policy) -> int:
     """Never more than the card holds at once, so that a cooperative launch of them succeeds."""
     # Each of an SM's four schedulers has a quarter of the registers, and a warp lives in one.
-    by_registers = 4 * (card.registers_per_sm // 4 // (WARP * variant.registers))
-    warps = min(by_registers, card.threads_per_sm // WARP)
-    blocks = card.multiprocessors * min(warps // ceil_div(threads, WARP), card.blocks_per_sm)
+    by_registers = 4 * (props.registers_per_sm // 4 // (WARP * variant.registers))
+    warps = min(by_registers, props.threads_per_sm // WARP)
+    blocks = props.multiprocessors * min(warps // ceil_div(threads, WARP), props.blocks_per_sm)
     return min(blocks, policy.blocks or blocks)
 
 

@@ -7,12 +7,12 @@ from typing import Any, get_type_hints
 from numba import types
 
 
-def argument_types(kernel: Any, step: Any = None) -> tuple[Any, ...]:
-    """A per-channel kernel's `job` has the type that its `step` asks for."""
+def argument_types(kernel: Any, finalizer: Any = None) -> tuple[Any, ...]:
+    """A per-channel kernel's `params` has the type that its `finalizer` asks for."""
     hints = get_type_hints(kernel)
     del hints["return"]
-    if step is not None:
-        hints["job"] = get_type_hints(step)["job"]
+    if finalizer is not None:
+        hints["params"] = get_type_hints(finalizer)["params"]
     return tuple(_numba_type(hint) for hint in hints.values())
 
 

@@ -1,8 +1,8 @@
-"""Kernel source is plain Python with holes, and this fills them.
+"""Specializes kernel source, which is plain Python, for one variant.
 
-A hole is a global name that gets its meaning when a variant is built: a constant such as `real`
-or `WIDTH`, or a primitive such as `load_vector`. The GPU compiler, the CPU compiler and the tests'
-simulator each fill the holes their own way, and so all run the same source.
+Some of its global names are placeholders: a compile-time constant such as `acc_t` or `VEC_SIZE`, or
+an intrinsic such as `ld_cg`. The GPU compiler, the CPU compiler and the tests' simulator each bind
+them their own way, and so all run the same source.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 _PACKAGE = __name__.removesuffix("jit.specialize")
 
 
-class Hole:
+class Placeholder:
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -24,21 +24,21 @@ class Hole:
 
 def constant(name: str) -> Any:
     """Declare a value that is fixed when a variant is built."""
-    return Hole(name)
+    return Placeholder(name)
 
 
-def primitive(declaration: Callable[..., Any]) -> Any:
+def intrinsic(declaration: Callable[..., Any]) -> Any:
     """Declare, by signature and docstring, a function that each target supplies."""
-    return Hole(declaration.__name__)
+    return Placeholder(declaration.__name__)
 
 
 class Specializer:
-    """Copies functions, and all that they call, with the holes filled."""
+    """Copies functions, and all that they call, with the placeholders bound."""
 
     def __init__(
-        self, fillings: Mapping[str, Any], decorate: Callable[[FunctionType], Any]
+        self, bindings: Mapping[str, Any], decorate: Callable[[FunctionType], Any]
     ) -> None:
-        self._fillings = fillings
+        self._bindings = bindings
         self._decorate = decorate
         self._helpers: dict[FunctionType, Any] = {}
 
@@ -51,8 +51,8 @@ class Specializer:
         return FunctionType(function.__code__, {**scope, **used}, function.__name__)
 
     def _fill(self, value: Any) -> Any:
-        if isinstance(value, Hole):
-            value = self._fillings[value.name]
+        if isinstance(value, Placeholder):
+            value = self._bindings[value.name]
         if not _is_kernel_source(value):
             return value
         if value not in self._helpers:

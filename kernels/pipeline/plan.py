@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import BYTE
 from ..tensor.array import Array
-from ..tensor.layout import Form, contiguous_form
+from ..tensor.layout import TensorLayout, contiguous_layout
 
 WORKSPACE_ALIGNMENT = 256  # as separate allocations would have
 
@@ -28,9 +28,9 @@ class Operand(Array):
     misalignment: int = 0  # of its slot's address, from a 16-byte boundary
     aliases: Mapping[int, bool] = field(default_factory=dict)  # by slot: is the start the same?
 
-    def seen_as(self, form: Form, offset: int = 0) -> Operand:
+    def seen_as(self, layout: TensorLayout, offset: int = 0) -> Operand:
         address = Pointer(self.address.slot, self.address.offset + offset)
-        return replace(self, form=form, address=address)
+        return replace(self, layout=layout, address=address)
 
     def aligned_to(self, nbytes: int) -> bool:
         return (self.misalignment + self.address.offset) % nbytes == 0
@@ -44,7 +44,7 @@ class Operand(Array):
 
 class Allocation(NamedTuple):
     name: str
-    form: Form
+    layout: TensorLayout
     output: bool  # an array of x's library; otherwise bare memory, which a captured graph keeps
 
 
@@ -91,22 +91,22 @@ class PlanBuilder:
         self._steps: list[Any] = []
         self._launcher: Launcher | None = None
 
-    def output(self, name: str, form: Form) -> Operand:
-        return self._allocate(Allocation(name, form, True))
+    def output(self, name: str, layout: TensorLayout) -> Operand:
+        return self._allocate(Allocation(name, layout, True))
 
-    def temporary(self, form: Form, name: str = "") -> Operand:
+    def temporary(self, layout: TensorLayout, name: str = "") -> Operand:
         """One with a name can be kept for the backward."""
-        return self._allocate(Allocation(name or f"temporary {self._next_slot}", form, False))
+        return self._allocate(Allocation(name or f"temporary {self._next_slot}", layout, False))
 
     def scratch(self, nbytes: int) -> Any:
         """A pointer to uninitialised memory in the call's one workspace."""
         if self._workspace < 0:
             self._workspace = len(self._allocations)
-            self._allocations.append(Allocation("workspace", contiguous_form((0,), BYTE), False))
+            self._allocations.append(Allocation("workspace", contiguous_layout((0,), BYTE), False))
         workspace = self._allocations[self._workspace]
-        offset = -(-workspace.form.size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        grown = contiguous_form((offset + nbytes,), BYTE)
-        self._allocations[self._workspace] = workspace._replace(form=grown)
+        offset = -(-workspace.layout.size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        grown = contiguous_layout((offset + nbytes,), BYTE)
+        self._allocations[self._workspace] = workspace._replace(layout=grown)
         return Pointer(len(self.arguments) + self._workspace, offset)
 
     def launch(self, launcher: Launcher, launch: Any) -> None:
@@ -117,7 +117,7 @@ class PlanBuilder:
         self._steps.append(HostCall(function, arguments))
 
     def fill(self, array: Array, value: float) -> None:
-        if array.form.size:
+        if array.layout.size:
             self.call(lambda context, target: context.fill(target, value), array)
 
     def build(self, metadata: Any) -> LaunchPlan:
@@ -129,7 +129,7 @@ class PlanBuilder:
         return len(self.arguments) + len(self._allocations)
 
     def _allocate(self, allocation: Allocation) -> Operand:
-        operand = Operand(None, "", Pointer(self._next_slot), allocation.form, self.device)
+        operand = Operand(None, "", Pointer(self._next_slot), allocation.layout, self.device)
         self._allocations.append(allocation)
         self.written.append(operand)
         return operand
@@ -140,7 +140,7 @@ def bind(value: Any, slots: list[Any]) -> Any:
     if type(value) is Pointer:
         return slots[value.slot] + value.offset
     if type(value) is Operand:
-        return slots[value.address.slot].seen_as(value.form, value.address.offset)
+        return slots[value.address.slot].seen_as(value.layout, value.address.offset)
     if type(value) is dict:
         return {name: bind(entry, slots) for name, entry in value.items()}
     if isinstance(value, tuple):

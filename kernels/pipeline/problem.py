@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..tensor.array import Array
-from ..tensor.layout import Form
+from ..tensor.layout import TensorLayout
 from .plan import LaunchPlan, Operand, PlanBuilder, Pointer
 
 # Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
@@ -23,15 +23,17 @@ class Problem(NamedTuple):
     planner: Planner
     options: tuple[Any, ...]
     option_types: tuple[type, ...]  # 1, 1.0 and True are equal, but the checks tell them apart
-    arrays: tuple[tuple[str, str, Form, int, bool, int], ...]  # see `problem_of`
+    arrays: tuple[tuple[str, str, TensorLayout, int, bool, int], ...]  # see `problem_of`
     overlaps: tuple[Overlap, ...]
     cooperative: bool  # blocks may wait for one another
 
     def plan(self) -> LaunchPlan:
         operands = {}
-        for slot, (name, library, form, device, writable, misalignment) in enumerate(self.arrays):
+        for slot, (name, library, layout, device, writable, misalignment) in enumerate(self.arrays):
             aliases = {a + b - slot: same for a, b, same in self.overlaps if slot in (a, b)}
-            operand = operands[name] = Operand(None, library, Pointer(slot), form, device, writable)
+            operand = operands[name] = Operand(
+                None, library, Pointer(slot), layout, device, writable
+            )
             operand.misalignment, operand.aliases = misalignment, aliases
         arguments = tuple(operands.values())
         builder = PlanBuilder(arguments[0].device, arguments, self.cooperative)
@@ -42,9 +44,9 @@ class Problem(NamedTuple):
 def problem_of(planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]) -> Problem:
     described, spans = [], []
     for name, array in arrays.items():
-        address, form = array.address, array.form
-        described.append((name, array.library, form, array.device, array.writable, address & 15))
-        low, high = form.span
+        address, layout = array.address, array.layout
+        described.append((name, array.library, layout, array.device, array.writable, address & 15))
+        low, high = layout.span
         spans.append((address + low, address + high, len(spans), array))
     spans.sort()
     overlaps: list[Overlap] = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import LaunchTooLarge
 from ..tensor.array import Array
-from ..tensor.context import place_of
+from ..tensor.context import context_of
 from .plan import HostCall, bind
 from .problem import Planner, Problem, problem_of
 
@@ -25,21 +25,21 @@ class Executable:
         """Returns the arguments and the allocations, by name. The first argument sets the place."""
         plan, results = self.plan, arrays.copy()
         mutated = {name: arrays[name] for name in plan.mutated}
-        with place_of(next(iter(arrays.values())), arrays.values(), mutated) as place:
+        with context_of(next(iter(arrays.values())), arrays.values(), mutated) as context:
             # Loading and allocating may fail, so they come before anything is written.
             if not self.steps:
                 self.steps = [
                     step if type(step) is HostCall else plan.launcher.load(step)
                     for step in plan.steps
                 ]
-            for name, form, output in plan.allocations:
-                results[name] = place.empty(form) if output else place.temporary(form)
+            for name, layout, output in plan.allocations:
+                results[name] = context.empty(layout) if output else context.temporary(layout)
             addresses = [array.address for array in results.values()]
-            stream = 0 if place.stream is None else place.stream.ptr
+            stream = 0 if context.stream is None else context.stream.ptr
             for step in self.steps:
                 if type(step) is HostCall:
                     arguments = bind(step.arguments, list(results.values()))
-                    results.update(step.function(place, *arguments) or ())
+                    results.update(step.function(context, *arguments) or ())
                 else:
                     step(stream, addresses)
         return results

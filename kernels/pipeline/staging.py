@@ -5,20 +5,26 @@ from __future__ import annotations
 from typing import overload
 
 from ..tensor.array import Array
-from ..tensor.context import Place
-from ..tensor.layout import Form, Layout, contiguous_form, dense_form, laid_out_alike
+from ..tensor.context import ExecutionContext
+from ..tensor.layout import (
+    ReductionView,
+    TensorLayout,
+    contiguous_layout,
+    dense_layout,
+    laid_out_alike,
+)
 from .plan import PlanBuilder
 
 
-class Stage:
+class Staging:
     """Hands out operands in the kernels' order; `commit` plans the copies back."""
 
-    def __init__(self, plan: PlanBuilder, layout: Layout) -> None:
-        self._plan, self._layout = plan, layout
+    def __init__(self, plan: PlanBuilder, view: ReductionView) -> None:
+        self._plan, self._view = plan, view
         self._write_backs: list[tuple[Array, Array]] = []
 
     def tensor(self, array: Array, *, read: bool = True, write: bool = False) -> Array:
-        return self._in_form(array, self._layout.working, read, write)
+        return self._in_layout(array, self._view.working, read, write)
 
     @overload
     def per_channel(self, array: Array, *, read: bool = ..., write: bool = ...) -> Array: ...
@@ -32,27 +38,27 @@ class Stage:
         """One value per channel, contiguous, in the order that the channels lie in x."""
         if array is None:
             return None
-        layout, dtype = self._layout, array.form.dtype
-        array = self._in_form(array, contiguous_form(array.form.shape, dtype), read, write)
-        if layout.channels_permuted:
-            array = array.seen_as(contiguous_form(layout.channel_shape, dtype))
-            permuted = dense_form(layout.channel_shape, layout.channel_order, dtype)
-            array = self._in_form(array, permuted, read, write)
+        view, dtype = self._view, array.layout.dtype
+        array = self._in_layout(array, contiguous_layout(array.layout.shape, dtype), read, write)
+        if view.channels_permuted:
+            array = array.seen_as(contiguous_layout(view.channel_shape, dtype))
+            permuted = dense_layout(view.channel_shape, view.channel_order, dtype)
+            array = self._in_layout(array, permuted, read, write)
         return array
 
     def commit(self) -> None:
         for target, copy in reversed(self._write_backs):
-            self._plan.call(Place.copy, target, copy)
+            self._plan.call(ExecutionContext.copy, target, copy)
 
-    def _in_form(self, array: Array, form: Form, read: bool, write: bool) -> Array:
+    def _in_layout(self, array: Array, layout: TensorLayout, read: bool, write: bool) -> Array:
         if write:
             self._plan.written.append(array)
-        usable = laid_out_alike(array.form, form) and array.aligned_to(form.dtype.itemsize)
-        if usable or not form.size:
+        usable = laid_out_alike(array.layout, layout) and array.aligned_to(layout.dtype.itemsize)
+        if usable or not layout.size:
             return array
-        copy = self._plan.temporary(form)
+        copy = self._plan.temporary(layout)
         if read:
-            self._plan.call(Place.copy, copy, array)
+            self._plan.call(ExecutionContext.copy, copy, array)
         if write:
             self._write_backs.append((array, copy))
         return copy

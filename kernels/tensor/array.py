@@ -15,7 +15,7 @@ from ..dtypes import FLOAT_NAMES, KNOWN
 from ..errors import BackendError
 from ..jit.fork_lock import uninterrupted
 from . import dlpack
-from .layout import Form, form_of
+from .layout import TensorLayout, tensor_layout
 
 HOST = -1
 DLPACK_CUDA = (2, 13)  # device memory, managed memory
@@ -30,7 +30,7 @@ class Array:
     native: Any  # the object that keeps the memory alive
     library: str
     address: Any  # an int, or in a launch plan a Pointer
-    form: Form
+    layout: TensorLayout
     device: int  # a CUDA ordinal, or HOST
     writable: bool = True
     storage: Any = None  # a torch tensor's, which the tensor may let go of
@@ -38,10 +38,10 @@ class Array:
     foreign: bool = False  # imported through DLPack or the CUDA array interface
     stream: Any = None  # the one that a foreign array is ready on
 
-    def seen_as(self, form: Form, offset: int = 0) -> Array:
+    def seen_as(self, layout: TensorLayout, offset: int = 0) -> Array:
         """The same memory in another form, from `offset` bytes on."""
         return Array(
-            *(self.native, self.library, self.address + offset, form, self.device, self.writable),
+            *(self.native, self.library, self.address + offset, layout, self.device, self.writable),
             *(self.storage, self.offset + offset, self.foreign, self.stream),
         )
 
@@ -52,9 +52,9 @@ class Array:
         return self.address == other.address
 
     def overlaps(self, other: Array) -> bool:
-        if self.device != other.device or not (self.form.size and other.form.size):
+        if self.device != other.device or not (self.layout.size and other.layout.size):
             return False
-        (low, high), (other_low, other_high) = self.form.span, other.form.span
+        (low, high), (other_low, other_high) = self.layout.span, other.layout.span
         gap = other.address - self.address
         if gap == 0 or not low - other_high < gap < high - other_low:
             return gap == 0
@@ -95,9 +95,9 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _require_memory(array: Array, name: str) -> None:
-    needed = array.offset + array.form.span[1]
+    needed = array.offset + array.layout.span[1]
     held = array.storage.nbytes() if array.address else 0
-    if held < needed and array.form.size:
+    if held < needed and array.layout.size:
         raise ValueError(
             f"{name} must have {needed} bytes of storage, got {held}; was it freed or offloaded?"
         )
@@ -105,16 +105,16 @@ def _require_memory(array: Array, name: str) -> None:
 
 def numpy_view(array: Array) -> np.ndarray[Any, Any]:
     """The array's address and form as NumPy's. For device memory: only to compare addresses."""
-    form = array.form
+    layout = array.layout
     interface = {
         "version": 3,
         "data": (array.address, False),
-        "shape": form.shape,
-        "strides": form.strides,
-        "typestr": f"|V{form.dtype.itemsize}",
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": f"|V{layout.dtype.itemsize}",
     }
     exporter = SimpleNamespace(__array_interface__=interface, owner=array.native)
-    return np.asarray(exporter).view(form.dtype.numpy)
+    return np.asarray(exporter).view(layout.dtype.numpy)
 
 
 class _Unusable(Exception):
@@ -137,26 +137,28 @@ def _describer(kind: type) -> Callable[[Any], Array]:
 
 
 @lru_cache(maxsize=4096)
-def _form(shape: tuple[int, ...], strides: tuple[int, ...], native_dtype: Any) -> Form:
+def _tensor_layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], native_dtype: Any
+) -> TensorLayout:
     name = str(native_dtype)
     dtype = KNOWN.get(name.removeprefix("torch."))
     if dtype is None:
         raise _Unusable(f"{FLOAT_NAMES} (a counter: int64) in native byte order, got {name}")
     if name.startswith("torch."):
         strides = tuple(stride * dtype.itemsize for stride in strides)
-    return form_of(tuple(shape), strides, dtype)
+    return tensor_layout(tuple(shape), strides, dtype)
 
 
 def _describe_numpy(value: Any) -> Array:
     if hasattr(value, "mask"):
         raise _Unusable("a plain array, got a masked one, whose mask would be ignored")
-    form = _form(value.shape, value.strides, value.dtype)
-    return Array(value, "numpy", value.ctypes.data, form, HOST, value.flags.writeable)
+    layout = _tensor_layout(value.shape, value.strides, value.dtype)
+    return Array(value, "numpy", value.ctypes.data, layout, HOST, value.flags.writeable)
 
 
 def _describe_cupy(value: Any) -> Array:
-    form, data = _form(value.shape, value.strides, value.dtype), value.data
-    return Array(value, "cupy", data.ptr, form, data.device_id)
+    layout, data = _tensor_layout(value.shape, value.strides, value.dtype), value.data
+    return Array(value, "cupy", data.ptr, layout, data.device_id)
 
 
 def _describe_torch(value: Any) -> Array:
@@ -164,15 +166,15 @@ def _describe_torch(value: Any) -> Array:
         raise _Unusable(f"on the CPU or a CUDA device, got a tensor on {value.device}")
     if value.layout is not sys.modules["torch"].strided or value.is_neg() or value.is_nested:
         raise _Unusable("a plain strided tensor, got a sparse, nested or lazily negated one")
-    form = _form(value.shape, value.stride(), value.dtype)
+    layout = _tensor_layout(value.shape, value.stride(), value.dtype)
     # Autograd would not notice the write, and would go on to wrong gradients.
     writable = not (value.requires_grad and sys.modules["torch"].is_grad_enabled())
     try:
         address, storage = value.data_ptr(), value.untyped_storage()
     except RuntimeError:
         raise _Unusable("a tensor with memory of its own, got one being traced or mapped") from None
-    offset = value.storage_offset() * form.dtype.itemsize
-    return Array(value, "torch", address, form, value.get_device(), writable, storage, offset)
+    offset = value.storage_offset() * layout.dtype.itemsize
+    return Array(value, "torch", address, layout, value.get_device(), writable, storage, offset)
 
 
 def _describe_foreign(value: Any) -> Array:

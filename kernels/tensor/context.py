@@ -16,10 +16,10 @@ from . import borrowed
 from .array import HOST, Array, cupy_stream, import_cupy, numpy_view
 from .capture import hold_for_graph
 from .huge_pages import advise_huge_pages
-from .layout import Form, contiguous_form
+from .layout import TensorLayout, contiguous_layout
 
 
-class Place(ABC):
+class ExecutionContext(ABC):
     """A context manager: inside it the device is current, and temporaries are alive.
 
     Args:
@@ -47,11 +47,11 @@ class Place(ABC):
         ]
         self._changed = _changed_tensors(writes) if writes else []
 
-    def __enter__(self) -> Place:
+    def __enter__(self) -> ExecutionContext:
         if self.device != HOST:
             cuda = _cuda()
-            self._outer = device, context = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
-            if device != self.device or not context:  # a new thread has none
+            self._outer = device, outer = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
+            if device != self.device or not outer:  # a new thread has none
                 cuda.runtime.setDevice(self.device)
             self.stream = self._current_stream()
             borrowed.drop_finished(self.stream)
@@ -78,14 +78,14 @@ class Place(ABC):
             borrowed.release(self._borrowed, self.stream)
 
     def _restore_context(self) -> None:
-        device, context = self._outer
-        if context:  # on one device too: CuPy goes back to the primary context in places
-            _cuda().driver.ctxSetCurrent(context)
+        device, outer = self._outer
+        if outer:  # on one device too: CuPy goes back to the primary context in places
+            _cuda().driver.ctxSetCurrent(outer)
         elif device != self.device:
             _cuda().runtime.setDevice(device)
 
     @abstractmethod
-    def empty(self, form: Form) -> Array:
+    def empty(self, layout: TensorLayout) -> Array:
         """A new array of a dense form."""
 
     @abstractmethod
@@ -95,31 +95,31 @@ class Place(ABC):
     def _current_stream(self) -> Any:
         return _cuda().get_current_stream()
 
-    def temporary(self, form: Form) -> Array:
-        array = self._raw(form)
+    def temporary(self, layout: TensorLayout) -> Array:
+        array = self._raw(layout)
         self.temporaries.append(array)
         return array
 
-    def _raw(self, form: Form) -> Array:
+    def _raw(self, layout: TensorLayout) -> Array:
         """Like `empty`, but the memory need not be an array of this library."""
-        return self.empty(form)
+        return self.empty(layout)
 
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, 16-byte aligned, for this call alone."""
-        return self.temporary(contiguous_form((nbytes,), BYTE)).address
+        return self.temporary(contiguous_layout((nbytes,), BYTE)).address
 
     def capturing(self) -> bool:
         return self.stream is not None and borrowed.is_capturing(self.stream)
 
-    def view(self, array: Array) -> Any:
+    def wrap(self, array: Array) -> Any:
         """Any array of this device as NumPy's or CuPy's. Compute on it inside `computing`."""
         if self.device == HOST:
             return numpy_view(array)
-        cupy, form = import_cupy(), array.form
-        low, high = form.span
+        cupy, layout = import_cupy(), array.layout
+        low, high = layout.span
         memory = cupy.cuda.UnownedMemory(array.address + low, high - low, array.native, self.device)
         pointer = cupy.cuda.MemoryPointer(memory, -low)
-        return cupy.ndarray(form.shape, form.dtype.numpy, pointer, form.strides)
+        return cupy.ndarray(layout.shape, layout.dtype.numpy, pointer, layout.strides)
 
     @contextmanager
     def computing(self) -> Iterator[Any]:
@@ -132,47 +132,49 @@ class Place(ABC):
 
     def fill(self, array: Array, value: float) -> None:
         with self.computing():
-            self.view(array)[...] = value
+            self.wrap(array)[...] = value
 
     def copy(self, target: Array, source: Array) -> None:
         with self.computing() as xp:
-            into, values = self.view(target), self.view(source)
+            into, values = self.wrap(target), self.wrap(source)
             if into.dtype == values.dtype:  # CuPy compiles a copy of 16-bit floats slowly
-                into, values = (view.view(f"u{view.itemsize}") for view in (into, values))
+                into, values = (each.view(f"u{each.itemsize}") for each in (into, values))
             xp.copyto(into, values, casting="unsafe")
 
 
-class NumPyPlace(Place):
+class NumPyContext(ExecutionContext):
     library = "numpy"
 
-    def empty(self, form: Form) -> Array:
-        native = np.empty(form.shape, form.dtype.numpy)
-        if not form.contiguous:
-            native = np.ndarray(form.shape, native.dtype, native.view(np.uint8), 0, form.strides)
-        return Array(native, "numpy", native.ctypes.data, form, HOST)
+    def empty(self, layout: TensorLayout) -> Array:
+        native = np.empty(layout.shape, layout.dtype.numpy)
+        if not layout.contiguous:
+            native = np.ndarray(
+                layout.shape, native.dtype, native.view(np.uint8), 0, layout.strides
+            )
+        return Array(native, "numpy", native.ctypes.data, layout, HOST)
 
     def native_view(self, array: Array) -> Any:
-        return self.view(array)
+        return self.wrap(array)
 
 
-class CuPyPlace(Place):
+class CuPyContext(ExecutionContext):
     library = "cupy"
 
-    def empty(self, form: Form) -> Array:
+    def empty(self, layout: TensorLayout) -> Array:
         cupy = sys.modules["cupy"]
-        if form.contiguous:
-            native = cupy.ndarray(form.shape, form.dtype.numpy)
+        if layout.contiguous:
+            native = cupy.ndarray(layout.shape, layout.dtype.numpy)
         else:
-            memory = cupy.cuda.alloc(form.span[1])
-            native = cupy.ndarray(form.shape, form.dtype.numpy, memory, form.strides)
-        return Array(native, "cupy", native.data.ptr, form, self.device)
+            memory = cupy.cuda.alloc(layout.span[1])
+            native = cupy.ndarray(layout.shape, layout.dtype.numpy, memory, layout.strides)
+        return Array(native, "cupy", native.data.ptr, layout, self.device)
 
     def native_view(self, array: Array) -> Any:
-        return self.view(array)
+        return self.wrap(array)
 
-    def _raw(self, form: Form) -> Array:
-        memory = _cuda().alloc(form.span[1])
-        return Array(memory, "cupy", memory.ptr, form, self.device)
+    def _raw(self, layout: TensorLayout) -> Array:
+        memory = _cuda().alloc(layout.span[1])
+        return Array(memory, "cupy", memory.ptr, layout, self.device)
 
     def _keep_for_queued_work(self) -> None:
         if self.temporaries and self.capturing():
@@ -180,25 +182,25 @@ class CuPyPlace(Place):
         super()._keep_for_queued_work()
 
 
-class TorchPlace(Place):
+class TorchContext(ExecutionContext):
     library = "torch"
 
-    def empty(self, form: Form) -> Array:
+    def empty(self, layout: TensorLayout) -> Array:
         torch = sys.modules["torch"]
         native = torch.empty_strided(
-            form.shape,
-            element_strides(form),
-            dtype=getattr(torch, form.dtype.name),
+            layout.shape,
+            element_strides(layout),
+            dtype=getattr(torch, layout.dtype.name),
             device="cpu" if self.device == HOST else self.device,
         )
         if self.device == HOST:
-            advise_huge_pages(native.data_ptr(), form.span[1])
+            advise_huge_pages(native.data_ptr(), layout.span[1])
         storage = native.untyped_storage()
-        return Array(native, "torch", native.data_ptr(), form, self.device, storage=storage)
+        return Array(native, "torch", native.data_ptr(), layout, self.device, storage=storage)
 
     def native_view(self, array: Array) -> Any:
-        offset = array.offset // array.form.dtype.itemsize
-        return array.native.as_strided(array.form.shape, element_strides(array.form), offset)
+        offset = array.offset // array.layout.dtype.itemsize
+        return array.native.as_strided(array.layout.shape, element_strides(array.layout), offset)
 
     def _current_stream(self) -> Any:
         handle = sys.modules["torch"].cuda.current_stream(self.device).cuda_stream
@@ -215,17 +217,21 @@ def _torch_stream(handle: int, device: int) -> Any:
     return cupy_stream(handle) if handle else import_cupy().cuda.Stream.null
 
 
-def element_strides(form: Form) -> list[int]:
-    return [stride // form.dtype.itemsize for stride in form.strides]
+def element_strides(layout: TensorLayout) -> list[int]:
+    return [stride // layout.dtype.itemsize for stride in layout.strides]
 
 
-_PLACES: dict[str, type[Place]] = {"numpy": NumPyPlace, "cupy": CuPyPlace, "torch": TorchPlace}
+_CONTEXTS: dict[str, type[ExecutionContext]] = {
+    "numpy": NumPyContext,
+    "cupy": CuPyContext,
+    "torch": TorchContext,
+}
 
 
-def place_of(
+def context_of(
     x: Array, uses: Iterable[Array | None] = (), writes: dict[str, Array | None] | None = None
-) -> Place:
-    return _PLACES[x.library](x.device, uses, writes)
+) -> ExecutionContext:
+    return _CONTEXTS[x.library](x.device, uses, writes)
 
 
 def _changed_tensors(writes: dict[str, Array | None]) -> list[Any]:

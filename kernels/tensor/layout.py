@@ -11,8 +11,8 @@ from ..dtypes import Dtype
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
-    """All of an array but its address. Made by `form_of`, which shares equal ones."""
+class TensorLayout:
+    """All of an array but its address. Made by `tensor_layout`, which shares equal ones."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -26,7 +26,7 @@ class Form:
 
 
 @lru_cache(maxsize=4096)
-def form_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Dtype) -> Form:
+def tensor_layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Dtype) -> TensorLayout:
     size = prod(shape)
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     broadcast = any(strides[axis] == 0 for axis in axes)
@@ -38,12 +38,14 @@ def form_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Dtype) -> F
         reach = strides[axis] * (shape[axis] - 1)
         low, high = low + min(reach, 0), high + max(reach, 0)
     if size == 0:
-        return Form(shape, strides, dtype, 0, (0, 0), tuple(order), True, True, False)
+        return TensorLayout(shape, strides, dtype, 0, (0, 0), tuple(order), True, True, False)
     contiguous = dense and order == axes
-    return Form(shape, strides, dtype, size, (low, high), tuple(order), dense, contiguous, overlaps)
+    return TensorLayout(
+        shape, strides, dtype, size, (low, high), tuple(order), dense, contiguous, overlaps
+    )
 
 
-def dense_form(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> Form:
+def dense_layout(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> TensorLayout:
     """The dense form whose axes lie in `order`, which may leave out axes of length 1."""
     strides, step = [0] * len(shape), dtype.itemsize
     for axis in reversed(order):
@@ -53,27 +55,27 @@ def dense_form(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> Fo
     for axis in reversed(range(len(shape))):  # the others get the stride that C order gives them
         strides[axis] = strides[axis] or step
         step = strides[axis] * max(shape[axis], 1)
-    return form_of(shape, tuple(strides), dtype)
+    return tensor_layout(shape, tuple(strides), dtype)
 
 
 @lru_cache(maxsize=4096)
-def contiguous_form(shape: tuple[int, ...], dtype: Dtype) -> Form:
-    return dense_form(shape, range(len(shape)), dtype)
+def contiguous_layout(shape: tuple[int, ...], dtype: Dtype) -> TensorLayout:
+    return dense_layout(shape, range(len(shape)), dtype)
 
 
-def laid_out_alike(a: Form, b: Form) -> bool:
+def laid_out_alike(a: TensorLayout, b: TensorLayout) -> bool:
     return a is b or (a.dense and b.dense and a.order == b.order)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ReductionView:
     """A tensor seen as dense (outer, channels, inner): statistics run over outer and inner."""
 
     outer: int
     channels: int
     inner: int
-    working: Form  # the form that the kernels read and write
-    result: Form  # the form of y and dx
+    working: TensorLayout  # the form that the kernels read and write
+    result: TensorLayout  # the form of y and dx
     channel_shape: tuple[int, ...]
     channel_order: tuple[int, ...]  # the axes of channel_shape as the kernels number them
     channels_permuted: bool  # that order is not C order
@@ -85,11 +87,11 @@ class Layout:
 
 
 @lru_cache(maxsize=4096)
-def layout_of(form: Form, channel_axes: tuple[int, ...]) -> Layout:
+def reduction_view(layout: TensorLayout, channel_axes: tuple[int, ...]) -> ReductionView:
     """`channel_axes` is ascending and not negative."""
-    shape = form.shape
-    order = form.order if form.size else tuple(range(len(shape)))
-    result = form if form.dense else dense_form(shape, order, form.dtype)
+    shape = layout.shape
+    order = layout.order if layout.size else tuple(range(len(shape)))
+    result = layout if layout.dense else dense_layout(shape, order, layout.dtype)
     kept = [axis for axis in order if axis in channel_axes]
     reduced = [axis for axis in order if axis not in channel_axes]
     first = order.index(kept[0]) if kept else len(order)
@@ -97,11 +99,11 @@ def layout_of(form: Form, channel_axes: tuple[int, ...]) -> Layout:
     # Channel axes with a reduced axis between them have no three-axis view: gather them.
     gathered = (*before, *kept, *after)
     channel_order = tuple(channel_axes.index(axis) for axis in kept)
-    return Layout(
+    return ReductionView(
         outer=prod(shape[axis] for axis in before),
         channels=prod(shape[axis] for axis in kept),
         inner=prod(shape[axis] for axis in after),
-        working=result if gathered == order else dense_form(shape, gathered, form.dtype),
+        working=result if gathered == order else dense_layout(shape, gathered, layout.dtype),
         result=result,
         channel_shape=tuple(shape[axis] for axis in channel_axes),
         channel_order=channel_order,

@@ -15,7 +15,7 @@ class CpuBackend(Backend):
     reserve = (MASK,)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        cpu_passes()(plan, job.layout).forward(job)
+        cpu_passes()(plan, job.view).forward(job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        cpu_passes()(plan, job.layout).backward(job)
+        cpu_passes()(plan, job.view).backward(job)

@@ -9,7 +9,7 @@ from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK, Passes
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array, import_cupy
-from ..kernels.tensor.layout import Layout
+from ..kernels.tensor.layout import ReductionView
 from ..protocol import Backend
 
 
@@ -25,12 +25,12 @@ class CudaBackend(Backend):
         return {"CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}"}
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        self.passes(plan, job.layout, (job.x, job.y, job.residual)).forward(job)
+        self.passes(plan, job.view, (job.x, job.y, job.residual)).forward(job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        self.passes(plan, job.layout, (job.x, job.dy, job.dx, job.dresidual)).backward(job)
+        self.passes(plan, job.view, (job.x, job.dy, job.dx, job.dresidual)).backward(job)
 
     def passes(
-        self, plan: PlanBuilder, layout: Layout, tensors: tuple[Array | None, ...]
+        self, plan: PlanBuilder, view: ReductionView, tensors: tuple[Array | None, ...]
     ) -> Passes:
-        return GpuPasses(plan, layout, tensors, gpu(plan.device), self.policy)
+        return GpuPasses(plan, view, tensors, gpu(plan.device), self.policy)

@@ -12,14 +12,14 @@ from typing import Any, Protocol
 
 from ..kernels import dispatch
 from ..kernels.formulas import sync
-from ..kernels.formulas.structs import Gradients, Moments, Partials, Sums, Training
-from ..kernels.formulas.sync import JointGradients, JointTraining
+from ..kernels.formulas.structs import BackwardParams, Moments, Partials, Sums, TrainParams
+from ..kernels.formulas.sync import SyncBackwardParams, SyncTrainParams
 from ..kernels.jobs import Backward, Forward
-from ..kernels.passes import Passes, parameter_of, running_of
+from ..kernels.passes import Passes, parameter_of, running_params
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array
-from ..kernels.tensor.context import Place
-from ..kernels.tensor.layout import Layout, contiguous_form, layout_of
+from ..kernels.tensor.context import ExecutionContext
+from ..kernels.tensor.layout import ReductionView, contiguous_layout, reduction_view
 from ..protocol import Backend
 
 
@@ -50,56 +50,60 @@ class SyncBackend(Backend):
         """It runs wherever x is."""
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        layout, x = job.layout, job.x.address
-        passes = _passes(plan, layout, (job.x, job.y))
+        view, x = job.view, job.x.address
+        passes = _passes(plan, view, (job.x, job.y))
         counts = plan.temporary(
-            contiguous_form((layout.channels,), job.x.form.dtype.real), "counts"
+            contiguous_layout((view.channels,), job.x.layout.dtype.acc), "counts"
         )
         own = _outgoing(passes, Moments)
-        partials = passes.moments(x) if layout.count else Partials(0, 0, layout.channels)
-        passes.finish(sync.share_moments, partials, parameter_of(own))
+        partials = passes.moments(x) if view.count else Partials(0, 0, view.channels)
+        passes.finalize(sync.share_moments, partials, parameter_of(own))
 
         weight, bias = parameter_of(job.weight), parameter_of(job.bias)
-        training = Training(weight, bias, job.statistics.table, running_of(job, 0.0), 0.0, job.eps)
-        params, partials = JointTraining(training, counts.address), self._gather(passes, own)
-        coefficients = passes.finish(sync.train_jointly, partials, params)
-        if layout.count:
+        training = TrainParams(
+            weight, bias, job.statistics.table, running_params(job, 0.0), 0.0, job.eps
+        )
+        params, partials = SyncTrainParams(training, counts.address), self._gather(passes, own)
+        coefficients = passes.finalize(sync.train_jointly, partials, params)
+        if view.count:
             passes.normalize(x, job.y.address, coefficients)
         passes.count_batch(job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        layout, x, dy, table = job.layout, job.x.address, job.dy.address, job.statistics.table
-        passes = _passes(plan, layout, (job.x, job.dy, job.dx))
+        view, x, dy, table = job.view, job.x.address, job.dy.address, job.statistics.table
+        passes = _passes(plan, view, (job.x, job.dy, job.dx))
         own = _outgoing(passes, Sums)
-        gradients = Gradients(parameter_of(job.dweight), parameter_of(job.dbias), table, 0.0, 0.0)
-        params = JointGradients(gradients, job.reserve["counts"].address, parameter_of(own))
-        partials = Partials(0, 0, layout.channels)
-        if layout.count:
+        gradients = BackwardParams(
+            parameter_of(job.dweight), parameter_of(job.dbias), table, 0.0, 0.0
+        )
+        params = SyncBackwardParams(gradients, job.reserve["counts"].address, parameter_of(own))
+        partials = Partials(0, 0, view.channels)
+        if view.count:
             partials = passes.gradient_sums(x, dy, table.address)
-        passes.finish(sync.share_sums, partials, params)
+        passes.finalize(sync.share_sums, partials, params)
 
         partials = self._gather(passes, own)
-        if layout.count:
-            coefficients = passes.finish(sync.differentiate_jointly, partials, params)
+        if view.count:
+            coefficients = passes.finalize(sync.differentiate_jointly, partials, params)
             passes.input_gradient(x, dy, job.dx.address, coefficients)
 
     def _gather(self, passes: Passes, own: Array) -> Partials:
         """A part for each rank."""
-        form = contiguous_form((self.ranks.size * own.form.size,), own.form.dtype)
-        everyone = passes.plan.output("everyone", form)
+        layout = contiguous_layout((self.ranks.size * own.layout.size,), own.layout.dtype)
+        everyone = passes.plan.output("everyone", layout)
         passes.plan.call(self._exchange, everyone, own)
-        return Partials(everyone.address, self.ranks.size, passes.layout.channels)
+        return Partials(everyone.address, self.ranks.size, passes.view.channels)
 
-    def _exchange(self, place: Place, everyone: Array, own: Array) -> None:
+    def _exchange(self, context: ExecutionContext, everyone: Array, own: Array) -> None:
         self.ranks.gather(everyone.native, own.native)
 
 
-def _passes(plan: PlanBuilder, layout: Layout, tensors: tuple[Array, ...]) -> Passes:
-    if not layout.count:  # passes take no empty layout; for finalizers, only the channels matter
-        layout = layout_of(contiguous_form((1, layout.channels), layout.working.dtype), (1,))
-    return dispatch.native_passes(plan, layout, tensors)
+def _passes(plan: PlanBuilder, view: ReductionView, tensors: tuple[Array, ...]) -> Passes:
+    if not view.count:  # passes take no empty layout; for finalizers, only the channels matter
+        view = reduction_view(contiguous_layout((1, view.channels), view.working.dtype), (1,))
+    return dispatch.native_passes(plan, view, tensors)
 
 
 def _outgoing(passes: Passes, record: Any) -> Array:
-    size = passes.layout.channels * len(record._fields)
-    return passes.plan.output("own", contiguous_form((size,), passes.partials_dtype))
+    size = passes.view.channels * len(record._fields)
+    return passes.plan.output("own", contiguous_layout((size,), passes.partials_dtype))

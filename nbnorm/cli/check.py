@@ -18,8 +18,8 @@ from ..cudnn.batch_norm.backend import CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..testing.cases import Case, worst_shares
-from ..testing.darknet_backend import StepsBackend
-from ..testing.tolerances import Bar
+from ..testing.darknet_backend import DarknetBackend
+from ..testing.tolerances import ErrorBound
 from ..testing.transfer import LAYOUTS
 from . import networks
 from .display import progress_bar
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
     fastest = BY_NAME | {"cudnn": CudnnBackend("persistent")}
     backends = [backend for name, backend in fastest.items() if name not in facts["missing"]]
     with_gpu = "cuda" not in facts["missing"]
-    backends.append(StepsBackend(on_host=not with_gpu))
+    backends.append(DarknetBackend(on_host=not with_gpu))
     given = None if options.input is None else _given(options.input, options.channel_axis)
     shapes = _shapes(options, with_gpu) if given is None else [given.shape]
     dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
@@ -92,10 +92,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[Row]:
-    bars = case.bars()
+    bounds = case.bounds()
     for layout in layouts:
         laid_out = replace(case, x=LAYOUTS[layout](case.x), dy=LAYOUTS[layout](case.dy))
-        rows = {backend.name: _row(laid_out, bars, layout, backend) for backend in backends}
+        rows = {backend.name: _row(laid_out, bounds, layout, backend) for backend in backends}
         rival = rows["cudnn"].microseconds if "cudnn" in rows else None
         for row in rows.values():
             if rival and row.microseconds:
@@ -103,7 +103,7 @@ def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[R
             yield row
 
 
-def _row(case: Case, bars: dict[str, Bar], layout: str, backend: Backend) -> Row:
+def _row(case: Case, bounds: dict[str, ErrorBound], layout: str, backend: Backend) -> Row:
     row = Row(case.x.shape, case.x.dtype.name, layout, backend.name)
     try:
         results = case.run(backend, backend.on_host)
@@ -112,9 +112,9 @@ def _row(case: Case, bars: dict[str, Bar], layout: str, backend: Backend) -> Row
             raise
         row.status, row.reason = "refused", str(error)
         return row
-    row.share_of_bar = worst_shares(bars, results)
-    row.error = {name: bars[name].largest_error(results[name]) for name in ("y", "dx")}
-    if max(row.share_of_bar.values()) > 1:
+    row.share_of_tolerance = worst_shares(bounds, results)
+    row.error = {name: bounds[name].largest_error(results[name]) for name in ("y", "dx")}
+    if max(row.share_of_tolerance.values()) > 1:
         row.status = "inexact" if backend.peer else "wrong"
     row.forward_us, row.backward_us = microseconds(case, backend)
     return row

@@ -32,7 +32,7 @@ class Row:
     status: Literal["ok", "wrong", "inexact", "refused"] = "ok"
     reason: str | None = None
     error: dict[str, float] = field(default_factory=dict)
-    share_of_bar: dict[str, float] = field(default_factory=dict)
+    share_of_tolerance: dict[str, float] = field(default_factory=dict)
     forward_us: float | None = None
     backward_us: float | None = None
     speedup_over_cudnn: float | None = None
@@ -67,7 +67,7 @@ def print_tables(rows: list[Row], facts: dict[str, Any]) -> None:
         console.print(f"{name} is missing: {reason}", soft_wrap=True)
     for row in rows:
         if row.status != "ok":
-            off = ", ".join(name for name, share in row.share_of_bar.items() if share > 1)
+            off = ", ".join(name for name, share in row.share_of_tolerance.items() if share > 1)
             console.print(
                 f"{row.status}: {row.label}: {row.reason or off}", style=STYLES[row.status]
             )
@@ -87,7 +87,7 @@ def _table(dtype: str, rows: list[Row]) -> Table:
         if row.status != "refused":
             figures = [
                 *(f"{error:.1e}" for error in row.error.values()),
-                f"{max(row.share_of_bar.values()):.2g}",
+                f"{max(row.share_of_tolerance.values()):.2g}",
                 f"{row.microseconds:,.0f}",
                 f"{row.speedup_over_cudnn:.2f}x" if row.speedup_over_cudnn else "-",
             ]

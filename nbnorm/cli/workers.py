@@ -159,9 +159,9 @@ def _serve(subject: Subject, pipe: Connection) -> None:
 
 def _prepare(subject: Subject, announce: Callable[[str], None]) -> tuple[Judge, Greeting]:
     if not subject.targets:
-        contestants, missing = present(subject.backends)
-        script = script_for([contestant.name for contestant in contestants])
-        return Parity(contestants, announce), Greeting(script, missing)
+        implementations, missing = present(subject.backends)
+        script = script_for([implementation.name for implementation in implementations])
+        return Parity(implementations, announce), Greeting(script, missing)
     sys.path.insert(0, os.getcwd())  # as under `python -m nbnorm`
     functions = {role: _load(target) for role, target in subject.targets.items()}
     candidate = Candidate(functions, subject.device, subject.strict, announce)

@@ -28,8 +28,8 @@ def typed(value: Any, name: str, dtype: Dtype, owner: str) -> Array:
 
 
 def has_shape(array: Array, name: str, shape: Shape, meaning: str) -> None:
-    if array.form.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, {meaning}, got {array.form.shape}")
+    if array.layout.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, {meaning}, got {array.layout.shape}")
 
 
 def countable(shapes: dict[str, Shape], cure: str = "split the batch") -> None:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ..kernels.errors import BackendError
-from ..kernels.tensor.context import Place
+from ..kernels.tensor.context import ExecutionContext
 
 INSTALL = (
     "install nbnorm-cuda's extra [cu12-cudnn] or [cu13-cudnn], "
@@ -110,16 +110,16 @@ class Library:
         self._binary.cudnnGetLastErrorString(text, len(text))
         return f" ({text.value.decode(errors='replace').strip()})" if text.value else ""
 
-    def handle(self, place: Place) -> int:
+    def handle(self, context: ExecutionContext) -> int:
         """This thread's handle for the place's device, set to its stream."""
         handles = vars(self._threads)
-        key = str(place.device)
+        key = str(context.device)
         if key not in handles:
             try:
                 handles[key] = Owned(self, "cudnnCreate", "cudnnDestroy")
             except CudnnError as error:
                 raise BackendError(f"{error}; cuDNN must match CuPy's CUDA version") from error
-        self.call("cudnnSetStream", handles[key].pointer, place.stream.ptr)
+        self.call("cudnnSetStream", handles[key].pointer, context.stream.ptr)
         return int(handles[key].pointer)
 
 

@@ -25,7 +25,7 @@ class Arena:
         self._spans: dict[str, range] = {}
         end = 0
         for name, model in models.items():
-            low, high = as_array(model, name).form.span
+            low, high = as_array(model, name).layout.span
             start = end + GUARD_BYTES + -end % 256 + (model.ctypes.data + low) % 16
             end = start + high - low
             self._origins[name], self._spans[name] = start - low, range(start, end)

@@ -107,11 +107,11 @@ class Candidate:
         return results
 
     def _judge(self, name: str, standard: Standard, results: Results, verdict: Verdict) -> None:
-        bars = standard.bars(self._tolerance)
-        verdict.record_accuracy(name, standard.bars("strict"), results)
-        if is_partly_judged(bars):
+        bounds = standard.bounds(self._tolerance)
+        verdict.record_accuracy(name, standard.bounds("strict"), results)
+        if is_partly_judged(bounds):
             verdict.ill_conditioned.append(name)
-        if not verdict.compare(name, "float64", bars, results):
+        if not verdict.compare(name, "float64", bounds, results):
             found = verdict.findings[-1]
             causes = diagnose(standard, self._tolerance, found.output, results[found.output])
             verdict.findings[-1] = replace(found, causes=causes)

@@ -12,15 +12,15 @@ from ..functional import batch_norm, batch_norm_backward
 from . import reference
 from .tolerances import (
     TOLERANCE,
-    Bar,
-    backward_bars,
+    ErrorBound,
+    backward_bounds,
     excuse_nan_past_the_range,
-    forward_bars,
+    forward_bounds,
     y_scale,
 )
 from .transfer import stored_like, to_device, to_host
 
-Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
+Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bounds` uses
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Case:
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""
-        if self.options.get("activation") not in reference.KINKED or self.x.size == 0:
+        if self.options.get("activation") not in reference.PIECEWISE_LINEAR or self.x.size == 0:
             return self
         exact = self.forward()
         arithmetic = "float64" if self.x.dtype == np.float64 else "float32"
@@ -68,13 +68,13 @@ class Case:
             self.x, self.weight, self.bias, **running, residual=self.residual, **self.options
         )
 
-    def bars(self) -> dict[str, Bar]:
+    def bounds(self) -> dict[str, ErrorBound]:
         exact = self.forward()
         gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
-        bars = forward_bars(exact, dtype) | backward_bars(gradients, exact, self.dy, dtype)
-        bars = excuse_nan_past_the_range(bars, exact, dtype)
+        bounds = forward_bounds(exact, dtype) | backward_bounds(gradients, exact, self.dy, dtype)
+        bounds = excuse_nan_past_the_range(bounds, exact, dtype)
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
-        return {name: bar for name, bar in bars.items() if not absent.get(name)}
+        return {name: bound for name, bound in bounds.items() if not absent.get(name)}
 
     def run(self, backend: Choice, on_host: bool, backward: Choice | None = None) -> Results:
         def move(array: Any, written: bool = False) -> Any:
@@ -101,6 +101,6 @@ class Case:
         return {name: to_host(array) for name, array in results.items() if array is not None}
 
 
-def worst_shares(bars: dict[str, Bar], results: Results) -> dict[str, float]:
+def worst_shares(bounds: dict[str, ErrorBound], results: Results) -> dict[str, float]:
     """For each result, its largest error as a share of what is allowed: above 1 is wrong."""
-    return {name: bar.worst(results[name]) for name, bar in bars.items()}
+    return {name: bound.worst(results[name]) for name, bound in bounds.items()}

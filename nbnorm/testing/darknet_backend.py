@@ -14,12 +14,12 @@ from ..kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ..kernels.jobs import Backward, Forward
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array
-from ..kernels.tensor.context import Place
-from ..kernels.tensor.layout import contiguous_form
+from ..kernels.tensor.context import ExecutionContext
+from ..kernels.tensor.layout import contiguous_layout
 from ..protocol import Backend
 
 
-class StepsBackend(Backend):
+class DarknetBackend(Backend):
     """A contestant for `check` and `fuzz`, for host arrays or for device arrays.
 
     What lies between two steps is rounded to its array's type. To keep that within the bar, the
@@ -43,76 +43,76 @@ class StepsBackend(Backend):
         _admit(plan, job, job.dresidual)
         plan.call(self._backward, job)
 
-    def _forward(self, place: Place, job: Forward) -> None:
-        with place.computing() as xp, np.errstate(all="ignore"):
-            view = _Views(place, job)
-            y = view.widened(job.x)
+    def _forward(self, context: ExecutionContext, job: Forward) -> None:
+        with context.computing() as xp, np.errstate(all="ignore"):
+            arrays = _Views(context, job)
+            y = arrays.widened(job.x)
             if job.training:
                 mean = _wide(kernels.fast_mean(y))
                 kernels.add_bias(y, mean * -1.0)
                 mean_low = _wide(kernels.fast_mean(y))
                 variance = kernels.fast_variance(y, mean_low, ddof=0, out=xp.empty(mean.shape))
             else:
-                exact, variance = view.float64(job.running_mean), view.float64(job.running_var)
+                exact, variance = arrays.float64(job.running_mean), arrays.float64(job.running_var)
                 mean = _wide(exact.astype(y.dtype))
                 mean_low = exact + mean * -1.0
                 kernels.add_bias(y, mean * -1.0)
             kernels.normalize(y, mean_low, variance, eps=job.eps)
             if job.weight is not None:
-                kernels.scale_bias(y, view.flat(job.weight))
+                kernels.scale_bias(y, arrays.flat(job.weight))
             if job.bias is not None:
-                kernels.add_bias(y, view.flat(job.bias))
+                kernels.add_bias(y, arrays.flat(job.bias))
 
-            view.saved(MEAN)[...], view.saved(MEAN_LOW)[...] = mean, mean_low
-            view.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
+            arrays.saved(MEAN)[...], arrays.saved(MEAN_LOW)[...] = mean, mean_low
+            arrays.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
             for row, given, absent in ((WEIGHT, job.weight, 1.0), (BIAS, job.bias, 0.0)):
-                values = xp.zeros(mean.shape) + absent if given is None else view.float64(given)
-                view.saved(row)[...] = values
+                values = xp.zeros(mean.shape) + absent if given is None else arrays.float64(given)
+                arrays.saved(row)[...] = values
             # All is computed before the caller's arrays are written, since memory may run out.
-            updates = _tracked(job, view, mean + mean_low, variance) if job.training else []
-            for target, values in [(view.tensor(job.y), y), *updates]:
+            updates = _tracked(job, arrays, mean + mean_low, variance) if job.training else []
+            for target, values in [(arrays.tensor(job.y), y), *updates]:
                 target[...] = values
 
-    def _backward(self, place: Place, job: Backward) -> None:
-        with place.computing() as xp, np.errstate(all="ignore"):
-            view = _Views(place, job)
-            x, delta = view.widened(job.x), view.widened(job.dy)
-            kernels.add_bias(x, _wide(view.saved(MEAN)) * -1.0)
-            mean, variance = view.saved(MEAN_LOW), _wide(view.saved(INVSTD)) ** -2.0
+    def _backward(self, context: ExecutionContext, job: Backward) -> None:
+        with context.computing() as xp, np.errstate(all="ignore"):
+            arrays = _Views(context, job)
+            x, delta = arrays.widened(job.x), arrays.widened(job.dy)
+            kernels.add_bias(x, _wide(arrays.saved(MEAN)) * -1.0)
+            mean, variance = arrays.saved(MEAN_LOW), _wide(arrays.saved(INVSTD)) ** -2.0
             x_norm = x.copy()
             kernels.normalize(x_norm, mean, variance, eps=0)  # this variance includes eps
 
-            dweight, dbias, mean_delta, variance_delta = xp.zeros((4, job.layout.channels))
+            dweight, dbias, mean_delta, variance_delta = xp.zeros((4, job.view.channels))
             kernels.backward_bias(dbias, delta)
             kernels.backward_scale(x_norm, delta, dweight)
-            kernels.scale_bias(delta, view.saved(WEIGHT))
+            kernels.scale_bias(delta, arrays.saved(WEIGHT))
             if job.training:
                 kernels.fast_mean_delta(delta, variance, eps=0, out=mean_delta)
                 kernels.fast_variance_delta(x, delta, mean, variance, eps=0, out=variance_delta)
                 kernels.normalize_delta(x, mean, variance, mean_delta, variance_delta, delta, eps=0)
             else:
-                kernels.scale_bias(delta, view.saved(INVSTD))
+                kernels.scale_bias(delta, arrays.saved(INVSTD))
 
-            view.tensor(job.dx)[...] = delta
+            arrays.tensor(job.dx)[...] = delta
             for target, gradient in ((job.dweight, dweight), (job.dbias, dbias)):
                 if target is not None:
-                    view.flat(target)[...] = gradient
+                    arrays.flat(target)[...] = gradient
 
 
 class _Views:
     """A job's arrays as NumPy's or CuPy's, in the shapes that the step kernels take."""
 
-    def __init__(self, place: Place, job: Forward | Backward) -> None:
-        self._place, self._job, self._layout = place, job, job.layout
+    def __init__(self, context: ExecutionContext, job: Forward | Backward) -> None:
+        self._context, self._job, self._view = context, job, job.view
 
     def tensor(self, array: Array) -> Any:
-        return self.shaped(array, self._layout.outer, self._layout.channels, self._layout.inner)
+        return self.shaped(array, self._view.outer, self._view.channels, self._view.inner)
 
     def widened(self, array: Array) -> Any:
-        return self.tensor(array).astype(array.form.dtype.real.numpy)
+        return self.tensor(array).astype(array.layout.dtype.acc.numpy)
 
     def flat(self, array: Array) -> Any:
-        return self.shaped(array, self._layout.channels)
+        return self.shaped(array, self._view.channels)
 
     def float64(self, array: Array | None) -> Any:
         return None if array is None else _wide(self.flat(array))
@@ -121,7 +121,7 @@ class _Views:
         return self.flat(self._job.statistics.row(row))
 
     def shaped(self, array: Array, *shape: int) -> Any:
-        return self._place.view(array.seen_as(contiguous_form(shape, array.form.dtype)))
+        return self._context.wrap(array.seen_as(contiguous_layout(shape, array.layout.dtype)))
 
 
 def _wide(values: Any) -> Any:
@@ -135,21 +135,21 @@ def _admit(plan: PlanBuilder, job: Forward | Backward, residual: Array | None) -
         raise BackendError(
             f"Darknet's gradient is exact for ddof=0 only, got {job.ddof}; use backend='auto'"
         )
-    check_size(plan.device, job.layout, job.training)
+    check_size(plan.device, job.view, job.training)
 
 
-def _tracked(job: Forward, view: _Views, mean: Any, variance: Any) -> list[tuple[Any, Any]]:
+def _tracked(job: Forward, arrays: _Views, mean: Any, variance: Any) -> list[tuple[Any, Any]]:
     """The counter and the running statistics, each with its next values."""
     share: Any = job.momentum
     updates = []
     if job.counter is not None:
-        counter = view.shaped(job.counter, 1)
+        counter = arrays.shaped(job.counter, 1)
         batches = counter + 1
         updates.append((counter, batches))
         share = 1 / batches if share is None else share
     if job.running_mean is not None and job.running_var is not None:
-        variance = variance * (job.layout.count / (job.layout.count - job.running_ddof))
+        variance = variance * (job.view.count / (job.view.count - job.running_ddof))
         for running, batch in ((job.running_mean, mean), (job.running_var, variance)):
-            blended = view.float64(running) * (1 - share) + batch * share
-            updates.append((view.flat(running), blended))
+            blended = arrays.float64(running) * (1 - share) + batch * share
+            updates.append((arrays.flat(running), blended))
     return updates

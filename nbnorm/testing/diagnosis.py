@@ -12,7 +12,7 @@ from .cases import Case
 from .findings import judged_shares
 from .reference import Floats
 from .rounding import Standard, Tolerance
-from .tolerances import Bar
+from .tolerances import ErrorBound
 
 COMMON_EPS = (1e-5, 2e-5, 1e-4, 1e-3, 1e-6)
 COMMON_MOMENTA = (0.1, 0.01)
@@ -28,18 +28,18 @@ LOOSER: dict[Tolerance, str] = {
 @np.errstate(all="ignore")
 def diagnose(standard: Standard, tolerance: Tolerance, output: str, result: Any) -> tuple[str, ...]:
     """The best match first, and with it any that this case cannot tell from it."""
-    bar = standard.bars(tolerance)[output]
+    bound = standard.bounds(tolerance)[output]
 
     def distance(exact: Floats) -> float:
-        return float(judged_shares(Bar(exact, bar.allowed), result).max())
+        return float(judged_shares(ErrorBound(exact, bound.allowed), result).max())
 
     distances = {name: distance(exact) for name, exact in _alternatives(standard, output)}
-    near = min(1, distance(bar.exact) / BETTER_BY, NOISE + 2 * min(distances.values()))
+    near = min(1, distance(bound.exact) / BETTER_BY, NOISE + 2 * min(distances.values()))
     matches = sorted(
         (name for name in distances if distances[name] <= near), key=distances.__getitem__
     )
     for looser, cause in LOOSER.items():
-        if judged_shares(standard.bars(looser)[output], result).max() <= 1:
+        if judged_shares(standard.bounds(looser)[output], result).max() <= 1:
             return (*matches, cause)
     return tuple(matches)
 
@@ -52,21 +52,21 @@ def says_no_less(causes: tuple[str, ...], known: tuple[str, ...]) -> bool:
 
 def _alternatives(standard: Standard, output: str) -> Iterator[tuple[str, Floats]]:
     for name, case in _other_cases(standard, output):
-        if bar := case.bars().get(output):
-            yield name, bar.exact
-    exact, bars = standard.exact, standard.bars("strict")
+        if bound := case.bounds().get(output):
+            yield name, bound.exact
+    exact, bounds = standard.exact, standard.bounds("strict")
     if output == "dx":
         dy, gain = np.asarray(standard.case.dy, np.float64), exact.weight * exact.invstd
-        mean_term = gain * bars["dbias"].exact / exact.count
+        mean_term = gain * bounds["dbias"].exact / exact.count
         yield "a backward that takes the mean and variance for constants", gain * dy
-        yield "a backward without the mean's term", bars["dx"].exact + mean_term
+        yield "a backward without the mean's term", bounds["dx"].exact + mean_term
         yield "a backward without the variance's term", gain * dy - mean_term
     if output in ("dweight", "dbias"):
         other = "dbias" if output == "dweight" else "dweight"
-        yield f"{other}: the two are swapped", bars[other].exact
-        yield "the average over the channel, not the sum", bars[output].exact / exact.count
+        yield f"{other}: the two are swapped", bounds[other].exact
+        yield "the average over the channel, not the sum", bounds[output].exact / exact.count
     if output == "dweight":
-        yield "the sum of dy * (x - mean), without invstd", bars[output].exact / exact.invstd
+        yield "the sum of dy * (x - mean), without invstd", bounds[output].exact / exact.invstd
 
 
 def _other_cases(standard: Standard, output: str) -> Iterator[tuple[str, Case]]:

@@ -12,7 +12,7 @@ import numpy as np
 from .cases import Results
 from .problem import Problem
 from .reference import Floats
-from .tolerances import Bar
+from .tolerances import ErrorBound
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Finding:
     """One disagreement."""
 
     problem: Problem
-    contestant: str
+    implementation: str
     check: str  # "float64", another property, "error" or "crash"
     output: str  # empty if the fault is in no one array
     detail: str
@@ -33,14 +33,14 @@ class Finding:
 
     @property
     def kind(self) -> tuple[str, str, str]:
-        return self.contestant, self.check, self.output
+        return self.implementation, self.check, self.output
 
     @property
     def diagnosis(self) -> str | None:
         return f"{self.output} matches {'; or '.join(self.causes)}" if self.causes else None
 
     def __str__(self) -> str:
-        lines = [f"{self.contestant} fails the {self.check} check: {self.detail}"]
+        lines = [f"{self.implementation} fails the {self.check} check: {self.detail}"]
         if self.diagnosis:
             lines.append(f"Diagnosis: {self.diagnosis}.")
         lines.append(f"Case: {self.problem}")
@@ -69,35 +69,39 @@ class Verdict:
     ill_conditioned: list[str] = field(default_factory=list)  # contestants judged only in part
     fatal: bool = False  # the process that judged it can judge no more
 
-    def add(self, contestant: str, check: str, output: str, detail: str) -> None:
-        self.findings.append(Finding(self.problem, contestant, check, output, detail))
+    def add(self, implementation: str, check: str, output: str, detail: str) -> None:
+        self.findings.append(Finding(self.problem, implementation, check, output, detail))
 
-    def add_error(self, contestant: str, doing: str, error: Exception) -> None:
+    def add_error(self, implementation: str, doing: str, error: Exception) -> None:
         trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
-        self.add(contestant, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
+        self.add(implementation, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
 
-    def record_accuracy(self, contestant: str, strict: dict[str, Bar], results: Results) -> None:
+    def record_accuracy(
+        self, implementation: str, strict: dict[str, ErrorBound], results: Results
+    ) -> None:
         shares = {name: strict[name].worst(results[name]) for name in strict if name in results}
-        self.shares.setdefault(contestant, {}).update(shares)
+        self.shares.setdefault(implementation, {}).update(shares)
 
-    def compare(self, contestant: str, check: str, bars: dict[str, Bar], results: Results) -> bool:
+    def compare(
+        self, implementation: str, check: str, bounds: dict[str, ErrorBound], results: Results
+    ) -> bool:
         """Whether the results are within their bars. The first that is not becomes a finding."""
-        for name, bar in bars.items():
+        for name, bound in bounds.items():
             if name not in results:
                 continue
             result = results[name]
-            shares = judged_shares(bar, result)
+            shares = judged_shares(bound, result)
             worst = int(shares.argmax())
             if (share := float(shares.flat[worst])) <= 1:
                 continue
             index = tuple(map(int, np.unravel_index(worst, result.shape)))
             detail = (
                 f"{name}{list(index)} is {float(result[index])!r} and should be "
-                f"{float(bar.exact.flat[worst])!r}, which is {share:.3g} times the error allowed; "
+                f"{float(bound.exact.flat[worst])!r}, which is {share:.3g} times the error allowed; "
                 f"{_extent(shares.reshape(result.shape) > 1)}"
             )
             self.findings.append(
-                Finding(self.problem, contestant, check, name, detail, share, index)
+                Finding(self.problem, implementation, check, name, detail, share, index)
             )
             return False
         return True
@@ -123,14 +127,14 @@ def script_for(backends: Sequence[str]) -> Script:
     return Script(arguments=(f"backends={list(backends)}",))
 
 
-def judged_shares(bar: Bar, result: Any) -> Floats:
-    """`Bar.shares`, but where any error is allowed, so is NaN."""
-    unjudged = np.isposinf(bar.allowed)
-    return np.where(unjudged, 0.0, bar.shares(result)) if unjudged.any() else bar.shares(result)
+def judged_shares(bound: ErrorBound, result: Any) -> Floats:
+    """`ErrorBound.shares`, but where any error is allowed, so is NaN."""
+    unjudged = np.isposinf(bound.allowed)
+    return np.where(unjudged, 0.0, bound.shares(result)) if unjudged.any() else bound.shares(result)
 
 
-def is_partly_judged(bars: dict[str, Bar]) -> bool:
-    return bool(np.isposinf(bars["invstd"].allowed).any())
+def is_partly_judged(bounds: dict[str, ErrorBound]) -> bool:
+    return bool(np.isposinf(bounds["invstd"].allowed).any())
 
 
 def _extent(wrong: Any) -> str:

@@ -105,8 +105,11 @@ def replay(
         if not verdict.checks:
             raise ValueError("inference must be given for a problem with training=False, got None")
     else:
-        contestants, _ = present(backends)
-        verdict, script = Parity(contestants)(problem), script_for([c.name for c in contestants])
+        implementations, _ = present(backends)
+        verdict, script = (
+            Parity(implementations)(problem),
+            script_for([c.name for c in implementations]),
+        )
     if verdict.findings:
         raise ParityError(with_script(verdict.findings[0], script))
 

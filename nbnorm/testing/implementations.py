@@ -9,12 +9,12 @@ from ..backends import BY_NAME, Backend
 from ..backends.cuda import CudaBackend
 from ..kernels.errors import BackendError
 from ..kernels.gpu.policy import Policy
-from .darknet_backend import StepsBackend
+from .darknet_backend import DarknetBackend
 from .rounding import Tolerance
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Implementation:
     backend: Backend
     tolerance: Tolerance = "strict"
     may_refuse: bool = False
@@ -26,35 +26,37 @@ class Contestant:
         return self.backend.name
 
 
-def _entered(backend: Backend) -> Contestant:
+def _entered(backend: Backend) -> Implementation:
     if backend.peer:
-        return Contestant(backend, "one_pass", may_refuse=True, repeatable=False)
-    return Contestant(backend, with_policy=CudaBackend if type(backend) is CudaBackend else None)
+        return Implementation(backend, "one_pass", may_refuse=True, repeatable=False)
+    return Implementation(
+        backend, with_policy=CudaBackend if type(backend) is CudaBackend else None
+    )
 
 
 # The first that is present is the one that the others are compared with directly.
 # Of two with one name, the first that is present takes part.
 CONTESTANTS = (
     *map(_entered, BY_NAME.values()),
-    Contestant(StepsBackend(on_host=False), may_refuse=True),
-    Contestant(StepsBackend(on_host=True), may_refuse=True),
+    Implementation(DarknetBackend(on_host=False), may_refuse=True),
+    Implementation(DarknetBackend(on_host=True), may_refuse=True),
 )
-NAMES = list(dict.fromkeys(contestant.name for contestant in CONTESTANTS))
+NAMES = list(dict.fromkeys(implementation.name for implementation in CONTESTANTS))
 
 
-def present(names: Sequence[str] = ()) -> tuple[list[Contestant], dict[str, str]]:
+def present(names: Sequence[str] = ()) -> tuple[list[Implementation], dict[str, str]]:
     """Those that can run here, and why the others cannot. A named one must be able to."""
     if unknown := [name for name in names if name not in NAMES]:
         raise ValueError(f"backends must be some of {NAMES}, got {unknown}")
-    ready: dict[str, Contestant] = {}
+    ready: dict[str, Implementation] = {}
     reasons = {}
-    for contestant in CONTESTANTS:
-        if contestant.name in (names or NAMES) and contestant.name not in ready:
+    for implementation in CONTESTANTS:
+        if implementation.name in (names or NAMES) and implementation.name not in ready:
             try:
-                contestant.backend.require()
-                ready[contestant.name] = contestant
+                implementation.backend.require()
+                ready[implementation.name] = implementation
             except BackendError as error:
-                reasons[contestant.name] = str(error)
+                reasons[implementation.name] = str(error)
     missing = {name: reason for name, reason in reasons.items() if name not in ready}
     if names and missing:
         raise BackendError("\n".join(f"{name} is missing: {why}" for name, why in missing.items()))

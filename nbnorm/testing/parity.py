@@ -12,15 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from ..backends import Backend
-from ..kernels.gpu.policy import Policy
 from . import variations
 from .cases import Case, Results
 from .findings import Verdict, is_partly_judged
 from .guarded import run_guarded
-from .implementations import Contestant
-from .problem import Problem
+from .implementations import Implementation
+from .problem import Problem, policy_of
 from .rounding import Standard, Tolerance
-from .tolerances import Bar
+from .tolerances import ErrorBound
 from .transfer import context_is_lost
 
 
@@ -29,20 +28,20 @@ class Parity:
 
     def __init__(
         self,
-        contestants: Sequence[Contestant],
+        implementations: Sequence[Implementation],
         announce: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._contestants, self._announce = contestants, announce
+        self._implementations, self._announce = implementations, announce
 
     def __call__(self, problem: Problem) -> Verdict:
         trial = _Trial(problem)
-        for contestant in self._contestants:
-            self._announce(contestant.name)
+        for implementation in self._implementations:
+            self._announce(implementation.name)
             try:
-                trial.examine(contestant)
+                trial.examine(implementation)
             except Exception as error:
-                trial.verdict.add_error(contestant.name, f"the {trial.check} check", error)
-                if not contestant.backend.on_host and context_is_lost():
+                trial.verdict.add_error(implementation.name, f"the {trial.check} check", error)
+                if not implementation.backend.on_host and context_is_lost():
                     trial.verdict.fatal = True
                     break
         return trial.verdict
@@ -55,11 +54,11 @@ class _Trial:
         self.problem, self.case, self.verdict = problem, problem.case(), Verdict(problem)
         self.standard = Standard(self.case)
         self.check = "float64"
-        self._right: list[tuple[Contestant, Results]] = []  # those that agreed with float64
+        self._right: list[tuple[Implementation, Results]] = []  # those that agreed with float64
 
-    def examine(self, contestant: Contestant) -> None:
+    def examine(self, implementation: Implementation) -> None:
         self.check, faults = "float64", len(self.verdict.findings)
-        results = self._float64(contestant)
+        results = self._float64(implementation)
         if not results or len(self.verdict.findings) > faults:
             return  # the other properties would only repeat the news
         properties = {
@@ -73,85 +72,93 @@ class _Trial:
         }
         for name, verify in properties.items():
             self.check = name
-            verify(contestant, results)
-        self._right.append((contestant, results))
+            verify(implementation, results)
+        self._right.append((implementation, results))
 
-    def _float64(self, contestant: Contestant) -> Results:
-        name, backend = contestant.name, contestant.backend
+    def _float64(self, implementation: Implementation) -> Results:
+        name, backend = implementation.name, implementation.backend
         run = run_guarded(self.case, self.problem.out, backend, backend)
         if run.refusal:
-            self._refused(contestant, run.refusal, name)
+            self._refused(implementation, run.refusal, name)
         if run.trespass:
             self.verdict.add(name, "memory", *run.trespass)
         if run.results:
-            bars = self.standard.bars(contestant.tolerance)
+            bounds = self.standard.bounds(implementation.tolerance)
             self.verdict.checks.append("memory")
-            self.verdict.record_accuracy(name, self.standard.bars("strict"), run.results)
-            if is_partly_judged(bars):
+            self.verdict.record_accuracy(name, self.standard.bounds("strict"), run.results)
+            if is_partly_judged(bounds):
                 self.verdict.ill_conditioned.append(name)
-            self._compare(name, bars, run.results)
+            self._compare(name, bounds, run.results)
         return run.results
 
-    def _repeat(self, contestant: Contestant, results: Results) -> None:
-        if not contestant.repeatable:
+    def _repeat(self, implementation: Implementation, results: Results) -> None:
+        if not implementation.repeatable:
             return
         self.verdict.checks.append(self.check)
-        for name, again in self._run(contestant, self.case).items():
+        for name, again in self._run(implementation, self.case).items():
             if again.tobytes() != results[name].tobytes():
                 gap = np.abs(again.astype(float) - results[name].astype(float)).max()
                 detail = f"{name} has other bits the second time, and differs by {gap:.3g}"
-                self.verdict.add(contestant.name, self.check, name, detail)
+                self.verdict.add(implementation.name, self.check, name, detail)
                 return
 
-    def _plan(self, contestant: Contestant, _: Results) -> None:
-        if contestant.with_policy and self.problem.plan:
-            forced = contestant.with_policy(Policy(**self.problem.plan._asdict()))
-            results = self._run(replace(contestant, backend=forced), self.case)
-            self._compare(contestant.name, self.standard.bars(contestant.tolerance), results)
+    def _plan(self, implementation: Implementation, _: Results) -> None:
+        if implementation.with_policy and self.problem.plan:
+            forced = implementation.with_policy(policy_of(self.problem.plan))
+            results = self._run(replace(implementation, backend=forced), self.case)
+            self._compare(
+                implementation.name, self.standard.bounds(implementation.tolerance), results
+            )
 
-    def _shift(self, contestant: Contestant, _: Results) -> None:
+    def _shift(self, implementation: Implementation, _: Results) -> None:
         if self.problem.training:
-            results = self._run(contestant, self._shifted.case)
-            self._compare(contestant.name, self._shifted.bars(contestant.tolerance), results)
+            results = self._run(implementation, self._shifted.case)
+            self._compare(
+                implementation.name, self._shifted.bounds(implementation.tolerance), results
+            )
 
-    def _permutation(self, contestant: Contestant, _: Results) -> None:
+    def _permutation(self, implementation: Implementation, _: Results) -> None:
         case, restore = self._permuted
-        results = restore(self._run(contestant, case))
-        self._compare(contestant.name, self.standard.bars(contestant.tolerance), results)
+        results = restore(self._run(implementation, case))
+        self._compare(implementation.name, self.standard.bounds(implementation.tolerance), results)
 
-    def _finite_differences(self, contestant: Contestant, results: Results) -> None:
+    def _finite_differences(self, implementation: Implementation, results: Results) -> None:
         wide = self.problem.dtype == "float64" and self.problem.parameter_dtype in (None, "float64")
         if wide and "dx" in results:
             step = variations.Step(self.standard, self.problem.seed)
-            ends = [self._run(contestant, case, with_backward=False) for case in step.cases]
+            ends = [self._run(implementation, case, with_backward=False) for case in step.cases]
             if all(ends):
-                bar = step.measured(ends[0]["y"], ends[1]["y"], contestant.tolerance)
-                self._compare(contestant.name, {"slope": bar}, {"slope": step.predicted(results)})
+                bound = step.measured(ends[0]["y"], ends[1]["y"], implementation.tolerance)
+                self._compare(
+                    implementation.name, {"slope": bound}, {"slope": step.predicted(results)}
+                )
 
-    def _direct(self, contestant: Contestant, results: Results) -> None:
+    def _direct(self, implementation: Implementation, results: Results) -> None:
         if not self._right:
             return
         rival, theirs = self._right[0]
-        ours, others = (self.standard.bars(each.tolerance) for each in (contestant, rival))
-        bars = {
+        ours, others = (self.standard.bounds(each.tolerance) for each in (implementation, rival))
+        bounds = {
             name: _about(theirs[name], others[name], ours[name]) for name in ours & theirs.keys()
         }
-        self._compare(f"{contestant.name} beside {rival.name}", dict(sorted(bars.items())), results)
+        self._compare(
+            f"{implementation.name} beside {rival.name}", dict(sorted(bounds.items())), results
+        )
 
-    def _crossed(self, contestant: Contestant, _: Results) -> None:
-        on_host = contestant.backend.on_host
+    def _crossed(self, implementation: Implementation, _: Results) -> None:
+        on_host = implementation.backend.on_host
         # Each back end then keeps the side of the kink in a form of its own.
         masked = self.problem.residual and self.problem.activation is not None
         for rival in [other for other, _ in self._right if other.backend.on_host == on_host][:1]:
             order = get_args(Tolerance)
-            looser = max(contestant.tolerance, rival.tolerance, key=order.index)
-            for first, second in ((rival, contestant), (contestant, rival)):
+            looser = max(implementation.tolerance, rival.tolerance, key=order.index)
+            for first, second in ((rival, implementation), (implementation, rival)):
                 name = f"{first.name} into {second.name}"
                 may_refuse = masked or first.may_refuse or second.may_refuse
                 pair = replace(first, may_refuse=may_refuse)
                 results = self._run(pair, self.case, second.backend, label=name)
                 if "dx" in results:
-                    self._compare(name, self.standard.bars(looser), results)
+                    self._compare(name, self.standard.bounds(looser), results)
 
     @cached_property
     def _shifted(self) -> Standard:
@@ -163,40 +170,42 @@ class _Trial:
 
     def _run(
         self,
-        contestant: Contestant,
+        implementation: Implementation,
         case: Case,
         backward: Backend | None = None,
         *,
         with_backward: bool = True,
         label: str | None = None,
     ) -> Results:
-        backward = (backward or contestant.backend) if with_backward else None
-        run = run_guarded(case, self.problem.out, contestant.backend, backward)
-        label = label or contestant.name
+        backward = (backward or implementation.backend) if with_backward else None
+        run = run_guarded(case, self.problem.out, implementation.backend, backward)
+        label = label or implementation.name
         if run.refusal:
-            self._refused(contestant, run.refusal, label)
+            self._refused(implementation, run.refusal, label)
         if run.trespass:
             array, what = run.trespass
             self.verdict.add(label, "memory", array, f"in the {self.check} check, {what}")
         return run.results
 
-    def _compare(self, name: str, bars: dict[str, Bar], results: Results) -> None:
+    def _compare(self, name: str, bounds: dict[str, ErrorBound], results: Results) -> None:
         if results:
             self.verdict.checks.append(self.check)
-            self.verdict.compare(name, self.check, bars, results)
+            self.verdict.compare(name, self.check, bounds, results)
 
-    def _refused(self, contestant: Contestant, refusal: str, label: str) -> None:
-        if not contestant.may_refuse:
+    def _refused(self, implementation: Implementation, refusal: str, label: str) -> None:
+        if not implementation.may_refuse:
             self.verdict.add(label, "refusal", "", f"in the {self.check} check, {refusal}")
         # Without the value that was refused, like refusals are counted together.
         reason = re.sub(r"^.*?cannot run this: |, got [^;]*", "", refusal)
         self.verdict.refusals.setdefault(label, reason)
 
 
-def _about(result: Any, its: Bar, others: Bar) -> Bar:
+def _about(result: Any, its: ErrorBound, others: ErrorBound) -> ErrorBound:
     """Where another's result must lie, given this one. What overflowed, float64 has judged."""
     limits = ml_dtypes.finfo(result.dtype)
     centre = np.array(result, np.float64, order="C").reshape(its.exact.shape)
     last_place = 2 * float(limits.eps) * (np.abs(centre) + float(limits.smallest_normal))
     allowed = its.allowed + others.allowed + last_place
-    return Bar(centre, np.where(np.abs(centre) < float(limits.max) - allowed, allowed, np.inf))
+    return ErrorBound(
+        centre, np.where(np.abs(centre) < float(limits.max) - allowed, allowed, np.inf)
+    )

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ..kernels.dtypes import FLOATS
-from ..kernels.gpu.policy import Family
+from ..kernels.gpu import policy
 from .cases import Case
 from .reference import SMOOTH
 from .transfer import channels_last, stored_like
@@ -39,8 +39,17 @@ OPTIONS = (
 )
 
 
+Family = Literal["on_chip", "slabs", "planar", "interleaved"]
+KERNELS: dict[Family | None, policy.Family] = {
+    "on_chip": "nchw_persistent",
+    "slabs": "nhwc_persistent",
+    "planar": "nchw_multipass",
+    "interleaved": "nhwc_multipass",
+}
+
+
 class Plan(NamedTuple):
-    """A launch plan to force on the GPU kernels: fields of `Policy`, but compared by value."""
+    """A launch plan to force on the GPU kernels: `Policy`'s fields, under their public names."""
 
     family: Family | None = None
     scalar: bool = False
@@ -49,6 +58,10 @@ class Plan(NamedTuple):
     lanes: int | None = None
     teams: int | None = None
     held: int | None = None
+
+
+def policy_of(plan: Plan) -> policy.Policy:
+    return policy.Policy(KERNELS.get(plan.family), *plan[1:])
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,7 +170,7 @@ class Problem:
 
     def _parameters(self, x: Any, random: np.random.Generator) -> dict[str, Any]:
         """Running statistics are near the batch's own, as those of a trained layer are."""
-        wide, real = x.astype(np.float64), FLOATS[self.dtype].real
+        wide, real = x.astype(np.float64), FLOATS[self.dtype].acc
         mean, variance = wide.mean(self.reduced_axes), wide.var(self.reduced_axes)
         variance = (variance + self.scale**2) * random.uniform(0.5, 2, mean.shape)
         weight, bias, drift = random.standard_normal((3, *mean.shape))

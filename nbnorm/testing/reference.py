@@ -131,11 +131,13 @@ def backward(dy: Any, of: Reference) -> ReferenceGradients:
 
 def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats, Floats]:
     """The activation and its derivative."""
-    if activation in KINKED:
-        return KINKED[activation](z, negative_slope)
+    if activation in PIECEWISE_LINEAR:
+        return PIECEWISE_LINEAR[activation](z, negative_slope)
     if activation in SMOOTH:
         return SMOOTH[activation](z)
-    raise ValueError(f"activation must be one of {(*KINKED, *SMOOTH)}, got {activation!r}")
+    raise ValueError(
+        f"activation must be one of {(*PIECEWISE_LINEAR, *SMOOTH)}, got {activation!r}"
+    )
 
 
 def _relu(z: Floats, _: float) -> tuple[Floats, Floats]:
@@ -161,7 +163,7 @@ def _sigmoid(z: Floats) -> Floats:
     return np.exp(-np.logaddexp(0, -z))
 
 
-KINKED = {"relu": _relu, "leaky_relu": _leaky_relu}
+PIECEWISE_LINEAR = {"relu": _relu, "leaky_relu": _leaky_relu}
 SMOOTH = {"silu": _silu, "mish": _mish}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from . import reference
 from .cases import Case
 from .reference import Floats, Reference, total
-from .tolerances import Bar, y_scale
+from .tolerances import ErrorBound, y_scale
 
 # strict: nbnorm's bar. two_pass: the variance is taken about a rounded mean.
 # one_pass: it may also be E[x^2] - E[x]^2.
@@ -24,16 +24,16 @@ STEEPEST = 1.1  # of the smooth activations, whose second derivatives stay below
 class Standard:
     """The bars of one case under each tolerance. An infinite allowance means: not judged."""
 
-    def __init__(self, case: Case, strict: dict[str, Bar] | None = None) -> None:
+    def __init__(self, case: Case, strict: dict[str, ErrorBound] | None = None) -> None:
         self.case = case
-        self._bars: dict[Tolerance, dict[str, Bar]] = {"strict": strict or case.bars()}
+        self._bounds: dict[Tolerance, dict[str, ErrorBound]] = {"strict": strict or case.bounds()}
 
     @cached_property
     def exact(self) -> Reference:
         return self.case.forward()
 
-    def bars(self, tolerance: Tolerance) -> dict[str, Bar]:
-        if tolerance not in self._bars:
+    def bounds(self, tolerance: Tolerance) -> dict[str, ErrorBound]:
+        if tolerance not in self._bounds:
             losses = _losses(self.case, self.exact, tolerance == "one_pass")
             # The strict bar allows for rounding the exact value; what is lost gets rounded too.
             case = self.case
@@ -41,11 +41,11 @@ class Standard:
             for name, array in (like | {"dresidual": case.residual}).items():
                 if array is not None:
                     losses[name] = losses[name] * (1 + float(ml_dtypes.finfo(array.dtype).eps))
-            self._bars[tolerance] = {
-                name: replace(bar, allowed=np.fmin(bar.allowed + losses.get(name, 0.0), np.inf))
-                for name, bar in self._bars["strict"].items()
+            self._bounds[tolerance] = {
+                name: replace(bound, allowed=np.fmin(bound.allowed + losses.get(name, 0.0), np.inf))
+                for name, bound in self._bounds["strict"].items()
             }
-        return self._bars[tolerance]
+        return self._bounds[tolerance]
 
 
 @np.errstate(all="ignore")

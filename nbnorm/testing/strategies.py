@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 
 from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
-from ..kernels.gpu.policy import Family
-from .problem import LAYOUTS, Plan, Problem
+from .problem import LAYOUTS, Family, Plan, Problem
 from .reference import SMOOTH
 from .scope import LARGEST, RANKS, Scope
 

@@ -17,7 +17,7 @@ BLOCK = 1 << 13
 
 
 @dataclass(frozen=True)
-class Bar:
+class ErrorBound:
     """The exact value of one result, and the error allowed besides its own rounding."""
 
     exact: Floats
@@ -41,18 +41,18 @@ class Bar:
         return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
 
     def worst(self, result: Any) -> float:
-        return max(float(bar.shares(got).max(initial=0.0)) for bar, got in self._blocks(result))
+        return max(float(bound.shares(got).max(initial=0.0)) for bound, got in self._blocks(result))
 
     @np.errstate(all="ignore")
     def largest_error(self, result: Any) -> float:
         """Over the elements that are finite in float64."""
         errors = [
-            np.abs(got - bar.exact).max(initial=0.0, where=np.isfinite(bar.exact))
-            for bar, got in self._blocks(result)
+            np.abs(got - bound.exact).max(initial=0.0, where=np.isfinite(bound.exact))
+            for bound, got in self._blocks(result)
         ]
         return float(np.max(errors))
 
-    def _blocks(self, result: Any) -> Iterator[tuple[Bar, Any]]:
+    def _blocks(self, result: Any) -> Iterator[tuple[ErrorBound, Any]]:
         """This bar and the result in pieces whose intermediates stay in the processor's cache."""
         whole = self.exact, self.allowed, self.may_be_nan, result.reshape(self.exact.shape)
         if self.exact.size <= BLOCK:
@@ -60,56 +60,58 @@ class Bar:
             return
         flat = [np.broadcast_to(array, self.exact.shape).reshape(-1) for array in whole]
         for start in range(0, self.exact.size, BLOCK):
-            *bar, got = (array[start : start + BLOCK] for array in flat)
-            yield Bar(*bar), got
+            *bound, got = (array[start : start + BLOCK] for array in flat)
+            yield ErrorBound(*bound), got
 
 
 @np.errstate(all="ignore")
-def forward_bars(exact: Reference, dtype: str) -> dict[str, Bar]:
+def forward_bounds(exact: Reference, dtype: str) -> dict[str, ErrorBound]:
     """For y, mean and invstd, and for the running statistics if they were updated."""
     t, u = _tolerances(dtype)
-    bars = {
-        "y": Bar(exact.y, t * y_scale(exact)),
-        "mean": Bar(exact.mean, u * (np.abs(exact.mean) + np.sqrt(exact.variance))),
-        "invstd": Bar(exact.invstd, u * exact.invstd),
+    bounds = {
+        "y": ErrorBound(exact.y, t * y_scale(exact)),
+        "mean": ErrorBound(exact.mean, u * (np.abs(exact.mean) + np.sqrt(exact.variance))),
+        "invstd": ErrorBound(exact.invstd, u * exact.invstd),
     }
     if exact.training and exact.running_mean is not None and exact.running_var is not None:
         scale = np.abs(exact.running_mean) + np.sqrt(np.abs(exact.running_var))
-        bars["running_mean"] = Bar(exact.running_mean, u * scale)
-        bars["running_var"] = Bar(exact.running_var, u * np.abs(exact.running_var))
-    return bars
+        bounds["running_mean"] = ErrorBound(exact.running_mean, u * scale)
+        bounds["running_var"] = ErrorBound(exact.running_var, u * np.abs(exact.running_var))
+    return bounds
 
 
 @np.errstate(all="ignore")
-def backward_bars(
+def backward_bounds(
     gradients: ReferenceGradients, exact: Reference, dy: Any, dtype: str
-) -> dict[str, Bar]:
+) -> dict[str, ErrorBound]:
     t, u = _tolerances(dtype)
     norm = np.sqrt(total(np.square(np.asarray(dy, np.float64)), exact.reduced_axes))
     rms = norm / np.sqrt(exact.count)
     dx_scale = np.abs(exact.weight) * exact.invstd * rms * (1 + np.abs(exact.normalized))
     if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
         dx_scale = np.where(np.isfinite(dx_scale), dx_scale, 0.0)
-    bars = {
-        "dx": Bar(gradients.dx, t * (np.abs(gradients.dx) + dx_scale)),
-        "dweight": Bar(gradients.dweight, 5 * u * (np.abs(gradients.dweight) + norm)),
-        "dbias": Bar(gradients.dbias, 5 * u * (np.abs(gradients.dbias) + norm)),
+    bounds = {
+        "dx": ErrorBound(gradients.dx, t * (np.abs(gradients.dx) + dx_scale)),
+        "dweight": ErrorBound(gradients.dweight, 5 * u * (np.abs(gradients.dweight) + norm)),
+        "dbias": ErrorBound(gradients.dbias, 5 * u * (np.abs(gradients.dbias) + norm)),
     }
     if exact.residual is not None:
-        bars["dresidual"] = Bar(gradients.dz, u * np.abs(gradients.dz))
-    return bars
+        bounds["dresidual"] = ErrorBound(gradients.dz, u * np.abs(gradients.dz))
+    return bounds
 
 
 @np.errstate(all="ignore")
-def excuse_nan_past_the_range(bars: dict[str, Bar], exact: Reference, dtype: str) -> dict[str, Bar]:
+def excuse_nan_past_the_range(
+    bounds: dict[str, ErrorBound], exact: Reference, dtype: str
+) -> dict[str, ErrorBound]:
     """Where a channel's variance does not fit the arithmetic, its results are right or NaN."""
     arithmetic = "float64" if dtype == "float64" else "float32"
     too_wide = exact.training & (exact.count * exact.variance > LARGEST_SQUARES[arithmetic])
     too_narrow = exact.invstd**-2 < np.finfo(arithmetic).smallest_normal
     scaled = ("y", "invstd", "dx", "dweight")
     return {
-        name: replace(bar, may_be_nan=too_wide | too_narrow if name in scaled else too_wide)
-        for name, bar in bars.items()
+        name: replace(bound, may_be_nan=too_wide | too_narrow if name in scaled else too_wide)
+        for name, bound in bounds.items()
     }
 
 

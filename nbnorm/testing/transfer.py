@@ -9,18 +9,18 @@ import numpy as np
 
 from ..kernels.dtypes import BYTE
 from ..kernels.tensor.array import as_array, import_cupy, numpy_view
-from ..kernels.tensor.layout import contiguous_form
+from ..kernels.tensor.layout import contiguous_layout
 
 
 def to_device(host: Any) -> Any:
     cupy, array = import_cupy(), as_array(host, "host")
     if host.size == 0:
         return cupy.empty(host.shape, host.dtype)
-    low, high = array.form.span
+    low, high = array.layout.span
     # NumPy promises 16 bytes of alignment, so only an address's last four bits carry meaning.
     lead = (array.address + low) % 16
     memory = cupy.empty(lead + high - low, np.uint8)
-    memory[lead:].set(numpy_view(array.seen_as(contiguous_form((high - low,), BYTE), low)))
+    memory[lead:].set(numpy_view(array.seen_as(contiguous_layout((high - low,), BYTE), low)))
     return cupy.ndarray(host.shape, host.dtype, memory.data + (lead - low), host.strides)
 
 
@@ -30,7 +30,7 @@ def to_host(array: Any) -> Any:
         return array
     if array.size == 0:
         return np.empty(array.shape, array.dtype)
-    low, high = as_array(array, "array").form.span
+    low, high = as_array(array, "array").layout.span
     span = import_cupy().ndarray((high - low,), np.uint8, array.data + low)
     return np.ndarray(array.shape, array.dtype, span.get(), -low, array.strides)
 
@@ -50,7 +50,7 @@ def view_like(model: Any, memory: Any, offset: int) -> Any:
 
 def stored_like(model: Any, values: Any, skew: int = 0) -> Any:
     """`values`, with the dtype and strides of `model`, and its alignment plus `skew` bytes."""
-    low, high = as_array(model, "model").form.span
+    low, high = as_array(model, "model").layout.span
     stored = view_like(model, aligned_bytes(high - low, model.ctypes.data + low + skew), -low)
     stored[...] = values
     return stored

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .cases import Case, Results
-from .reference import KINKED, Floats, total
+from .reference import PIECEWISE_LINEAR, Floats, total
 from .rounding import Standard, Tolerance
-from .tolerances import Bar
+from .tolerances import ErrorBound
 from .transfer import stored_like
 
 STEP = 1e-4  # of each input's own scale
@@ -26,8 +26,10 @@ def shifted(case: Case, reduced_axes: tuple[int, ...]) -> Standard:
     far = stored_like(case.x, x + shift)
     near = (np.asarray(far, np.float64) - shift).astype(far.dtype)
     case = replace(case, x=near).off_the_kink()  # the rounding has moved z
-    bars = case.bars()
-    unmoved = {name: bar for name, bar in bars.items() if name not in ("mean", "running_mean")}
+    bounds = case.bounds()
+    unmoved = {
+        name: bound for name, bound in bounds.items() if name not in ("mean", "running_mean")
+    }
     return Standard(replace(case, x=far), unmoved)
 
 
@@ -78,15 +80,15 @@ class Step:
         return change
 
     @np.errstate(all="ignore")
-    def measured(self, y_ahead: Floats, y_behind: Floats, tolerance: Tolerance) -> Bar:
+    def measured(self, y_ahead: Floats, y_behind: Floats, tolerance: Tolerance) -> ErrorBound:
         exact, dy = self._standard.exact, self._standard.case.dy
         scale = (1 + np.abs(exact.weight)) * (1 + np.abs(exact.normalized))
-        each = CURVATURE * scale + 4 * self._standard.bars(tolerance)["y"].allowed
+        each = CURVATURE * scale + 4 * self._standard.bounds(tolerance)["y"].allowed
         rise = y_ahead - y_behind
         if exact.activation_slope is not None:
             ahead, behind = (case.forward() for case in self.cases)
             run = ahead.z - behind.z
-            if self._standard.case.options["activation"] in KINKED:
+            if self._standard.case.options["activation"] in PIECEWISE_LINEAR:
                 # A step across the kink says nothing of the slope, so it gets the tangent's rise.
                 sides = ahead.activation_slope, behind.activation_slope
                 straight = (sides[0] == exact.activation_slope) & (sides[0] == sides[1])
@@ -94,4 +96,4 @@ class Step:
             else:  # the activation's own curvature
                 each += np.abs(run) * (run**2 + np.abs(ahead.z + behind.z - 2 * exact.z))
         allowed = np.fmin(total(np.abs(dy) * each, self._axes), np.inf)
-        return Bar(total(dy * rise, self._axes), allowed)
+        return ErrorBound(total(dy * rise, self._axes), allowed)

@@ -114,8 +114,8 @@ def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> dict[str,
         return found[0]
     if not in_memory(dy):
         return None
-    wanted = ctx.info.settings.layout.working
-    if not laid_out_alike(as_array(dy, "dy").form, wanted):
+    wanted = ctx.info.settings.view.working
+    if not laid_out_alike(as_array(dy, "dy").layout, wanted):
         # As after a pool or a sum. A plan that makes a copy of its own has no fast path.
         dense = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
         return _backward(ctx, dense, x, mask)

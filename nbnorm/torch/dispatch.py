@@ -13,7 +13,7 @@ from . import _private
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
-    getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.real.name))
+    getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.acc.name))
     for name, dtype in FLOATS.items()
 }
 

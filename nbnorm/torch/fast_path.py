@@ -33,8 +33,11 @@ class GuardedPlan:
         self.alignments = [tensor.data_ptr() & 15 for tensor in tensors]
         self._device = current_device()
         self._allocations = [
-            (name, (form.shape, tuple(element_strides(form)), getattr(torch, form.dtype.name)))
-            for name, form, _ in executable.plan.allocations
+            (
+                name,
+                (layout.shape, tuple(element_strides(layout)), getattr(torch, layout.dtype.name)),
+            )
+            for name, layout, _ in executable.plan.allocations
         ]
 
     def run(self, addresses: list[int]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@ import pytest
 
 import nbnorm
 from nbnorm.testing import reference
-from nbnorm.testing.tolerances import Bar
+from nbnorm.testing.tolerances import ErrorBound
 from nbnorm.testing.transfer import to_device, to_host
 
 from ..support import DTYPES, normal
@@ -52,8 +52,8 @@ def test_results_are_right_to_the_last_place(move, dtype):
     w, b = map(to_host, nbnorm.fold(given, *map(move, values)))
     assert (w.dtype, b.dtype, to_host(given).tobytes()) == (dtype, "float32", filters.tobytes())
     exact = filters.astype(float) * scale[:, None, None, None]
-    assert Bar(exact, 1e-15 * np.abs(exact)).worst(w) <= 1
-    assert Bar((offset - mean) * scale + bias, 0.0).worst(b) <= 1
+    assert ErrorBound(exact, 1e-15 * np.abs(exact)).worst(w) <= 1
+    assert ErrorBound((offset - mean) * scale + bias, 0.0).worst(b) <= 1
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from ..support import DTYPES, normal, unaligned, varied
 
 ACTIVATIONS = activations.NAMES
 FUSIONS = [{"activation": name} for name in ACTIVATIONS]
-FUSIONS += [{"activation": name, "residual": True} for name in (None, *reference.KINKED)]
+FUSIONS += [{"activation": name, "residual": True} for name in (None, *reference.PIECEWISE_LINEAR)]
 SHAPES = [(37, 5), (9, 58, 7, 7), (5, 3, 13, 13), (16, 24, 28, 28)]
 
 
@@ -73,7 +73,7 @@ def test_a_residual_in_any_layout_and_an_output_that_changes_later(runner):
     )
     y, saved = nbnorm.batch_norm(x, weight, bias, residual=residual, activation="relu")
     y[...] = residual[...] = 0
-    assert case.bars()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
+    assert case.bounds()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
 
 
 def test_bad_arguments():

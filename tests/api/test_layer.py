@@ -9,7 +9,7 @@ from nbnorm.testing import reference
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import to_device, to_host
 
-from ..support import DTYPES, assert_within_bar, normal, varied
+from ..support import DTYPES, assert_within_tolerance, normal, varied
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 X = np.array([[1.0], [2], [3], [4]])  # mean 2.5; the squared deviations add up to 5
@@ -224,7 +224,9 @@ def test_an_activation_and_a_residual(device, activation, residual, training):
     results |= {name: getattr(layer, name) for name in running}
     results |= {name: getattr(grads, name) for name in ("dx", "dweight", "dbias", "dresidual")}
     assert (grads.dresidual is not None) == residual
-    assert_within_bar(case, {name: to_host(a) for name, a in results.items() if a is not None})
+    assert_within_tolerance(
+        case, {name: to_host(a) for name, a in results.items() if a is not None}
+    )
 
 
 def test_a_bad_fusion_leaves_the_layer_as_it_was():

@@ -13,10 +13,10 @@ from nbnorm.backends import CudnnBackend
 from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels import checks
 from nbnorm.kernels.dtypes import FLOAT16
-from nbnorm.kernels.gpu.plan import plan_one_launch, plan_pass
-from nbnorm.kernels.gpu.policy import AUTOMATIC, Shape
+from nbnorm.kernels.gpu.plan import plan_pass, plan_persistent
+from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 from nbnorm.kernels.tensor.array import Array
-from nbnorm.kernels.tensor.layout import contiguous_form
+from nbnorm.kernels.tensor.layout import contiguous_layout
 
 from ..kernels.test_planner import H100, PASSES
 from ..simulator import Simulator
@@ -108,11 +108,11 @@ def test_a_convolution():
 
 
 def layout(shape):
-    return checks.tensor(Array(None, "cupy", 0, contiguous_form(shape, FLOAT16), 0), 1)[1]
+    return checks.tensor(Array(None, "cupy", 0, contiguous_layout(shape, FLOAT16), 0), 1)[1]
 
 
 def test_only_an_unaligned_channel_is_limited_in_elements():
-    aligned, unaligned = (Shape(2**11, 2, 2**20, FLOAT16, flag) for flag in (True, False))
+    aligned, unaligned = (ProblemShape(2**11, 2, 2**20, FLOAT16, flag) for flag in (True, False))
     assert plan_pass("moments", aligned, H100, AUTOMATIC).variant.access == "vector"
     with pytest.raises(nbnorm.BackendError, match="vectors in a channel"):
         plan_pass("moments", unaligned, H100, AUTOMATIC)
@@ -126,6 +126,6 @@ def test_cudnn_admits_its_tallest_batches():
 
 @pytest.mark.parametrize("channels", [2**28 + 1, 2**30 + 1])
 def test_an_odd_count_of_channels_below_the_limit_has_a_plan(channels):
-    shape = Shape(8, channels, 1, FLOAT16, True)
-    assert plan_one_launch("forward", shape, H100, AUTOMATIC) is None
+    shape = ProblemShape(8, channels, 1, FLOAT16, True)
+    assert plan_persistent("forward", shape, H100, AUTOMATIC) is None
     assert {plan_pass(name, shape, H100, AUTOMATIC).variant.access for name in PASSES} == {"scalar"}

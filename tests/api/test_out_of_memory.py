@@ -13,7 +13,7 @@ from nbnorm import darknet
 from nbnorm.backends.sync import SyncBackend
 from nbnorm.devices import host_copy
 from nbnorm.testing.cases import Case
-from nbnorm.testing.darknet_backend import StepsBackend
+from nbnorm.testing.darknet_backend import DarknetBackend
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from ..stress.workload import TwinRanks
@@ -24,9 +24,9 @@ SHAPE = (64, 4, 20, 20)  # on a GPU, several blocks share a channel
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
 BACKENDS = [
     pytest.param("cpu", id="cpu"),
-    pytest.param(StepsBackend(on_host=True), id="steps on the host"),
+    pytest.param(DarknetBackend(on_host=True), id="steps on the host"),
     pytest.param("cuda", marks=GPU, id="cuda"),
-    pytest.param(StepsBackend(on_host=False), marks=GPU, id="steps"),
+    pytest.param(DarknetBackend(on_host=False), marks=GPU, id="steps"),
     pytest.param(nbnorm.cudnn.Backend("spatial"), marks=CUDNN, id="cudnn"),
 ]
 

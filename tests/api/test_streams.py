@@ -13,7 +13,7 @@ from nbnorm.kernels.gpu.runtime.launcher import gpu
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
-from ..support import assert_same_bits, assert_within_bar, python, varied
+from ..support import assert_same_bits, assert_within_tolerance, python, varied
 
 pytestmark = pytest.mark.gpu
 
@@ -130,7 +130,7 @@ def test_a_repeated_call_is_still_checked_and_uses_its_own_arrays(cupy):
         Case.around(varied(SHAPE, seed=seed), seed, True, activation="relu") for seed in (1, 2)
     ]
     for each in cases:
-        assert_within_bar(each, each.run("cuda", False))
+        assert_within_tolerance(each, each.run("cuda", False))
     x, table = cupy.ones((4, 8), "float32"), cupy.ones(32, "float32")
     for _ in range(2):
         nbnorm.batch_norm(x, running_mean=table[:8], running_var=table[8:16], ddof=1)
@@ -268,7 +268,7 @@ def test_memory_beyond_the_results_does_not_grow_with_the_tensor(cupy, layout, p
 def test_cooperative_launches_can_be_turned_off(cupy, monkeypatch, case):
     monkeypatch.setenv("NBNORM_COOPERATIVE", "0")
     assert not gpu(cupy.cuda.Device().id).card.cooperative
-    assert case.bars()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
+    assert case.bounds()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
 
 
 def test_a_second_process_does_not_import_numba():

@@ -90,9 +90,9 @@ def test_nan_is_right_only_past_the_documented_range(capsys, tmp_path):
     x[:, 0] *= 1e30
     np.save(tmp_path / "x.npy", x)
     assert check(capsys, "--input", tmp_path / "x.npy")[0] == 0
-    bar = Case.around(x).bars()["invstd"]
-    assert list(bar.shares(np.float32([np.nan, np.nan])).flat) == [0, np.inf]
-    assert bar.shares(np.float32([0, 0])).min() > 1
+    bound = Case.around(x).bounds()["invstd"]
+    assert list(bound.shares(np.float32([np.nan, np.nan])).flat) == [0, np.inf]
+    assert bound.shares(np.float32([0, 0])).min() > 1
 
 
 def test_a_bad_thread_count_is_named():

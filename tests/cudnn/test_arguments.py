@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nbnorm import BackendError, cudnn
 from nbnorm.cudnn import library
 from nbnorm.cudnn.arguments import on_one_gpu
-from nbnorm.cudnn.conv.shapes import form_in_order, geometry_of, is_channels_last
+from nbnorm.cudnn.conv.shapes import geometry_of, is_channels_last, layout_in_order
 from nbnorm.cudnn.rnn.shapes import architecture_of, checked_lengths
 from nbnorm.cudnn.rnn.weights import Slot, flatten
 from nbnorm.kernels.dtypes import FLOAT32
@@ -40,7 +40,7 @@ def test_the_shape_of_a_convolution(problem):
 
 def test_the_first_array_whose_order_shows_decides():
     def order(*arrays):
-        return is_channels_last(*(as_array(array, "x").form for array in arrays))
+        return is_channels_last(*(as_array(array, "x").layout for array in arrays))
 
     assert order(channels_last(X), W)
     assert order(sliced(channels_last(X)), W)
@@ -61,7 +61,7 @@ def test_the_first_array_whose_order_shows_decides():
     ],
 )
 def test_an_axis_of_one_has_the_stride_of_its_order(shape, last, strides):
-    assert form_in_order(shape, FLOAT32, last).strides == tuple(4 * step for step in strides)
+    assert layout_in_order(shape, FLOAT32, last).strides == tuple(4 * step for step in strides)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from nbnorm.cudnn import library
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
 
-from ..support import DTYPES, Runner, assert_within_bar, normal, unaligned, varied
+from ..support import DTYPES, Runner, assert_within_tolerance, normal, unaligned, varied
 
 needs_cudnn = pytest.mark.cudnn
 MODES = ["auto", "spatial", "persistent"]
@@ -42,7 +42,7 @@ def test_per_activation(layout):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_one_back_ends_forward_feeds_the_others_backward(dtype, layout, forward, backward):
     case = Case.around(LAYOUTS[layout](normal((16, 64, 14, 14), dtype)))
-    assert_within_bar(case, case.run(forward, False, backward))
+    assert_within_tolerance(case, case.run(forward, False, backward))
 
 
 @needs_cudnn
@@ -79,8 +79,10 @@ def test_in_place_and_a_cumulative_average(cupy):
     nbnorm.batch_norm(
         x, weight, bias, **state, num_batches_tracked=count, momentum=None, out=x, backend="cudnn"
     )
-    bars = case.bars()
-    assert all(bars[name].worst(to_host(a)) <= 1 for name, a in {"y": x, "dx": dy, **state}.items())
+    bounds = case.bounds()
+    assert all(
+        bounds[name].worst(to_host(a)) <= 1 for name, a in {"y": x, "dx": dy, **state}.items()
+    )
     assert count == 4
 
 
@@ -99,7 +101,7 @@ def test_a_refusal_names_the_limit_and_falls_back(shape, options, limit):
     if limit:
         with pytest.raises(nbnorm.BackendError, match=limit):
             CUDNN.run(case)
-    assert_within_bar(case, case.run(("cudnn", "cuda"), False))
+    assert_within_tolerance(case, case.run(("cudnn", "cuda"), False))
 
 
 @needs_cudnn
@@ -217,4 +219,4 @@ def test_what_cudnn_does_not_fuse_falls_back(layout, options):
     case = Case.around(LAYOUTS[layout](normal((4, 8, 3, 3))), **options)
     with pytest.raises(nbnorm.BackendError, match="cuDNN fuses only ReLU"):
         CUDNN.run(case)
-    assert_within_bar(case, case.run(("cudnn", "cuda"), False))
+    assert_within_tolerance(case, case.run(("cudnn", "cuda"), False))

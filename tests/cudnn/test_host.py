@@ -34,7 +34,7 @@ def fake(monkeypatch):
     loaded, workspaces = library.Library(binary), weakref.WeakValueDictionary()
     binary.most_workspace = 0
 
-    class Place(context.NumPyPlace):
+    class ExecutionContext(context.NumPyContext):
         stream = SimpleNamespace(ptr=0)
 
         def scratch(self, nbytes):
@@ -49,11 +49,11 @@ def fake(monkeypatch):
         return binary.launched[-1].milliseconds
 
     monkeypatch.setattr(library, "_search", lambda: loaded)
-    monkeypatch.setitem(context._PLACES, "numpy", Place)
+    monkeypatch.setitem(context._CONTEXTS, "numpy", ExecutionContext)
     monkeypatch.setattr(arguments, "on_one_gpu", lambda arrays: None)
     monkeypatch.setattr(autotune, "_milliseconds", milliseconds)
     monkeypatch.setattr(autotune, "_CHOSEN", autotune._Chosen())
-    loaded.handle(Place(context.HOST))
+    loaded.handle(ExecutionContext(context.HOST))
     gc.disable()
     yield binary
     gc.enable()
@@ -63,7 +63,7 @@ def fake(monkeypatch):
 def lstm(fake, monkeypatch):
     """It has one parameter."""
     monkeypatch.setattr(api, "Device", lambda _: Device("cpu"))
-    monkeypatch.setattr(api, "CuPyPlace", context._PLACES["numpy"])
+    monkeypatch.setattr(api, "CuPyContext", context._CONTEXTS["numpy"])
     monkeypatch.setattr(api, "find_slots", lambda *_: {"w": Slot(0, (2,))})
     monkeypatch.setattr(passes, "zeroed", lambda place, array: array)
     return cudnn.RNN("lstm", 5, 5, 2, bidirectional=True, input_mode="skip", tensor_cores="never")
@@ -139,9 +139,9 @@ def test_with_no_plan_the_error_has_the_options_and_the_reason(fake, last):
 
 def test_the_bias_goes_on_the_stream_of_the_convolution(fake, torch, monkeypatch):
     used = []
-    monkeypatch.setattr(convolution, "add_bias", lambda y, _: used.append(context.place_of(y)))
+    monkeypatch.setattr(convolution, "add_bias", lambda y, _: used.append(context.context_of(y)))
     cudnn.convolution_forward(X, W, np.zeros(6), out=torch.zeros(2, 6, 3, 3))
-    assert [type(place) for place in used] == [context._PLACES["numpy"]]
+    assert [type(place) for place in used] == [context._CONTEXTS["numpy"]]
 
 
 def test_a_failure_in_any_rnn_call_leaves_no_descriptor(fake, lstm):

@@ -15,8 +15,8 @@ from nbnorm.kernels import passes
 from nbnorm.kernels.formulas import activations
 from nbnorm.kernels.tensor.array import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
-from nbnorm.testing.darknet_backend import StepsBackend
-from nbnorm.testing.implementations import Contestant, present
+from nbnorm.testing.darknet_backend import DarknetBackend
+from nbnorm.testing.implementations import Implementation, present
 from nbnorm.testing.parity import Parity
 from nbnorm.testing.rounding import Standard
 from nbnorm.testing.scope import Scope
@@ -25,8 +25,8 @@ from nbnorm.testing.strategies import draw_problems
 from ..simulator import Simulator
 from ..support import forget_plans
 
-CPU = Contestant(CpuBackend())
-STEPS = Contestant(StepsBackend(on_host=True), may_refuse=True)
+CPU = Implementation(CpuBackend())
+STEPS = Implementation(DarknetBackend(on_host=True), may_refuse=True)
 
 
 class Apart(Simulator):
@@ -43,7 +43,7 @@ class Apart(Simulator):
             super().backward(plan, job)
 
 
-SIMULATOR = Contestant(Apart(), with_policy=Apart)
+SIMULATOR = Implementation(Apart(), with_policy=Apart)
 
 
 @given(problems())
@@ -93,8 +93,8 @@ PROBLEM = Problem((6, 3, 5), out="given", plan=Plan("planar"))
 X = PROBLEM.case().x
 
 
-def kinds(*contestants, problem=PROBLEM):
-    return [finding.kind for finding in Parity(contestants)(problem).findings]
+def kinds(*implementations, problem=PROBLEM):
+    return [finding.kind for finding in Parity(implementations)(problem).findings]
 
 
 def spoil(_, array):
@@ -121,15 +121,15 @@ def spoil_if(condition):
     ],
 )
 def test_a_fault_is_put_down_to_its_property(tampering, check, output):
-    assert kinds(Contestant(Tampered(**tampering)), CPU) == [("tampered", check, output)]
+    assert kinds(Implementation(Tampered(**tampering)), CPU) == [("tampered", check, output)]
 
 
 @pytest.mark.parametrize(("offset", "where"), [(-4, "bytes before y"), (4, "past the end of y")])
 def test_a_write_beside_an_output(offset, where):
     def stray(job, _):
-        numpy_view(job.y.seen_as(job.y.form, offset)).flat[0 if offset < 0 else -1] = 0
+        numpy_view(job.y.seen_as(job.y.layout, offset)).flat[0 if offset < 0 else -1] = 0
 
-    (finding,) = Parity([Contestant(Tampered(stray))])(PROBLEM).findings
+    (finding,) = Parity([Implementation(Tampered(stray))])(PROBLEM).findings
     assert finding.check == "memory"
     assert where in finding.detail
 
@@ -140,17 +140,17 @@ def test_one_bit_that_changes_from_run_to_run():
     def jitter(_, y):
         y.view("i4").flat[0] ^= next(calls) % 2
 
-    assert kinds(Contestant(Tampered(jitter))) == [("tampered", "repeat", "y")]
-    assert kinds(Contestant(Tampered(jitter), repeatable=False)) == []
+    assert kinds(Implementation(Tampered(jitter))) == [("tampered", "repeat", "y")]
+    assert kinds(Implementation(Tampered(jitter), repeatable=False)) == []
 
 
 def test_a_fault_under_one_plan():
     def with_policy(policy):
-        return Tampered(spoil if policy.family == "planar" else None)
+        return Tampered(spoil if policy.family == "nchw_multipass" else None)
 
-    contestant = replace(CPU, with_policy=with_policy)
-    assert kinds(contestant) == [("cpu", "plan", "y")]
-    assert kinds(contestant, problem=replace(PROBLEM, plan=Plan("on_chip"))) == []
+    implementation = replace(CPU, with_policy=with_policy)
+    assert kinds(implementation) == [("cpu", "plan", "y")]
+    assert kinds(implementation, problem=replace(PROBLEM, plan=Plan("on_chip"))) == []
 
 
 def test_a_backward_that_needs_its_own_forward():
@@ -159,10 +159,10 @@ def test_a_backward_that_needs_its_own_forward():
 
         def forward(self, plan, job):
             super().forward(plan, job)
-            plan.temporary(job.x.form, "kept")
+            plan.temporary(job.x.layout, "kept")
 
     backend = Reserving(backward=spoil_if(lambda job: not job.reserve))
-    assert kinds(CPU, Contestant(backend)) == [("cpu into tampered", "crossed", "dx")]
+    assert kinds(CPU, Implementation(backend)) == [("cpu into tampered", "crossed", "dx")]
 
 
 def test_a_forward_whose_slope_is_not_the_backward():
@@ -173,7 +173,7 @@ def test_a_forward_whose_slope_is_not_the_backward():
         step = numpy_view(job.x) - x
         y += 1e-3 * step * (abs(step).max() < 1e-2)
 
-    found = kinds(Contestant(Tampered(steeper)), problem=problem)
+    found = kinds(Implementation(Tampered(steeper)), problem=problem)
     assert found == [("tampered", "finite differences", "slope")]
 
 
@@ -181,25 +181,25 @@ class Refusing(CpuBackend):
     name = "refusing"
 
     def backward(self, plan, job):
-        raise BackendError(f"it takes 4 samples, got {job.layout.outer}; use another")
+        raise BackendError(f"it takes 4 samples, got {job.view.outer}; use another")
 
 
 def test_a_refusal_is_counted_and_what_was_done_is_judged():
-    judge, report = Parity([CPU, Contestant(Refusing(), may_refuse=True)]), Report(seed=0)
+    judge, report = Parity([CPU, Implementation(Refusing(), may_refuse=True)]), Report(seed=0)
     for samples in (5, 6):
         report.add(judge(Problem((samples, 3))))
     assert report.findings == []
     assert "refusing refused 2: it takes 4 samples; use another" in str(report)
     accuracy = report.accuracy["refusing", "float32"]
     assert (accuracy.refused, "y" in accuracy.worst, "dx" in accuracy.worst) == (2, True, False)
-    assert kinds(Contestant(Refusing())) == [("refusing", "refusal", "")]
+    assert kinds(Implementation(Refusing())) == [("refusing", "refusal", "")]
 
 
 def test_a_wider_tolerance_explains_a_loss_and_counts_it():
     def lose_the_mean(job, y):
         y += 1e-4
 
-    lossy, report = Contestant(Tampered(lose_the_mean), "one_pass"), Report(seed=0)
+    lossy, report = Implementation(Tampered(lose_the_mean), "one_pass"), Report(seed=0)
     for offset in (1e2, 1e6):
         report.add(Parity([CPU, lossy])(Problem((6, 1), offset=offset)))
     accuracy = report.accuracy["tampered", "float32"]
@@ -238,7 +238,7 @@ def test_every_property_takes_every_fusion(activation, residual, training):
 def test_a_wrong_dresidual(tolerance):
     backend = Tampered(backward=lambda job, _: spoil(job, numpy_view(job.dresidual)))
     problem = replace(PROBLEM, activation="relu", residual=True)
-    found = kinds(Contestant(backend, tolerance), problem=problem)
+    found = kinds(Implementation(backend, tolerance), problem=problem)
     assert found == [("tampered", "float64", "dresidual")]
 
 
@@ -248,8 +248,10 @@ def test_a_looser_contestant_has_a_wider_kink():
     z, standard = case.forward().z, Standard(case)
     flipped = np.where(abs(z) < 1e-2 * abs(case.weight[:, None]), z <= 0, z > 0)
     dx = (case.dy * flipped * standard.exact.weight * standard.exact.invstd).astype("f")
-    assert standard.bars("one_pass")["dx"].worst(dx) <= 1 < standard.bars("strict")["dx"].worst(dx)
-    assert standard.bars("one_pass")["dx"].worst(case.dy * np.float32(0)) > 1
+    assert (
+        standard.bounds("one_pass")["dx"].worst(dx) <= 1 < standard.bounds("strict")["dx"].worst(dx)
+    )
+    assert standard.bounds("one_pass")["dx"].worst(case.dy * np.float32(0)) > 1
 
 
 def test_another_back_ends_mask_is_a_counted_refusal():
@@ -270,8 +272,8 @@ def test_the_far_side_of_a_wide_kink_may_be_rounded():
     options = {"activation": "relu", "parameter_dtype": "float16", "offset": 1e3, "constant": True}
     case = Problem((2, 1, 111, 48, 1), channel_axis=(1, 2, 3, 4), **options).case()
     standard, channel = Standard(case), (0, 43, 39, 0)
-    dbias = standard.bars("strict")["dbias"].exact[0].astype(np.float16)
+    dbias = standard.bounds("strict")["dbias"].exact[0].astype(np.float16)
     dbias[channel] = case.dy.sum(axis=0)[channel]
     assert dbias[channel] == 1.45703125
-    assert standard.bars("strict")["dbias"].worst(dbias) > 1
-    assert standard.bars("one_pass")["dbias"].worst(dbias) <= 1
+    assert standard.bounds("strict")["dbias"].worst(dbias) > 1
+    assert standard.bounds("one_pass")["dbias"].worst(dbias) <= 1

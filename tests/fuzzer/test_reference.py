@@ -7,7 +7,7 @@ import pytest
 
 from nbnorm.testing import reference
 from nbnorm.testing.cases import Case
-from nbnorm.testing.tolerances import Bar
+from nbnorm.testing.tolerances import ErrorBound
 
 from ..support import normal, varied
 
@@ -22,8 +22,8 @@ def test_it_agrees_with_pytorch(torch, training):
     theirs |= {"y": y.detach()} | (
         {"running_mean": mean, "running_var": variance} if training else {}
     )
-    bars = case.bars()
-    assert all(bars[name].worst(tensor.numpy()) < 0.01 for name, tensor in theirs.items())
+    bounds = case.bounds()
+    assert all(bounds[name].worst(tensor.numpy()) < 0.01 for name, tensor in theirs.items())
 
 
 def test_the_mean_is_corrected():
@@ -42,15 +42,15 @@ def test_the_mean_is_corrected():
      (1e5, np.inf, True), (1e5, -np.inf, False), (0, 2**-24, True), (0, 2**-23, False)],
 )  # fmt: skip
 def test_a_bar_allows_one_last_place_and_no_stray_nan(exact, result, right):
-    bar = Bar(np.float64([exact]), np.zeros(1))
-    assert (bar.worst(np.float16([result])) <= 1) == right
+    bound = ErrorBound(np.float64([exact]), np.zeros(1))
+    assert (bound.worst(np.float16([result])) <= 1) == right
 
 
 def test_one_wrong_element_shows_anywhere_in_a_large_result():
     exact = normal((3, 7, 1001), "float64")
-    bar = Bar(exact, np.full((1, 7, 1), 1e-3))
+    bound = ErrorBound(exact, np.full((1, 7, 1), 1e-3))
     for where in [(0, 0, 0), (1, 3, 500), (2, 6, 1000)]:
         result = np.asfortranarray(exact)
         result[where] += 0.5
-        assert bar.worst(result) == pytest.approx(500)
-        assert bar.largest_error(result) == pytest.approx(0.5)
+        assert bound.worst(result) == pytest.approx(500)
+        assert bound.largest_error(result) == pytest.approx(0.5)

@@ -17,7 +17,7 @@ FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|a
 
 def is_tested(variant):
     """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
-    if variant.step:
+    if variant.finalizer:
         return variant.dtype == "float32"
     least_fused = "activation" if variant.dtype == "float64" else "plain"
     return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)

@@ -54,7 +54,7 @@ def current(cupy, context):
 def test_a_small_part_of_the_gpu_takes_the_general_path(cupy, green, layout, captured):
     case = Case.around(LAYOUTS[layout](varied(SHAPE)))
     x, dy, weight, bias = map(to_device, (case.x, case.dy, case.weight, case.bias))
-    counter, bars = cupy.array(0), case.bars()
+    counter, bounds = cupy.array(0), case.bounds()
 
     def step():
         y, saved = nbnorm.batch_norm(x, weight, bias, num_batches_tracked=counter)
@@ -71,7 +71,7 @@ def test_a_small_part_of_the_gpu_takes_the_general_path(cupy, green, layout, cap
             if captured:
                 stream.end_capture().launch(stream)
             stream.synchronize()
-        assert all(bars[name].worst(to_host(results[name])) <= 1 for name in results)
+        assert all(bounds[name].worst(to_host(results[name])) <= 1 for name in results)
     assert counter == 4
     assert all(np.array_equal(to_host(array), whole[name]) for name, array in step().items())
 

@@ -10,14 +10,14 @@ import pytest
 import nbnorm
 from nbnorm.kernels.cpu import passes
 from nbnorm.kernels.cpu.codegen.compiler import compiled
-from nbnorm.kernels.cpu.codegen.variants import step_variant
+from nbnorm.kernels.cpu.codegen.variants import finalizer_variant
 from nbnorm.kernels.cpu.threads.pool import run_shared
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.formulas.batch_norm import differentiate_frozen
-from nbnorm.kernels.formulas.structs import Table
+from nbnorm.kernels.formulas.structs import StatsPtr
 from nbnorm.testing.cases import Case
 
-from ..support import assert_same_bits, assert_within_bar, forget_plans, python, varied
+from ..support import assert_same_bits, assert_within_tolerance, forget_plans, python, varied
 
 DIGEST = """
 import hashlib, numpy as np, nbnorm
@@ -79,12 +79,12 @@ def test_a_fork_while_other_threads_import_compile_or_call(scenario, answers, tm
 
 @pytest.mark.parametrize("threads", [2, 7])
 def test_shared_work_is_whole_and_in_bounds_when_the_call_returns(threads):
-    kernel = compiled(step_variant(differentiate_frozen, FLOAT32))
+    kernel = compiled(finalizer_variant(differentiate_frozen, FLOAT32))
 
     def call_often(seed):
         random = np.random.default_rng(seed)
         table = random.random((6, 3000), np.float32)
-        saved = Table(table.ctypes.data, table.strides[0])
+        saved = StatsPtr(table.ctypes.data, table.strides[0])
         for count, grain in random.integers(1, (3000, 200), (300, 2)).tolist():
             alone, shared = np.full((2, 3200, 4), -1, np.float32)
             run_shared(kernel, count, grain, 1, alone.ctypes.data, saved)
@@ -118,9 +118,9 @@ def test_idle_workers_go_to_sleep_and_a_call_wakes_them():
         "import ctypes, time\n"
         "from nbnorm.kernels.cpu.threads import pool, queue\n"
         "digest()\n"
-        "shared = pool._WORKERS[4].board\n"
-        "flags = [ctypes.c_int64.from_address(board.lane_of(shared, seat) + board.ASLEEP)\n"
-        "         for seat in (1, 2, 3)]\n"
+        "shared = pool._WORKERS[4].queue\n"
+        "flags = [ctypes.c_int64.from_address(queue.range_of(shared, worker) + queue.ASLEEP)\n"
+        "         for worker in (1, 2, 3)]\n"
         "while not all(flag.value for flag in flags): time.sleep(0.01)\n"
         "while all(flag.value for flag in flags): nbnorm.batch_norm(x)\n"
         "while not all(flag.value for flag in flags): time.sleep(0.01)\n"
@@ -178,7 +178,7 @@ def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, opt
         monkeypatch.setattr(passes, "thread_count", lambda threads=threads: threads)
         forget_plans()
         results.append(case.run("cpu", True))
-    assert_within_bar(case, results[0])
+    assert_within_tolerance(case, results[0])
     assert_same_bits(*results)
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import nbnorm
 from nbnorm import kernels
 from nbnorm.testing.cases import Case
-from nbnorm.testing.darknet_backend import StepsBackend
-from nbnorm.testing.tolerances import Bar
+from nbnorm.testing.darknet_backend import DarknetBackend
+from nbnorm.testing.tolerances import ErrorBound
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from ..simulator import Simulator, standing_in
@@ -23,8 +23,8 @@ shapes = st.tuples(
 layouts, seeds = st.sampled_from(list(LAYOUTS.values())), st.integers(0, 2**16)
 
 
-def contestant(place):
-    return Runner(StepsBackend(on_host=place != "cuda"))
+def implementation(place):
+    return Runner(DarknetBackend(on_host=place != "cuda"))
 
 
 def in_darknets_order(case, move):
@@ -53,11 +53,13 @@ def in_darknets_order(case, move):
 def test_darknets_order_agrees_with_a_whole_batch_norm(rival, shape, layout, dtype, seed):
     case, on_host = Case.around(layout(varied(shape, dtype, seed)), seed + 1), rival == "cpu"
     ours = in_darknets_order(case, (lambda array: array.copy("K")) if on_host else to_device)
-    theirs, bars = case.run(rival, on_host), case.bars()
+    theirs, bounds = case.run(rival, on_host), case.bounds()
     for name, result in ours.items():
-        bar = bars[name]
-        assert bar.worst(result) <= 1, name
-        around_theirs = Bar(theirs[name].astype(float).reshape(bar.exact.shape).copy(), bar.allowed)
+        bound = bounds[name]
+        assert bound.worst(result) <= 1, name
+        around_theirs = ErrorBound(
+            theirs[name].astype(float).reshape(bound.exact.shape).copy(), bound.allowed
+        )
         assert around_theirs.worst(result) <= 1, name
 
 
@@ -72,13 +74,13 @@ def test_darknets_order_agrees_with_a_whole_batch_norm(rival, shape, layout, dty
 def test_the_contestant_is_within_the_bar(place, dtypes, examples):
     @settings(max_examples=examples, deadline=None, derandomize=True)
     @given(shapes, layouts, st.sampled_from(dtypes), st.booleans(), st.booleans(), seeds)
-    def within_the_bar(shape, layout, dtype, training, far, seed):
+    def within_tolerance(shape, layout, dtype, training, far, seed):
         offset = far * {"float32": 1e6, "float64": 1e12}.get(dtype, 100)
         x = layout((varied(shape, "float64", seed) + offset).astype(dtype))
         with standing_in(Simulator()) if place == "simulator" else nullcontext():
-            contestant(place).check(Case.around(x, seed + 1, training=training or far))
+            implementation(place).check(Case.around(x, seed + 1, training=training or far))
 
-    within_the_bar()
+    within_tolerance()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_the_contestant_is_within_the_bar(place, dtypes, examples):
     [{"channel_axis": (1, 2)}, {"channel_axis": (0, 2)}, {"running_ddof": 0, "momentum": 1.0}],
 )
 def test_the_contestant_takes_batch_norms_options(options):
-    contestant("cpu").check(Case.around(np.asfortranarray(varied((6, 5, 4))), **options))
+    implementation("cpu").check(Case.around(np.asfortranarray(varied((6, 5, 4))), **options))
 
 
 @pytest.mark.filterwarnings("error")
@@ -95,23 +97,23 @@ def test_the_contestant_on_constant_and_infinite_channels(training):
     x = varied((6, 3, 4))
     x[:, 0], x[2, 1, 3] = 12345.678, np.inf
     case = Case.around(x, training=training)
-    y = contestant("cpu").check(case)["y"]
+    y = implementation("cpu").check(case)["y"]
     assert np.all(y[:, 0] == case.bias[0]) == training
 
 
 def test_the_contestant_without_parameters():
-    contestant("cpu").check(Case(varied((6, 5, 4)), varied((6, 5, 4), seed=2)))
+    implementation("cpu").check(Case(varied((6, 5, 4)), varied((6, 5, 4), seed=2)))
 
 
 def test_the_contestant_counts_batches():
-    layer = nbnorm.BatchNorm(1, momentum=None, backend=StepsBackend(on_host=True))
+    layer = nbnorm.BatchNorm(1, momentum=None, backend=DarknetBackend(on_host=True))
     for batch_mean, running_mean in [(1, 1), (2, 1.5), (6, 3)]:
         _, saved = layer.forward(np.float32([[batch_mean - 1], [batch_mean + 1]]))
         assert (saved.backend, layer.running_mean[0]) == ("steps", running_mean)
 
 
 def test_the_contestant_refuses_an_inexact_gradient():
-    x, backend = varied((6, 5)), StepsBackend(on_host=True)
+    x, backend = varied((6, 5)), DarknetBackend(on_host=True)
     with pytest.raises(nbnorm.BackendError, match="exact for ddof=0 only"):
         nbnorm.batch_norm(x, ddof=1, backend=backend)
     _, saved = nbnorm.batch_norm(x, ddof=1, backend=(backend, "cpu"))

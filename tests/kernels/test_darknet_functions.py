@@ -15,7 +15,7 @@ from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from ..simulator import Simulator, standing_in
 from ..support import DTYPES, ROOT, normal, python, unaligned, varied
-from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
+from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
 
 REDUCTIONS = [kernel for kernel in ARGUMENTS if written_by(kernel) is None]
 PLACES = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -60,9 +60,9 @@ def run(place, kernel, arrays, **options):
 def check(place, kernel, arrays, **options):
     accepted = inspect.signature(getattr(kernels, kernel)).parameters
     options = {name: value for name, value in options.items() if name in accepted}
-    bar = bar_for(kernel, arrays, options.get("eps", 1e-5), options.get("ddof", 1))
+    bound = bound_for(kernel, arrays, options.get("eps", 1e-5), options.get("ddof", 1))
     result = run(place, kernel, arrays, **options)
-    assert bar.worst(result) <= 1
+    assert bound.worst(result) <= 1
     return result
 
 

@@ -17,7 +17,7 @@ from ..simulator import Simulator, standing_in
 from ..stress.workload import TwinRanks
 from ..support import Runner, forget_plans, unaligned, varied
 from ..support.allocations import before_each_allocation
-from .test_plans import PLANS, TEAMS
+from .test_plans import NCHW_GROUPS, PLANS
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_a_cooperative_launch_that_does_not_fit_gives_way_to_passes():
                 return COOPERATIVE_LAUNCH_TOO_LARGE
             return super().run(launch, memory)
 
-    simulator, case = Crowded(TEAMS), Case.around(varied((33, 5, 16, 16)))
+    simulator, case = Crowded(NCHW_GROUPS), Case.around(varied((33, 5, 16, 16)))
     for simulator.crowded in (True, True, False):
         simulator.launches.clear()
         Runner(simulator).check(case)

@@ -13,29 +13,53 @@ from nbnorm.testing.transfer import LAYOUTS
 from ..simulator import SMALL_CARD, Simulator
 from ..support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
 
-TEAMS = Policy("on_chip", threads=32, blocks=16)
-SLABS = Policy("slabs", threads=16, lanes=2, teams=2, held=3)
+NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
+NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, groups=2, cached=3)
 PLANS = {  # by the family and access that it must reach: policy, shape and layout
-    "on_chip vector, one block": (Policy("on_chip", blocks=2), (5, 3, 8, 8), "nchw"),
-    "on_chip vector, teams": (TEAMS, (33, 5, 16, 16), "nchw"),
-    "on_chip ragged, teams": (TEAMS, (157, 5, 7, 7), "nchw"),
-    "on_chip ragged, tiny planes": (TEAMS, (9, 5, 3), "nchw"),
-    "planar vector": (Policy("planar", threads=64, blocks=4), (21, 2, 16, 16), "nchw"),
-    "planar ragged": (Policy("planar", threads=32, blocks=2), (9, 5, 13, 13), "nchw"),
-    "planar scalar": (Policy("planar", scalar=True, threads=32, blocks=6), (7, 3, 9, 9), "nchw"),
-    "interleaved vector": (
-        Policy("interleaved", threads=32, blocks=6, lanes=2),
+    "nchw_persistent vector, one block": (
+        Policy("nchw_persistent", blocks=2),
+        (5, 3, 8, 8),
+        "nchw",
+    ),
+    "nchw_persistent vector, groups": (NCHW_GROUPS, (33, 5, 16, 16), "nchw"),
+    "nchw_persistent ragged, groups": (NCHW_GROUPS, (157, 5, 7, 7), "nchw"),
+    "nchw_persistent ragged, tiny planes": (NCHW_GROUPS, (9, 5, 3), "nchw"),
+    "nchw_multipass vector": (
+        Policy("nchw_multipass", threads=64, blocks=4),
+        (21, 2, 16, 16),
+        "nchw",
+    ),
+    "nchw_multipass ragged": (
+        Policy("nchw_multipass", threads=32, blocks=2),
+        (9, 5, 13, 13),
+        "nchw",
+    ),
+    "nchw_multipass scalar": (
+        Policy("nchw_multipass", scalar=True, threads=32, blocks=6),
+        (7, 3, 9, 9),
+        "nchw",
+    ),
+    "nhwc_multipass vector": (
+        Policy("nhwc_multipass", threads=32, blocks=6, tile_vectors=2),
         (7, 24, 7, 7),
         "nhwc",
     ),
-    "interleaved ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
-    "interleaved ragged, one short row": (Policy(), (3, 5), "nchw"),
-    "interleaved ragged, planes": (Policy("interleaved", blocks=4, threads=32), (67, 5, 3), "nchw"),
-    "slabs vector, one block": (Policy(), (5, 16), "nchw"),
-    "slabs vector, teams": (SLABS, (12, 40, 7, 7), "nhwc"),
-    "slabs vector, odd teams": (SLABS, (16, 3, 13, 13), "nhwc"),
-    "slabs vector, teams on planes": (SLABS, (100, 16, 3), "nchw"),
-    "interleaved scalar": (Policy(scalar=True, threads=32, lanes=4), (11, 7, 3, 3), "nhwc"),
+    "nhwc_multipass ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
+    "nhwc_multipass ragged, one short row": (Policy(), (3, 5), "nchw"),
+    "nhwc_multipass ragged, planes": (
+        Policy("nhwc_multipass", blocks=4, threads=32),
+        (67, 5, 3),
+        "nchw",
+    ),
+    "nhwc_persistent vector, one block": (Policy(), (5, 16), "nchw"),
+    "nhwc_persistent vector, groups": (NHWC_GROUPS, (12, 40, 7, 7), "nhwc"),
+    "nhwc_persistent vector, odd groups": (NHWC_GROUPS, (16, 3, 13, 13), "nhwc"),
+    "nhwc_persistent vector, groups on planes": (NHWC_GROUPS, (100, 16, 3), "nchw"),
+    "nhwc_multipass scalar": (
+        Policy(scalar=True, threads=32, tile_vectors=4),
+        (11, 7, 3, 3),
+        "nhwc",
+    ),
 }
 
 
@@ -53,21 +77,26 @@ def case_for(plan, dtype="float32", change=lambda x: x, **options):
 @pytest.mark.parametrize("plan", PLANS)
 def test_training(forced, plan, dtype):
     policy = PLANS[plan][0]
-    if policy is TEAMS:  # room for a team or two, so that each takes several channels
+    if policy is NCHW_GROUPS:  # room for a block group or two, so that each takes several channels
         policy = replace(policy, blocks={"float32": 16, "float64": 48}.get(dtype, 8))
     runner = forced(policy)
     runner.check(case_for(plan, dtype))
     if isinstance(runner.backend, Simulator):
         first = runner.backend.launches[0].variant
-        assert plan.startswith(f"{first.kernel.__module__.split('.')[-1]} {first.access}")
-        if "teams" in plan:
-            assert [launch.grid[policy is SLABS] >= 3 for launch in runner.backend.launches] == [
+        assert plan.startswith(
+            f"{first.kernel.name.removesuffix('_forward').removesuffix('_moments')} "
+        )
+        assert plan.split()[1].startswith(first.access)
+        if "groups" in plan:
+            assert [
+                launch.grid[policy is NHWC_GROUPS] >= 3 for launch in runner.backend.launches
+            ] == [
                 True,
                 True,
             ]
 
 
-@pytest.mark.parametrize("plan", [plan for plan in PLANS if "teams" in plan])
+@pytest.mark.parametrize("plan", [plan for plan in PLANS if "groups" in plan])
 def test_blocks_exchange_every_bit_of_a_float64(forced, plan):
     low_word_all_ones = np.nextafter(2.0**40, 0)
     case = case_for(plan, "float64", lambda x: np.full_like(x, low_word_all_ones))
@@ -99,7 +128,11 @@ def test_fusion(forced, plan, dtype, options, training):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_mask_from_one_plan_serves_another(forced, dtype):
     case = Case.around(varied((8, 8, 3, 3), dtype), residual=True, activation="relu")
-    policies = [Policy("on_chip"), Policy("slabs"), Policy("planar", scalar=True)]
+    policies = [
+        Policy("nchw_persistent"),
+        Policy("nhwc_persistent"),
+        Policy("nchw_multipass", scalar=True),
+    ]
     for forward, backward in zip(policies, policies[1:] + policies[:1], strict=True):
         forced(forward).check(case, backward=forced(backward).backend)
 
@@ -125,14 +158,14 @@ def test_a_constant_channel_gives_exactly_the_bias(forced, plan):
 @pytest.mark.parametrize(
     "plan",
     [
-        "on_chip ragged, teams",
-        "planar ragged",
-        "interleaved ragged, odd",
-        "slabs vector, odd teams",
+        "nchw_persistent ragged, groups",
+        "nchw_multipass ragged",
+        "nhwc_multipass ragged, odd",
+        "nhwc_persistent vector, odd groups",
     ],
 )
 def test_a_nan_of_all_ones_stays_in_its_channel(forced, plan, dtype):
-    """Such a NaN looks like a mailbox entry that has not been posted."""
+    """Such a NaN looks like a partial that has not been published."""
 
     def poison(x):
         x.view(f"i{x.itemsize}")[:, 1] = -1
@@ -147,8 +180,8 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(plan):
     assert_same_bits(*runs)
 
 
-def test_a_team_with_more_blocks_than_threads(forced):
-    forced(Policy("on_chip", threads=32)).check(Case.around(normal((34, 2, 2048))))
+def test_a_group_with_more_blocks_than_threads(forced):
+    forced(Policy("nchw_persistent", threads=32)).check(Case.around(normal((34, 2, 2048))))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -159,6 +192,6 @@ def test_unaligned_tensors_take_the_scalar_kernels(layout):
 
 
 def test_no_block_waits_on_a_card_that_is_shared():
-    simulator = Simulator(TEAMS, SMALL_CARD._replace(cooperative=False))
-    Runner(simulator).check(case_for("on_chip vector, teams"))
+    simulator = Simulator(NCHW_GROUPS, SMALL_CARD._replace(cooperative=False))
+    Runner(simulator).check(case_for("nchw_persistent vector, groups"))
     assert [launch.cooperative for launch in simulator.launches] == [False] * 6

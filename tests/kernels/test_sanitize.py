@@ -18,29 +18,31 @@ EVERY_KERNEL = "".join(f"{LAUNCHED} {variant.name}\n" for variant in all_variant
 class Planner(Simulator):
     """It lists the launches, and runs none."""
 
-    def __init__(self, policy, card, listed):
-        super().__init__(policy, card)
+    def __init__(self, policy, props, listed):
+        super().__init__(policy, props)
         self.run = lambda launch, memory: listed.append(launch)
 
 
 @pytest.mark.parametrize("card", [H100, T4], ids=["H100", "T4"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_workload_reaches_every_kernel(dtype, card):
+def test_the_workload_reaches_every_kernel(dtype, props):
     launches = []
     for _, policy, run in trials(dtype):
-        run(Runner(Planner(policy, card, launches)))
+        run(Runner(Planner(policy, props, launches)))
     wanted = set(all_variants([FLOATS[dtype]]))
     assert {launch.variant for launch in launches} == wanted
 
-    in_teams = [launch for launch in launches if launch.cooperative]
+    in_groups = [launch for launch in launches if launch.cooperative]
     alone = [launch for launch in launches if not launch.cooperative]
-    for group in (in_teams, alone):
+    for group in (in_groups, alone):
         assert {launch.variant for launch in group} >= {
-            variant for variant in wanted if variant.kernel.name.startswith(("on_chip", "slabs"))
+            variant
+            for variant in wanted
+            if variant.kernel.name.startswith(("nchw_persistent", "nhwc_persistent"))
         }
-    several_warps = [launch for launch in in_teams if launch.block[0] * launch.block[1] > 64]
+    several_warps = [launch for launch in in_groups if launch.block[0] * launch.block[1] > 64]
     assert len({launch.variant.kernel for launch in several_warps}) == 4
-    assert max(launch.grid[0] * launch.grid[1] for launch in in_teams) <= 48
+    assert max(launch.grid[0] * launch.grid[1] for launch in in_groups) <= 48
 
 
 @pytest.mark.parametrize(

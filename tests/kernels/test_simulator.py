@@ -14,7 +14,7 @@ def run_with(change):
         def run(self, launch, memory):
             super().run(change(launch) if launch.cooperative else launch, memory)
 
-    Runner(Tampered(Policy("on_chip", threads=32))).check(Case.around(varied((48, 2, 256))))
+    Runner(Tampered(Policy("nchw_persistent", threads=32))).check(Case.around(varied((48, 2, 256))))
 
 
 def with_y(launch, choose):

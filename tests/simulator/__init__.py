@@ -16,12 +16,12 @@ from unittest import mock
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels import dispatch
 from nbnorm.kernels.dtypes import BYTE
-from nbnorm.kernels.gpu.codegen.variants import CLEAR_MAILBOX
+from nbnorm.kernels.gpu.codegen.variants import CLEAR_PARTIALS
 from nbnorm.kernels.gpu.passes import GpuPasses
-from nbnorm.kernels.gpu.policy import AUTOMATIC, Card
-from nbnorm.kernels.gpu.runtime.launch import ATTRIBUTE, CONFIG, COOPERATIVE, Packed
+from nbnorm.kernels.gpu.policy import AUTOMATIC, DeviceProps
+from nbnorm.kernels.gpu.runtime.launch import ATTRIBUTE, CONFIG, COOPERATIVE, PackedLaunch
 from nbnorm.kernels.pipeline.plan import HostCall, Operand, PlanBuilder
-from nbnorm.kernels.tensor.layout import contiguous_form
+from nbnorm.kernels.tensor.layout import contiguous_layout
 
 from ..support import forget_plans
 from .machine import Machine
@@ -29,7 +29,7 @@ from .memory import Fault, Memory
 
 __all__ = ["SMALL_CARD", "Fault", "Simulator", "standing_in"]
 
-SMALL_CARD = Card(
+SMALL_CARD = DeviceProps(
     arch=90,
     multiprocessors=6,
     threads_per_sm=1024,
@@ -58,8 +58,8 @@ class Simulator(CudaBackend):
     name = "simulator"
     on_host = True
 
-    def __init__(self, policy=AUTOMATIC, card=SMALL_CARD, seed=0):
-        self.policy, self.card = policy, card
+    def __init__(self, policy=AUTOMATIC, props=SMALL_CARD, seed=0):
+        self.policy, self.props = policy, props
         self.launches = []
         self._random = random.Random(seed)
 
@@ -68,11 +68,13 @@ class Simulator(CudaBackend):
         memory, pieces, scratch = Memory(), [], plan.scratch
 
         def watched(nbytes):
-            pieces.append(Operand(None, "", scratch(nbytes), contiguous_form((nbytes,), BYTE), -1))
+            pieces.append(
+                Operand(None, "", scratch(nbytes), contiguous_layout((nbytes,), BYTE), -1)
+            )
             return pieces[-1].address
 
         class Launcher:
-            card = self.card
+            props = self.props
 
             def load(_, launch):
                 return self._load(launch, memory)
@@ -102,11 +104,11 @@ class Simulator(CudaBackend):
                 arguments=_unflatten(launch.arguments, iter(parameters)),
             )
             status = self.run(decoded, memory)
-            if decoded.variant != CLEAR_MAILBOX and not status:
+            if decoded.variant != CLEAR_PARTIALS and not status:
                 self.launches.append(decoded)
             return status
 
-        return Packed(launch, 0, True, submit).start
+        return PackedLaunch(launch, 0, True, submit).start
 
 
 def _unflatten(like, parameters):

@@ -43,8 +43,8 @@ class Machine:
     def __init__(self, launch, memory, random):
         self.launch, self.memory, self._random = launch, memory, random
         self.gridDim, self.blockDim = _dim(launch.grid), _dim(launch.block)
-        fillings = {**launch.variant.constants(), **twins(self), "cuda": self}
-        self._kernel = Specializer(fillings, lambda function: function).copy(
+        bindings = {**launch.variant.constants(), **twins(self), "cuda": self}
+        self._kernel = Specializer(bindings, lambda function: function).copy(
             launch.variant.kernel.source
         )
 
@@ -71,14 +71,14 @@ class Machine:
         self._meet(meeting)
         return brought, lane
 
-    def await_previous(self):
+    def pdl_wait(self):
         self.thread.unordered = self.memory.unordered = False
 
-    def wait_for_a_post(self):
+    def wait_for_partials(self):
         self.block.polling.append(self.thread)
         self._scheduler.switch()
 
-    def announce_post(self):
+    def announce_partials(self):
         for block in self._blocks:
             block.ready += block.polling
             block.polling = []

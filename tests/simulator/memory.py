@@ -12,11 +12,11 @@ class Fault(AssertionError):
 class Memory:
     def map(self, place, read, written, scratch):
         """A host call, at the start of each run of a plan."""
-        self._readable = [_region(array) for array in read + written if array.form.size]
-        self._writable = [_region(array) for array in written if array.form.size]
+        self._readable = [_region(array) for array in read + written if array.layout.size]
+        self._writable = [_region(array) for array in written if array.layout.size]
         self.unordered = False  # the running thread has not awaited the earlier launches
         for array in scratch:
-            self.poison(array.address, array.form.size)
+            self.poison(array.address, array.layout.size)
 
     def load(self, address, dtype, count):
         return self._find(self._readable, "load", address, dtype, count)
@@ -41,6 +41,6 @@ class Memory:
 
 
 def _region(array):
-    start, stop = (array.address + end for end in array.form.span)
+    start, stop = (array.address + end for end in array.layout.span)
     data = np.frombuffer((ctypes.c_uint8 * (stop - start)).from_address(start), np.uint8)
     return start, stop, data

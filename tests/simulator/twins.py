@@ -17,7 +17,7 @@ def _fits(value, low, high):
     return int(value)
 
 
-def narrow(index):
+def i32(index):
     return _fits(index, -(2**31), 2**31)
 
 
@@ -39,9 +39,9 @@ class SharedArray(dict):
 def twins(machine):
     memory, variant = machine.memory, machine.launch.variant
     dtype, width = FLOATS[variant.dtype], variant.width
-    element, real = dtype.numpy, dtype.real.numpy
+    stored, real = dtype.numpy, dtype.acc.numpy
     bits = np.dtype(f"u{real.itemsize}")
-    not_posted = np.iinfo(bits).max
+    unpublished = np.iinfo(bits).max
 
     def shared(length, like):
         caller = sys._getframe(1)
@@ -51,30 +51,30 @@ def twins(machine):
         brought, own = machine.exchange(record)
         return brought.get(own + distance, record)
 
-    def load_vector(address):
-        return list(memory.load(address, element, width).astype(real))
+    def ld_cg(address):
+        return list(memory.load(address, stored, width).astype(real))
 
-    def store_vector(address, vector):
-        memory.store(address, np.array(vector, real).astype(element))
+    def st_cs(address, vector):
+        memory.store(address, np.array(vector, real).astype(stored))
 
     def load_scalar(address, index, code):
         kind = DTYPE_OF_CODE[code]
         (value,) = memory.load(address + index * kind.itemsize, kind.numpy, 1)
-        return int(value) if kind is INT64 else kind.real.numpy.type(value)
+        return int(value) if kind is INT64 else kind.acc.numpy.type(value)
 
     def store_scalar(address, index, code, value):
         kind = DTYPE_OF_CODE[code]
         memory.store(address + index * kind.itemsize, np.array([value]).astype(kind.numpy))
 
-    def load_lanes(address, live):
+    def load_masked(address, mask):
         zero = real.type(0)
         return [
-            load_scalar(address, j, dtype.code) if live >> j & 1 else zero for j in range(width)
+            load_scalar(address, j, dtype.code) if mask >> j & 1 else zero for j in range(width)
         ]
 
-    def store_lanes(address, vector, live):
+    def store_masked(address, vector, mask):
         for j in range(width):
-            if live >> j & 1:
+            if mask >> j & 1:
                 store_scalar(address, j, dtype.code, vector[j])
 
     def reals_of(record):
@@ -95,18 +95,18 @@ def twins(machine):
         values = reals_of(record)
         memory.store(address + index * values.nbytes, values)
 
-    def post(mailbox, index, record):
-        if (load_reals(mailbox, index, record).view(bits) != not_posted).any():
+    def publish(partials, index, record):
+        if (load_reals(partials, index, record).view(bits) != unpublished).any():
             raise Fault("a mailbox entry is written twice, or was not cleared")
-        words = np.minimum(reals_of(record).view(bits), not_posted - 1)
-        memory.store(mailbox + index * words.nbytes, words)
-        machine.announce_post()
+        words = np.minimum(reals_of(record).view(bits), unpublished - 1)
+        memory.store(partials + index * words.nbytes, words)
+        machine.announce_partials()
 
-    def peek(mailbox, index, like):
-        if (load_reals(mailbox, index, like).view(bits) == not_posted).any():
-            machine.wait_for_a_post()
+    def poll(partials, index, like):
+        if (load_reals(partials, index, like).view(bits) == unpublished).any():
+            machine.wait_for_partials()
             return like, False
-        return load_record(mailbox, index, like), True
+        return load_record(partials, index, like), True
 
     def store_byte(address, value):
         memory.store(address, np.array([value & 0xFF], BYTE))
@@ -115,41 +115,41 @@ def twins(machine):
         memory.load(address & ~3, WORD, 1)
         store_byte(address, int(memory.load(address, BYTE, 1)[0]) & ~which | value & which)
 
-    def shelves():
-        places = machine.launch.shared_bytes // 16
-        return machine.block.shared.setdefault("dynamic", SharedArray(places))
+    def dynamic_smem():
+        offsets = machine.launch.shared_bytes // 16
+        return machine.block.shared.setdefault("dynamic", SharedArray(offsets))
 
     def multiply_shift(a, b, shift):
         return _natural(_fits(a, 0, 2**32) * _fits(b, 0, 2**32) >> shift)
 
     return {
         "registers": lambda length, value: [value] * length,
-        "narrow": narrow,
+        "i32": i32,
         "vector_index": lambda index: _fits(index, 0, 2**32 if width > 1 else 2**63),
-        "strided": lambda *bounds: range(*map(_natural, bounds)),
+        "range32": lambda *bounds: range(*map(_natural, bounds)),
         "unrolled": range,
-        "divide": lambda a, b: divmod(_natural(a), _natural(b)),
-        "count_lanes": int.bit_count,
-        "quotient": lambda a, b: a * (1 / b),
-        "inverse_root": lambda a: 1 / np.sqrt(a),
-        "exponential": np.exp,
+        "divmod_u32": lambda a, b: divmod(_natural(a), _natural(b)),
+        "popc": int.bit_count,
+        "fast_div": lambda a, b: a * (1 / b),
+        "rsqrt": lambda a: 1 / np.sqrt(a),
+        "fast_exp": np.exp,
         "load_byte": lambda address: int(memory.load(address, BYTE, 1)[0]),
-        "stash": lambda place, vector: shelves().__setitem__(place, vector),
-        "unstash": lambda place: shelves()[place],
+        "st_shared": lambda offset, vector: dynamic_smem().__setitem__(offset, vector),
+        "ld_shared": lambda offset: dynamic_smem()[offset],
         "no_vector": lambda: [real.type(0)] * width,
-        "lane": list.__getitem__,
+        "element": list.__getitem__,
         "pack": list,
-        "load_vector_once": load_vector,
-        "let_next_start": lambda: None,
-        "await_previous": machine.await_previous,
+        "ld_cs": ld_cg,
+        "pdl_launch_dependents": lambda: None,
+        "pdl_wait": machine.pdl_wait,
         "prefetch_parameters": lambda job, channel: None,
         "prefetch": lambda address: None,
         **{
             twin.__name__: twin
             for twin in (
-                *(shared, shuffle_down, multiply_shift, post, peek),
-                *(load_vector, load_lanes, load_scalar, load_record),
-                *(store_byte, store_bits, store_vector, store_lanes, store_scalar, store_record),
+                *(shared, shuffle_down, multiply_shift, publish, poll),
+                *(ld_cg, load_masked, load_scalar, load_record),
+                *(store_byte, store_bits, st_cs, store_masked, store_scalar, store_record),
             )
         },
     }

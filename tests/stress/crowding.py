@@ -18,16 +18,16 @@ import numpy as np
 
 import nbnorm
 from nbnorm.kernels.tensor.array import as_array
-from nbnorm.kernels.tensor.context import place_of
+from nbnorm.kernels.tensor.context import context_of
 from nbnorm.testing.transfer import LAYOUTS, to_device
 
 from ..support import ROOT, normal
 
 HANG_SECONDS = 90
 SEATS, SHIFTS, ROUNDS = 8, 4, 24
-TENSORS = {  # the first two want the whole card, and all but the last wait in teams
-    "on_chip": ((64, 32, 56, 56), "float32", "nchw"),
-    "slabs": ((64, 32, 56, 56), "float16", "nhwc"),
+TENSORS = {  # the first two want the whole card, and all but the last wait in groups
+    "nchw_persistent": ((64, 32, 56, 56), "float32", "nchw"),
+    "nhwc_persistent": ((64, 32, 56, 56), "float16", "nhwc"),
     "ragged": ((64, 24, 27, 27), "float16", "nchw"),
     "split": ((63, 5, 27, 27), "float32", "nhwc"),
 }
@@ -118,8 +118,8 @@ class Caller:
                 made += self.library.step(layer, x[samples], dy[samples])
                 made += [layer.running_mean, layer.running_var, layer.num_batches_tracked]
             for slot, array in enumerate(as_array(result, "result") for result in made):
-                words = array.address, array.form.span[1] // 2, self.digests.data.ptr + 8 * slot
-                with place_of(array) as place, place.computing():
+                words = array.address, array.layout.span[1] // 2, self.digests.data.ptr + 8 * slot
+                with context_of(array) as place, place.computing():
                     kernel("digest")((64,), (256,), tuple(map(np.int64, words)))
         return made
 

@@ -15,21 +15,29 @@ from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
 from ..kernels.test_darknet_functions import FORCED, arguments
-from ..kernels.test_plans import PLANS, SLABS, TEAMS
+from ..kernels.test_plans import NCHW_GROUPS, NHWC_GROUPS, PLANS
 from ..simulator import standing_in
-from ..support import assert_within_bar, unaligned, varied
-from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bar_for, written_by
+from ..support import assert_within_tolerance, unaligned, varied
+from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
 from ..support.sync_cases import assert_make_up_the_whole
 
-# Races need several warps in a block. Teams stay small, since instrumented blocks need more room.
+# Races need several warps in a block. Block groups stay small, since instrumented blocks need more room.
 FULL_BLOCKS = {
-    "on_chip vector, full block": (Policy(blocks=2), (13, 3, 24, 24), "nchw"),
-    "on_chip ragged, full block": (Policy("on_chip", blocks=2), (43, 3, 13, 13), "nchw"),
-    "on_chip ragged, full teams": (Policy("on_chip", blocks=24), (67, 3, 23, 23), "nchw"),
-    "planar ragged, full blocks": (Policy("planar"), (33, 3, 23, 23), "nchw"),
-    "interleaved ragged, full blocks": (AUTOMATIC, (31, 5, 13, 13), "nhwc"),
-    "interleaved vector, many parts": (Policy("interleaved"), (40, 21, 7, 7), "nchw"),
-    "slabs vector, full teams": (Policy(blocks=3, teams=1), (17, 40, 13, 13), "nhwc"),
+    "nchw_persistent vector, full block": (Policy(blocks=2), (13, 3, 24, 24), "nchw"),
+    "nchw_persistent ragged, full block": (
+        Policy("nchw_persistent", blocks=2),
+        (43, 3, 13, 13),
+        "nchw",
+    ),
+    "nchw_persistent ragged, full groups": (
+        Policy("nchw_persistent", blocks=24),
+        (67, 3, 23, 23),
+        "nchw",
+    ),
+    "nchw_multipass ragged, full blocks": (Policy("nchw_multipass"), (33, 3, 23, 23), "nchw"),
+    "nhwc_multipass ragged, full blocks": (AUTOMATIC, (31, 5, 13, 13), "nhwc"),
+    "nhwc_multipass vector, many parts": (Policy("nhwc_multipass"), (40, 21, 7, 7), "nchw"),
+    "nhwc_persistent vector, full groups": (Policy(blocks=3, groups=1), (17, 40, 13, 13), "nhwc"),
 }
 FUSIONS = {
     "plain": {},
@@ -63,19 +71,22 @@ def trials(dtype):
     plans = PLANS | FULL_BLOCKS
     for plan, fusion, mode in product(plans, FUSIONS, ("training", "inference")):
         policy, shape, layout = plans[plan]
-        if policy in (TEAMS, SLABS):  # room for a team in every dtype, and not many
+        if policy in (
+            NCHW_GROUPS,
+            NHWC_GROUPS,
+        ):  # room for a block group in every dtype, and not many
             policy = replace(policy, blocks=48 if dtype == "float64" else 24)
         options = {**FUSIONS[fusion], "training": mode == "training"}
         run = partial(_batch_norm, shape, dtype, layout, options)
         listed.append(Trial(f"{plan}, {fusion}, {mode}", policy, run))
-    return sorted(listed, key=lambda trial: "teams" in trial.name and "training" in trial.name)
+    return sorted(listed, key=lambda trial: "groups" in trial.name and "training" in trial.name)
 
 
 def _batch_norm(shape, dtype, layout, options, runner):
     case = Case.around(LAYOUTS[layout](varied(shape, dtype)), **options)
     if runner.backend.policy.scalar:
         case = replace(case, x=unaligned(case.x), dy=unaligned(case.dy))
-    return partial(assert_within_bar, case, runner.run(case))
+    return partial(assert_within_tolerance, case, runner.run(case))
 
 
 def _cumulative_average(dtype, runner):
@@ -85,7 +96,7 @@ def _cumulative_average(dtype, runner):
 
     def check():
         assert to_host(state.pop("num_batches_tracked")) == 4
-        assert all(case.bars()[name].worst(to_host(state[name])) <= 1 for name in state)
+        assert all(case.bounds()[name].worst(to_host(state[name])) <= 1 for name in state)
 
     return check
 
@@ -98,7 +109,7 @@ def _step_kernel(kernel, shape, dtype, arrange, runner):
         result = getattr(nbnorm.kernels, kernel)(*moved.values())
 
     def check():
-        share = bar_for(kernel, arrays).worst(to_host(moved.get(written_by(kernel), result)))
+        share = bound_for(kernel, arrays).worst(to_host(moved.get(written_by(kernel), result)))
         assert share <= 1, f"its error is {share} times the bar"
 
     return check

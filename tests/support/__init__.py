@@ -30,12 +30,12 @@ class Runner:
 
     def check(self, case, **options):
         results = self.run(case, **options)
-        assert_within_bar(case, results)
+        assert_within_tolerance(case, results)
         return results
 
 
-def assert_within_bar(case, results, slack=1):
-    shares = worst_shares(case.bars(), results)
+def assert_within_tolerance(case, results, slack=1):
+    shares = worst_shares(case.bounds(), results)
     assert not {name: share for name, share in shares.items() if share > slack}
 
 

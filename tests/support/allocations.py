@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from nbnorm.kernels.tensor.array import import_cupy
-from nbnorm.kernels.tensor.context import NumPyPlace
+from nbnorm.kernels.tensor.context import NumPyContext
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def before_each_allocation(device, notify):
         stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name), size_of)))
 
     with ExitStack() as stack:
-        watch(NumPyPlace, "empty", lambda _, form: form.span[1])
+        watch(NumPyContext, "empty", lambda _, form: form.span[1])
         if torch := sys.modules.get("torch"):
             watch(torch, "empty_strided", lambda *_: None)
             watch(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: None)

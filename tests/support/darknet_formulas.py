@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbnorm.testing.reference import total
-from nbnorm.testing.tolerances import TOLERANCE, Bar
+from nbnorm.testing.tolerances import TOLERANCE, ErrorBound
 
 TENSORS = ("x", "x_norm", "delta")
 ARGUMENTS = {  # in Darknet's order; the star marks what is written, if not the result
@@ -29,7 +29,7 @@ def written_by(kernel):
 
 
 @np.errstate(all="ignore")
-def bar_for(kernel, arrays, eps=1e-5, ddof=1):
+def bound_for(kernel, arrays, eps=1e-5, ddof=1):
     """`arrays` has all of the arguments of all the kernels."""
     shape = arrays["x"].shape
     axes, m = (0, *range(2, len(shape))), arrays["x"].size // shape[1]
@@ -65,4 +65,4 @@ def bar_for(kernel, arrays, eps=1e-5, ddof=1):
     }
     exact, scale = formulas[kernel]()
     u = TOLERANCE["float64" if arrays["x"].dtype == np.float64 else "float32"]
-    return Bar(np.ascontiguousarray(exact), u * scale)
+    return ErrorBound(np.ascontiguousarray(exact), u * scale)

@@ -109,7 +109,7 @@ class Recurrence:
         y, layers = arrays["x"].astype(np.float64), []
         for layer in range(self.layers):
             sweeps = {
-                layer * self.directions + index: Sweep(self, parameters, suffix)
+                layer * self.directions + index: KernelPlan(self, parameters, suffix)
                 for index, suffix in enumerate(self.suffixes(layer))
             }
             outputs = []
@@ -131,7 +131,7 @@ class Recurrence:
         return results | {"y": y, "dx": delta}, nearest
 
 
-class Sweep:
+class KernelPlan:
     """One layer in one direction. Past its length, a sequence keeps its state and gives zeros."""
 
     def __init__(self, problem, parameters, suffix):

@@ -38,7 +38,7 @@ def share(array, sizes, rank):
 
 
 def assert_make_up_the_whole(case, ranks):
-    """`ranks` has each rank's results, by the names that `Case.bars` uses."""
+    """`ranks` has each rank's results, by the names that `Case.bounds` uses."""
     whole = {}
     for name in ranks[0]:
         parts = [results[name] for results in ranks]
@@ -49,6 +49,8 @@ def assert_make_up_the_whole(case, ranks):
         else:
             assert len({part.tobytes() for part in parts}) == 1, f"the ranks' {name} differ"
             whole[name] = parts[0]
-    bars = {name: bar for name, bar in case.bars().items() if name not in ("mean", "invstd")}
-    shares = worst_shares(bars, whole)
+    bounds = {
+        name: bound for name, bound in case.bounds().items() if name not in ("mean", "invstd")
+    }
+    shares = worst_shares(bounds, whole)
     assert max(shares.values()) <= 1, shares

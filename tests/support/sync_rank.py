@@ -198,7 +198,7 @@ def ranks_may_differ_in_layout_and_class(world):
 def channels_last_is_not_copied(world):
     layer, _ = world.pair()
     x = world.own(torch.randn(SHAPE)).contiguous(memory_format=torch.channels_last)
-    with mock.patch("nbnorm.kernels.tensor.context.Place.copy") as place_copy:
+    with mock.patch("nbnorm.kernels.tensor.context.ExecutionContext.copy") as place_copy:
         y, dx, *_ = step(layer, x, x.cos())
     assert not place_copy.called
     assert y.stride() == dx.stride() == x.stride()

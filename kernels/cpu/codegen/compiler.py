@@ -14,12 +14,12 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from ...dtypes import FLOATS
-from ...formulas.intrinsics import fusion_constants, real_constants
+from ...formulas.intrinsics import acc_constants, fusion_constants
 from ...jit import cache, toolchain
 from ...jit.fork_lock import uninterrupted
 from ...jit.signatures import argument_types
 from ...jit.specialize import Specializer
-from .llvm import PRIMITIVES
+from .llvm import INTRINSICS
 from .variants import Variant
 
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
@@ -31,7 +31,12 @@ def compiled(variant: Variant) -> CompileResult:
 
 
 def _compile(variant: Variant) -> CompileResult:
-    kernel, dtype, name, step = variant.kernel, FLOATS[variant.dtype], variant.name, variant.step
+    kernel, dtype, name, finalizer = (
+        variant.kernel,
+        FLOATS[variant.dtype],
+        variant.name,
+        variant.finalizer,
+    )
 
     def jit(copy: Any, **options: Any) -> Any:
         copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide
@@ -40,16 +45,16 @@ def _compile(variant: Variant) -> CompileResult:
     def helper(copy: Any) -> Any:
         return jit(copy, forceinline=True, no_cpython_wrapper=True)
 
-    fillings = real_constants(dtype.real) | fusion_constants(variant.fused) | PRIMITIVES
-    fillings |= {
+    bindings = acc_constants(dtype.acc) | fusion_constants(variant.fused) | INTRINSICS
+    bindings |= {
         "CODE": dtype.code,
         "KIND": variant.kind,
         "BY_COLUMN": kernel.by_column,
-        "step": step,
+        "finalizer": finalizer,
     }
-    dispatcher = jit(Specializer(fillings, helper).copy(kernel.source), nogil=True)
+    dispatcher = jit(Specializer(bindings, helper).copy(kernel.source), nogil=True)
     dispatcher._cache = _DiskCache(name)
-    signature = argument_types(kernel.source, step)
+    signature = argument_types(kernel.source, finalizer)
     dispatcher.compile(signature)
     return dispatcher.overloads[signature]
 

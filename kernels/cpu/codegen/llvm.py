@@ -1,4 +1,4 @@
-"""The holes of `holes` and `target` as Numba intrinsics for the CPU."""
+"""The declarations in both `intrinsics` modules as Numba intrinsics for the CPU."""
 
 from __future__ import annotations
 
@@ -182,11 +182,11 @@ def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
     )
 
 
-def quotient(_: Any, a: Any, b: Any) -> Any:
+def fast_div(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), lambda _, builder, __, values: builder.fdiv(*values)
 
 
-def inverse_root(_: Any, a: Any) -> Any:
+def rsqrt(_: Any, a: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         return b.fdiv(values[0].type(1), _call(b, "sqrt", values[0]))
 
@@ -236,7 +236,7 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), lower
 
 
-def exponential(_: Any, a: Any) -> Any:
+def fast_exp(_: Any, a: Any) -> Any:
     def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
         return _exp_float32(b, values[0]) if a is types.float32 else _call(b, "exp", values[0])
 
@@ -266,7 +266,7 @@ def _call(b: Builder, operation: str, value: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), [value])
 
 
-PRIMITIVES = {
+INTRINSICS = {
     definition.__name__: intrinsic(definition)
     for definition in (
         load_scalar,
@@ -278,9 +278,9 @@ PRIMITIVES = {
         store_record,
         stack_array,
         add_in_any_order,
-        quotient,
-        inverse_root,
-        exponential,
+        fast_div,
+        rsqrt,
+        fast_exp,
         store_bits,
         atomic_read,
         atomic_swap,

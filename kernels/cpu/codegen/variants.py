@@ -7,8 +7,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from ...dtypes import Dtype
-from ...formulas.activations import IDENTITY, KINKED, activations
-from ...formulas.finalizers import STEPS, kernel_for
+from ...formulas.activations import IDENTITY, PIECEWISE_LINEAR, activations
+from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
 from .. import finalize, nchw, nhwc
 from ..kernel import CpuKernel
@@ -16,7 +16,7 @@ from ..kernel import CpuKernel
 FUSIONS: list[tuple[Fused, int]] = [
     ("plain", IDENTITY),
     ("residual", IDENTITY),
-    ("residual", KINKED),
+    ("residual", PIECEWISE_LINEAR),
 ]
 FUSIONS += [("activation", each.kind) for name, each in activations(0).items() if name]
 
@@ -24,25 +24,25 @@ FUSIONS += [("activation", each.kind) for name, each in activations(0).items() i
 class Variant(NamedTuple):
     kernel: CpuKernel
     dtype: str
-    step: Any = None
+    finalizer: Any = None
     fused: Fused = "plain"
     kind: int = IDENTITY
 
     @property
     def name(self) -> str:
-        parts = self.kernel.name, self.step and self.step.__name__, self.dtype, self.fused
+        parts = self.kernel.name, self.finalizer and self.finalizer.__name__, self.dtype, self.fused
         return "_".join(filter(None, (*parts, str(self.kind))))
 
 
-def step_variant(step: Any, dtype: Dtype) -> Variant:
-    return Variant(kernel_for(step, finalize), dtype.real.name, step)
+def finalizer_variant(finalizer: Any, dtype: Dtype) -> Variant:
+    return Variant(kernel_for(finalizer, finalize), dtype.acc.name, finalizer)
 
 
 def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
     variants = []
-    for dtype, layout in product(dtypes, (nchw, nhwc)):
-        fusing = layout.gradient_sums, layout.normalize, layout.input_gradient
-        variants.append(Variant(layout.moments, dtype.name))
+    for dtype, view in product(dtypes, (nchw, nhwc)):
+        fusing = view.gradient_sums, view.normalize, view.input_gradient
+        variants.append(Variant(view.moments, dtype.name))
         variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
-        variants += [step_variant(step, dtype) for step in STEPS]
+        variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
     return list(dict.fromkeys(variants))

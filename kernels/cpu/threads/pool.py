@@ -37,7 +37,7 @@ def run_shared(kernel: Any, count: int, grain: int, threads: int, *arguments: An
         return
     workers, entry = _workers(threads), _entry(kernel)
     packed = entry.pack(arguments)
-    workers.lead(workers.board, entry.address, packed.buffer_info()[0], count, grain)
+    workers.lead(workers.queue, entry.address, packed.buffer_info()[0], count, grain)
 
 
 def _workers(threads: int) -> Workers:

@@ -1,4 +1,4 @@
-"""Starts the threads that serve a board."""
+"""Starts the threads that serve a work queue."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from threading import Thread
 from ... import locks
 from ..codegen.compiler import compiled
 from ..codegen.variants import Variant
-from .queue import LINE, LOCK, Board, lane_of, lead, serve
+from .queue import LINE, LOCK, WorkQueue, lead, range_of, serve
 
-# Neither a board nor its locks are ever freed, since workers may still look at them while the
+# Neither a queue nor its locks are ever freed, since workers may still look at them while the
 # interpreter shuts down.
 _allocate = PYFUNCTYPE(c_void_p, c_size_t, c_size_t)(("PyMem_RawCalloc", pythonapi))
 
@@ -27,13 +27,17 @@ class Workers:
     def __init__(self, threads: int) -> None:
         address = -(-_allocate(threads + 2, LINE) // LINE) * LINE
         functions = locks.acquire, locks.release, _give_way
-        self.board = Board(address, threads, *map(locks.address_of, functions))
+        self.queue = WorkQueue(address, threads, *map(locks.address_of, functions))
         self.lead = compiled(Variant(lead, "float32")).entry_point
         self._serve = compiled(Variant(serve, "float32")).entry_point
 
     def start(self) -> None:
-        # At exit, or at the system's limit, no thread starts: the others then empty its lane.
+        # At exit, or at the system's limit, no thread starts: the others then empty its range.
         with suppress(RuntimeError):
-            for seat in range(1, self.board.lanes):
-                c_void_p.from_address(lane_of(self.board, seat) + LOCK).value = locks.taken_lock()
-                Thread(None, self._serve, f"nbnorm-{seat}", (self.board, seat), daemon=True).start()
+            for worker in range(1, self.queue.workers):
+                c_void_p.from_address(
+                    range_of(self.queue, worker) + LOCK
+                ).value = locks.taken_lock()
+                Thread(
+                    None, self._serve, f"nbnorm-{worker}", (self.queue, worker), daemon=True
+                ).start()

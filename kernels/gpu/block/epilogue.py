@@ -1,68 +1,72 @@
-"""The work on one vector: the elementwise formulas, and what is fused with them.
+"""The epilogue on one vector: the elementwise formulas, with the activation and the residual.
 
-`coefficients` and `forward` have an entry for each lane. Which activation runs is a run-time
+`coefficients` and `forward` have an entry for each element. Which activation runs is a run-time
 value, but the same for all threads, so each branch on it is taken once for the whole vector.
 """
 
 from ...formulas.activations import (
     IDENTITY,
-    KINKED,
-    kinked,
-    kinked_derivative,
-    passes,
+    PIECEWISE_LINEAR,
+    is_positive,
+    piecewise_linear,
+    piecewise_linear_derivative,
     smooth,
     smooth_derivative,
 )
-from ...formulas.intrinsics import FUSED, RECOMPUTES, RESIDUAL, real
+from ...formulas.intrinsics import FUSED, RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import input_gradient, normalized
 from ...formulas.structs import Fusion
-from .intrinsics import WIDTH, Registers, Vector, lane, narrow, pack, registers, unrolled
+from .intrinsics import VEC_SIZE, Registers, Vector, element, i32, pack, registers, unrolled
 
 
 def output_vector(
     x: Vector, residual: Vector, coefficients: Registers, fusion: Fusion
 ) -> tuple[Vector, int]:
-    """y, and after a residual the mask of the lanes that pass the kink."""
-    z, passed = registers(WIDTH, real(0)), narrow(0)
-    for j in unrolled(WIDTH):
-        z[j] = normalized(lane(x, j), coefficients[j])
+    """y, and after a residual a bit for each element whose activation had a positive input."""
+    z, positive = registers(VEC_SIZE, acc_t(0)), i32(0)
+    for j in unrolled(VEC_SIZE):
+        z[j] = normalized(element(x, j), coefficients[j])
         if RESIDUAL:
-            z[j] += lane(residual, j)
-            passed = narrow(passed | (1 << j if passes(z[j]) else 0))
-    if FUSED and fusion.kind == KINKED:
-        for j in unrolled(WIDTH):
-            z[j] = kinked(z[j], real(fusion.slope))
+            z[j] += element(residual, j)
+            positive = i32(positive | (1 << j if is_positive(z[j]) else 0))
+    if FUSED and fusion.kind == PIECEWISE_LINEAR:
+        for j in unrolled(VEC_SIZE):
+            z[j] = piecewise_linear(z[j], acc_t(fusion.slope))
     elif RECOMPUTES and fusion.kind != IDENTITY:
-        for j in unrolled(WIDTH):
+        for j in unrolled(VEC_SIZE):
             z[j] = smooth(z[j], fusion.kind)
-    return pack(z), passed
+    return pack(z), positive
 
 
-def undo_activation(
-    dz: Registers, x: Vector, dy: Vector, passed: int, forward: Registers, fusion: Fusion
+def activation_backward(
+    dz: Registers, x: Vector, dy: Vector, positive: int, forward: Registers, fusion: Fusion
 ) -> None:
-    """Fill `dz`, the gradient at the activation's input, which x or else `passed` gives away."""
-    for j in unrolled(WIDTH):
-        dz[j] = lane(dy, j)
+    """Fill `dz`, the gradient at the activation's input.
+
+    That input is recomputed from x with the `forward` coefficients. After a residual it cannot be,
+    and the sign bits in `positive` decide.
+    """
+    for j in unrolled(VEC_SIZE):
+        dz[j] = element(dy, j)
     if RESIDUAL:
-        for j in unrolled(WIDTH):
-            dz[j] *= kinked_derivative(passed & (1 << j) != 0, real(fusion.slope))
-    elif RECOMPUTES and fusion.kind == KINKED:
-        for j in unrolled(WIDTH):
-            z = normalized(lane(x, j), forward[j])
-            dz[j] *= kinked_derivative(passes(z), real(fusion.slope))
+        for j in unrolled(VEC_SIZE):
+            dz[j] *= piecewise_linear_derivative(positive & (1 << j) != 0, acc_t(fusion.slope))
+    elif RECOMPUTES and fusion.kind == PIECEWISE_LINEAR:
+        for j in unrolled(VEC_SIZE):
+            z = normalized(element(x, j), forward[j])
+            dz[j] *= piecewise_linear_derivative(is_positive(z), acc_t(fusion.slope))
     elif RECOMPUTES and fusion.kind != IDENTITY:
-        for j in unrolled(WIDTH):
-            dz[j] *= smooth_derivative(normalized(lane(x, j), forward[j]), fusion.kind)
+        for j in unrolled(VEC_SIZE):
+            dz[j] *= smooth_derivative(normalized(element(x, j), forward[j]), fusion.kind)
 
 
 def gradient_vector(x: Vector, dz: Registers, coefficients: Registers) -> Vector:
-    dx = registers(WIDTH, real(0))
-    for j in unrolled(WIDTH):
-        dx[j] = input_gradient(lane(x, j), dz[j], coefficients[j])
+    dx = registers(VEC_SIZE, acc_t(0))
+    for j in unrolled(VEC_SIZE):
+        dx[j] = input_gradient(element(x, j), dz[j], coefficients[j])
     return pack(dx)
 
 
-def first_lanes(count: int) -> int:
-    """The mask of the first `count` lanes; `count` may be below 0 or above WIDTH."""
-    return narrow((1 << min(max(narrow(count), narrow(0)), narrow(WIDTH))) - 1)
+def first_elements(count: int) -> int:
+    """The mask of the first `count` lanes; `count` may be below 0 or above VEC_SIZE."""
+    return i32((1 << min(max(i32(count), i32(0)), i32(VEC_SIZE))) - 1)

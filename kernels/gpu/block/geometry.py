@@ -3,17 +3,17 @@
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
-OVERLAPPING_ARCH = 90  # from here on, a launch can start before the one before it has ended
+PDL_ARCH = 90  # the first with programmatic dependent launch: see `pdl`
 COLUMN_THREADS = 256  # the most threads in a block that reduces columns through shared memory
-SLAB_THREADS = 2 * COLUMN_THREADS
-SLAB_CHANNELS = 256  # the most channels in a slab
+PERSISTENT_THREADS = 2 * COLUMN_THREADS
+TILE_CHANNELS = 256  # the most channels in a channel tile
 
 
 class Planes(NamedTuple):
     """A channel is `outer` runs of `inner` elements, its planes, each covered by `slots` vectors.
 
     A channel's slots are numbered through all of its planes, and cut into `pieces` of one tile
-    (DEPTH vectors) for each thread of a block.
+    (VECS_PER_THREAD vectors) for each thread of a block.
     """
 
     channels: int
@@ -29,23 +29,24 @@ class Planes(NamedTuple):
 class Rows(NamedTuple):
     """The tensor as a matrix, each of whose columns belongs to one channel.
 
-    A row is one sample, or as many as make it a whole number of vectors; the last may be short.
+    For NHWC data `inner` is 1 and a row is one pixel; for NCHW data it is one sample. Where that is
+    no whole number of vectors, a row takes as many as make one, and the last row may be short.
     """
 
     channels: int
     inner: int
     vectors: int  # in a row
     whole_vectors: int  # in the tensor
-    last_lanes: int  # the elements after those
-    steps: int  # the most rows that a thread has
-    bands: int
+    tail: int  # the elements after those
+    iterations: int  # the most rows that a thread has
+    row_tiles: int  # and those rows in tiles of VECS_PER_THREAD
 
 
-class Slabs(NamedTuple):
-    """`Rows`, cut into slabs of whole channels."""
+class ChannelTiles(NamedTuple):
+    """`Rows`, cut into tiles of whole channels."""
 
     rows: Rows
-    total: int
-    channels: int  # in a slab
-    repeats: int  # columns for each channel
-    held: int  # how many of a thread's steps, the last, shared memory has room for
+    total: int  # of tiles
+    channels: int  # in a tile
+    repeats: int  # columns for each channel: 1 for NHWC data whose rows are whole vectors
+    cached: int  # how many of a thread's rows, the last, shared memory has room for

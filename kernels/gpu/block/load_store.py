@@ -1,147 +1,147 @@
-"""A tile is the DEPTH vectors that a thread holds at a time. This loads and stores tiles.
+"""Loads and stores tiles. A tile is the VECS_PER_THREAD vectors that a thread holds at a time.
 
 Every access is an aligned vector, even where the data is not. A 7x7 plane is covered by the vectors
-that it touches, and a mask says which of their lanes are its own.
+that it touches, and a mask says which of their elements are its own.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...formulas.intrinsics import RESIDUAL, real
-from ...formulas.structs import Fusion
-from .epilogue import first_lanes, gradient_vector, output_vector, undo_activation
+from ...formulas.intrinsics import RESIDUAL, acc_t
+from ...formulas.structs import Address, Fusion
+from .epilogue import activation_backward, first_elements, gradient_vector, output_vector
 from .geometry import VECTOR_BYTES
 from .intrinsics import (
-    DEPTH,
     ITEMSIZE,
     RAGGED,
-    VECTOR_SIZE,
-    WIDTH,
+    VEC_BYTES,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
     Vector,
+    i32,
+    ld_cs,
     load_byte,
-    load_lanes,
-    load_vector_once,
-    narrow,
+    load_masked,
     no_vector,
     pack,
     prefetch,
     registers,
+    st_cs,
     store_bits,
     store_byte,
-    store_lanes,
-    store_vector,
+    store_masked,
     unrolled,
     vector_index,
 )
 
 Load = Callable[[int], Vector]
 
-CUT_SHORT = 1 << 8  # in `Spot.live`: the tensor ends inside this vector
+CUT_SHORT = 1 << 8  # in `VectorRef.mask`: the tensor ends inside this vector
 
 
-class Spot(NamedTuple):
+class VectorRef(NamedTuple):
     """Where one vector of a tile lies."""
 
     vector: int  # counted from the start of the tensor
-    live: int  # the lanes that are this thread's; 0 if the tile has no such vector
+    mask: int  # a bit for each element that is this thread's; 0 if the tile has no such vector
 
 
-def nowhere() -> Spot:
-    return Spot(vector_index(0), narrow(0))
+def masked_out() -> VectorRef:
+    return VectorRef(vector_index(0), i32(0))
 
 
-def address_of(tensor: int, spot: Spot) -> int:
-    return tensor + spot.vector * VECTOR_SIZE
+def address_of(tensor: Address, ref: VectorRef) -> int:
+    return tensor + ref.vector * VEC_BYTES
 
 
-def is_live(spot: Spot, j: int) -> bool:
-    """For a spot that has some live lanes."""
-    return not RAGGED or spot.live & (1 << j) != 0
+def in_mask(ref: VectorRef, j: int) -> bool:
+    """For a vector that is not masked out."""
+    return not RAGGED or ref.mask & (1 << j) != 0
 
 
-def is_whole(spot: Spot) -> bool:
-    """For a spot that has some live lanes."""
-    return not RAGGED or spot.live == first_lanes(WIDTH)
+def is_whole(ref: VectorRef) -> bool:
+    """For a vector that is not masked out."""
+    return not RAGGED or ref.mask == first_elements(VEC_SIZE)
 
 
-def load_spot(tensor: int, spot: Spot, load: Load) -> Vector:
-    """Zeros, for a spot that is nowhere."""
-    if RAGGED and spot.live & CUT_SHORT:
-        return load_lanes(address_of(tensor, spot), spot.live)
-    return load(address_of(tensor, spot)) if spot.live else no_vector()
+def load_ref(tensor: Address, ref: VectorRef, load: Load) -> Vector:
+    """Zeros, for a vector that is masked out."""
+    if RAGGED and ref.mask & CUT_SHORT:
+        return load_masked(address_of(tensor, ref), ref.mask)
+    return load(address_of(tensor, ref)) if ref.mask else no_vector()
 
 
-def store_spot(tensor: int, spot: Spot, vector: Vector) -> None:
-    if is_whole(spot):
-        store_vector(address_of(tensor, spot), vector)
+def store_ref(tensor: Address, ref: VectorRef, vector: Vector) -> None:
+    if is_whole(ref):
+        st_cs(address_of(tensor, ref), vector)
     else:
-        store_lanes(address_of(tensor, spot), vector, spot.live)
+        store_masked(address_of(tensor, ref), vector, ref.mask)
 
 
-def load_tile(tile: Registers, tensor: int, spots: Registers, load: Load) -> None:
-    for k in unrolled(DEPTH):
-        tile[k] = load_spot(tensor, spots[k], load)
+def load_tile(tile: Registers, tensor: Address, refs: Registers, load: Load) -> None:
+    for k in unrolled(VECS_PER_THREAD):
+        tile[k] = load_ref(tensor, refs[k], load)
 
 
-def prefetch_tile(tensor: int, spots: Registers) -> None:
-    for k in unrolled(DEPTH):
-        if spots[k].live:
-            prefetch(address_of(tensor, spots[k]))
+def prefetch_tile(tensor: Address, refs: Registers) -> None:
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            prefetch(address_of(tensor, refs[k]))
 
 
 def store_outputs(
-    y: int, xs: Registers, spots: Registers, coefficients: Registers, fusion: Fusion
+    y: Address, xs: Registers, refs: Registers, coefficients: Registers, fusion: Fusion
 ) -> None:
-    residuals = registers(DEPTH, no_vector())
+    residuals = registers(VECS_PER_THREAD, no_vector())
     if RESIDUAL:
-        load_tile(residuals, fusion.residual, spots, load_vector_once)
-    for k in unrolled(DEPTH):
-        if spots[k].live:
-            output, passed = output_vector(xs[k], residuals[k], coefficients, fusion)
-            store_spot(y, spots[k], output)
-            if RESIDUAL and fusion.mask:
-                store_mask(fusion.mask, spots[k], passed)
+        load_tile(residuals, fusion.residual, refs, ld_cs)
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            output, positive = output_vector(xs[k], residuals[k], coefficients, fusion)
+            store_ref(y, refs[k], output)
+            if RESIDUAL and fusion.sign_mask:
+                store_signs(fusion.sign_mask, refs[k], positive)
 
 
 def store_gradients(
-    dx: int,
+    dx: Address,
     xs: Registers,
     dys: Registers,
-    spots: Registers,
+    refs: Registers,
     coefficients: Registers,
     forward: Registers,
     fusion: Fusion,
 ) -> None:
-    masks, dz = registers(DEPTH, narrow(0)), registers(WIDTH, real(0))
-    load_masks(masks, spots, fusion)
-    for k in unrolled(DEPTH):
-        if spots[k].live:
-            undo_activation(dz, xs[k], dys[k], masks[k], forward, fusion)
-            store_spot(dx, spots[k], gradient_vector(xs[k], dz, coefficients))
+    signs, dz = registers(VECS_PER_THREAD, i32(0)), registers(VEC_SIZE, acc_t(0))
+    load_signs(signs, refs, fusion)
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
+            store_ref(dx, refs[k], gradient_vector(xs[k], dz, coefficients))
             if RESIDUAL:
-                store_spot(fusion.residual, spots[k], pack(dz))
+                store_ref(fusion.residual, refs[k], pack(dz))
 
 
-# The mask that a forward with a residual leaves has a byte for every 16 bytes of the tensor, and
+# The sign mask that a forward with a residual leaves has a byte for every 16 of the tensor, and
 # in it a bit for each element. That holds for every plan, so the backward may take another.
 
 
-def store_mask(mask: int, spot: Spot, passed: int) -> None:
-    byte, bit = mask_position(spot)
-    if WIDTH > 1 and is_whole(spot):
-        store_byte(mask + byte, passed)
+def store_signs(sign_mask: Address, ref: VectorRef, positive: int) -> None:
+    byte, bit = sign_position(ref)
+    if VEC_SIZE > 1 and is_whole(ref):
+        store_byte(sign_mask + byte, positive)
     else:  # other threads have the rest of the byte
-        store_bits(mask + byte, passed << bit, (spot.live & first_lanes(WIDTH)) << bit)
+        store_bits(sign_mask + byte, positive << bit, (ref.mask & first_elements(VEC_SIZE)) << bit)
 
 
-def load_masks(masks: Registers, spots: Registers, fusion: Fusion) -> None:
-    for k in unrolled(DEPTH):
-        if RESIDUAL and fusion.mask and spots[k].live:
-            byte, bit = mask_position(spots[k])
-            masks[k] = narrow(load_byte(fusion.mask + byte) >> bit)
+def load_signs(signs: Registers, refs: Registers, fusion: Fusion) -> None:
+    for k in unrolled(VECS_PER_THREAD):
+        if RESIDUAL and fusion.sign_mask and refs[k].mask:
+            byte, bit = sign_position(refs[k])
+            signs[k] = i32(load_byte(fusion.sign_mask + byte) >> bit)
 
 
-def mask_position(spot: Spot) -> tuple[int, int]:
-    offset = address_of(0, spot)
+def sign_position(ref: VectorRef) -> tuple[int, int]:
+    offset = address_of(0, ref)
     return offset // VECTOR_BYTES, offset % VECTOR_BYTES // ITEMSIZE

@@ -1,13 +1,13 @@
-"""How launches follow one another. On cards that allow it, each may start before its turn.
+"""Programmatic dependent launch: from sm_90 on, a kernel may start before the one ahead ends.
 
-So every block calls `await_previous`, or `take_turn`, before it touches memory. A prefetch may come
-first, since the L2 cache is never stale.
+So every block calls `pdl_wait`, or `pdl_wait_then_launch`, before it touches memory. A prefetch may
+come first, since the L2 cache is never stale.
 """
 
-from .intrinsics import await_previous, let_next_start
+from .intrinsics import pdl_launch_dependents, pdl_wait
 
 
-def take_turn() -> None:
-    """Wait, and then let the next launch take what room there is on the card."""
-    await_previous()
-    let_next_start()
+def pdl_wait_then_launch() -> None:
+    """Wait for the kernel ahead, and then let the next one start on what room the GPU has left."""
+    pdl_wait()
+    pdl_launch_dependents()

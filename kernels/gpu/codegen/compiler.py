@@ -47,9 +47,9 @@ def _to_ptx(variant: Variant, arch: int) -> str:
     with global_compiler_lock, _compiling_for(capability):
         load_numba()
         intrinsics = build_intrinsics(Target(FLOATS[variant.dtype], variant.width, arch))
-        fillings = {**constants, **intrinsics, "cuda": cuda}
-        kernel = Specializer(fillings, device_function).copy(variant.kernel.source)
-        signature = argument_types(variant.kernel.source, variant.step)
+        bindings = {**constants, **intrinsics, "cuda": cuda}
+        kernel = Specializer(bindings, device_function).copy(variant.kernel.source)
+        signature = argument_types(variant.kernel.source, variant.finalizer)
         ptx: str = cuda.compile(
             kernel, signature, device=False, abi="numba", cc=capability, output="ptx"
         )[0]

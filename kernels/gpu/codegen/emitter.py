@@ -1,4 +1,4 @@
-"""Turns a function that writes instructions into a Numba intrinsic. `primitives` has them."""
+"""Turns a function that writes instructions into a Numba intrinsic. `ptx` has them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
 
 class Emitter:
-    """Writes the instructions of one call of a primitive."""
+    """Writes the instructions of one call of an intrinsic."""
 
     def __init__(self, target: Target, context: Any, builder: Any, signature: Any) -> None:
         self.dtype, self.width, self.arch = target
@@ -60,7 +60,7 @@ class Emitter:
         return self.context.make_tuple(self.builder, kind, values)
 
     def entry(self, address: Value, index: Value, size: int) -> Value:
-        """The address of an entry of `size` bytes, from a primitive's first two arguments."""
+        """The address of an entry of `size` bytes, from an intrinsic's first two arguments."""
         offset = self.builder.mul(self.cast(1, index, types.int64), I64(size))
         return self.builder.add(address, offset)
 

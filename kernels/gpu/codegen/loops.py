@@ -1,4 +1,4 @@
-"""Teaches Numba the loops behind `holes.strided` and `holes.unrolled`."""
+"""Teaches Numba the loops behind `intrinsics.range32` and `intrinsics.unrolled`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,10 @@ class Loop(types.SimpleIteratorType):  # type: ignore[misc]
 
     def __init__(self, unrolled: bool) -> None:
         self.unrolled = unrolled
-        super().__init__("unrolled" if unrolled else "strided", types.int32)
+        super().__init__("unrolled" if unrolled else "range32", types.int32)
 
 
-STRIDED, UNROLLED = Loop(False), Loop(True)
+RANGE32, UNROLLED = Loop(False), Loop(True)
 
 
 @register_model(Loop)

@@ -1,4 +1,4 @@
-"""The holes of `holes` and `target` as Numba intrinsics. This is the only file with PTX."""
+"""The declarations in both `intrinsics` modules as Numba intrinsics. Only this file has PTX."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from numba.cuda import cgutils
 
 from ...dtypes import BFLOAT16, DTYPE_OF_CODE, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, Dtype
 from ...formulas.structs import Parameter
-from ..block.geometry import OVERLAPPING_ARCH
+from ..block.geometry import PDL_ARCH
 from .emitter import F32, F64, I16, I32, I64, VECTOR, Emitter, Target, Type, Value, as_intrinsic
-from .loops import STRIDED, UNROLLED, new_loop
+from .loops import RANGE32, UNROLLED, new_loop
 
 SHARED_SPACE = 3
 
@@ -151,10 +151,10 @@ def _arithmetic_type(dtype: Dtype) -> Type:
     return AS_STORED.get(dtype, types.float32)
 
 
-_PRIMITIVES: dict[str, tuple[Callable[..., Any], Callable[..., Type], int | None]] = {}
+_INTRINSICS: dict[str, tuple[Callable[..., Any], Callable[..., Type], int | None]] = {}
 
 
-def _primitive(result: Any, literal: int | None = None) -> Callable[[Callable[..., Any]], None]:
+def _intrinsic(result: Any, literal: int | None = None) -> Callable[[Callable[..., Any]], None]:
     """`result` is a type, or a function of the Target and the arguments' types.
 
     `literal` is the position of an argument that must be a constant.
@@ -162,18 +162,18 @@ def _primitive(result: Any, literal: int | None = None) -> Callable[[Callable[..
 
     def register(emit: Callable[..., Any]) -> None:
         typer = (lambda *_: result) if isinstance(result, types.Type) else result
-        _PRIMITIVES[emit.__name__] = emit, typer, literal
+        _INTRINSICS[emit.__name__] = emit, typer, literal
 
     return register
 
 
 @cache
 def build_intrinsics(target: Target) -> dict[str, Any]:
-    """All the primitives, by name."""
-    return {name: as_intrinsic(target, *parts) for name, parts in _PRIMITIVES.items()}
+    """All the intrinsics, by name."""
+    return {name: as_intrinsic(target, *parts) for name, parts in _INTRINSICS.items()}
 
 
-@_primitive(lambda _, length, value: types.CPointer(types.unliteral(value)), literal=0)
+@_intrinsic(lambda _, length, value: types.CPointer(types.unliteral(value)), literal=0)
 def registers(e: Emitter, length: Value, value: Value) -> Value:
     count = e.types[0].literal_value
     array = cgutils.alloca_once(e.builder, ir.ArrayType(value.type, count))
@@ -182,7 +182,7 @@ def registers(e: Emitter, length: Value, value: Value) -> Value:
     return e.builder.gep(array, [I32(0), I32(0)])
 
 
-@_primitive(lambda _, length, like: types.CPointer(like), literal=0)
+@_intrinsic(lambda _, length, like: types.CPointer(like), literal=0)
 def shared(e: Emitter, length: Value, like: Value) -> Value:
     module, kind = e.builder.module, ir.ArrayType(like.type, e.types[0].literal_value)
     name = module.get_unique_name("shared")
@@ -191,7 +191,7 @@ def shared(e: Emitter, length: Value, like: Value) -> Value:
     return e.builder.gep(e.builder.addrspacecast(array, kind.as_pointer()), [I32(0), I32(0)])
 
 
-@_primitive(lambda _, record, distance: record)
+@_intrinsic(lambda _, record, distance: record)
 def shuffle_down(e: Emitter, record: Value, distance: Value) -> Value:
     # Not PTX: the compiler must know that the warp's threads have to get here together.
     kind = ir.FunctionType(ir.LiteralStructType([I32, ir.IntType(1)]), [I32] * 5)
@@ -204,65 +204,65 @@ def shuffle_down(e: Emitter, record: Value, distance: Value) -> Value:
     return _record(e, words, e.result)
 
 
-@_primitive(types.int32)
-def narrow(e: Emitter, index: Value) -> Value:
+@_intrinsic(types.int32)
+def i32(e: Emitter, index: Value) -> Value:
     return e.cast(0, index, types.int32)
 
 
-@_primitive(lambda target, index: types.uint32 if target.width > 1 else types.int64)
+@_intrinsic(lambda target, index: types.uint32 if target.width > 1 else types.int64)
 def vector_index(e: Emitter, index: Value) -> Value:
     return e.cast(0, index, e.result)
 
 
-@_primitive(STRIDED)
-def strided(e: Emitter, start: Value, stop: Value, step: Value) -> Value:
-    return new_loop(e.context, e.builder, STRIDED, *e.narrowed(start, stop, step))
+@_intrinsic(RANGE32)
+def range32(e: Emitter, start: Value, stop: Value, step: Value) -> Value:
+    return new_loop(e.context, e.builder, RANGE32, *e.narrowed(start, stop, step))
 
 
-@_primitive(UNROLLED, literal=0)
+@_intrinsic(UNROLLED, literal=0)
 def unrolled(e: Emitter, count: Value) -> Value:
     return new_loop(e.context, e.builder, UNROLLED, I32(0), I32(e.types[0].literal_value), I32(1))
 
 
-@_primitive(types.UniTuple(types.int32, 2))
-def divide(e: Emitter, a: Value, b: Value) -> Value:
+@_intrinsic(types.UniTuple(types.int32, 2))
+def divmod_u32(e: Emitter, a: Value, b: Value) -> Value:
     a, b = e.narrowed(a, b)
     return e.tuple(e.result, [e.builder.udiv(a, b), e.builder.urem(a, b)])
 
 
-@_primitive(types.int32)
+@_intrinsic(types.int32)
 def multiply_shift(e: Emitter, a: Value, b: Value, shift: Value) -> Value:
     text = "{.reg .b64 p; mul.wide.u32 p, $1, $2; shr.u64 p, p, $3; cvt.u32.u64 $0, p;}"
     return e.ptx(text, [I32], *e.narrowed(a, b, shift), pure=True)[0]
 
 
-@_primitive(types.int32)
-def count_lanes(e: Emitter, live: Value) -> Value:
-    return e.builder.ctpop(e.cast(0, live, types.int32))
+@_intrinsic(types.int32)
+def popc(e: Emitter, mask: Value) -> Value:
+    return e.builder.ctpop(e.cast(0, mask, types.int32))
 
 
-@_primitive(lambda _, a, b: a)
-def quotient(e: Emitter, a: Value, b: Value) -> Value:
+@_intrinsic(lambda _, a, b: a)
+def fast_div(e: Emitter, a: Value, b: Value) -> Value:
     if a.type == F64:
         return e.builder.fdiv(a, b)
     text = "{.reg .f32 r; rcp.approx.ftz.f32 r, $2; mul.f32 $0, $1, r;}"
     return e.ptx(text, [F32], a, b, pure=True)[0]
 
 
-@_primitive(lambda _, a: a)
-def inverse_root(e: Emitter, a: Value) -> Value:
+@_intrinsic(lambda _, a: a)
+def rsqrt(e: Emitter, a: Value) -> Value:
     text = "rsqrt.approx.f64 $0, $1;" if a.type == F64 else "rsqrt.approx.ftz.f32 $0, $1;"
     return e.ptx(text, [a.type], a, pure=True)[0]
 
 
-@_primitive(lambda *given: _arithmetic_type(DTYPE_OF_CODE[given[-1].literal_value]), literal=2)
+@_intrinsic(lambda *given: _arithmetic_type(DTYPE_OF_CODE[given[-1].literal_value]), literal=2)
 def load_scalar(e: Emitter, array: Value, index: Value, code: Value) -> Value:
     dtype = DTYPE_OF_CODE[e.types[2].literal_value]
     address, bits = e.entry(array, index, dtype.itemsize), 8 * dtype.itemsize
     return _widen(e, e.ptx(f"ld.global.b{bits} $0, [$1];", [ir.IntType(bits)], address)[0], dtype)
 
 
-@_primitive(types.void, literal=2)
+@_intrinsic(types.void, literal=2)
 def store_scalar(e: Emitter, array: Value, index: Value, code: Value, value: Value) -> None:
     dtype = DTYPE_OF_CODE[e.types[2].literal_value]
     address = e.entry(array, index, dtype.itemsize)
@@ -270,21 +270,21 @@ def store_scalar(e: Emitter, array: Value, index: Value, code: Value, value: Val
     e.ptx(f"st.global.b{8 * dtype.itemsize} [$0], $1;", [], address, bits)
 
 
-@_primitive(lambda _, address, index, like: like)
+@_intrinsic(lambda _, address, index, like: like)
 def load_record(e: Emitter, address: Value, index: Value, like: Value) -> Value:
     count = _words_in(e.result)
     return _record(e, _load(e, "ld.global", e.entry(address, index, 4 * count), count), e.result)
 
 
-@_primitive(types.void)
+@_intrinsic(types.void)
 def store_record(e: Emitter, address: Value, index: Value, record: Value) -> None:
     words = _record_words(e, record, e.types[2])
     _store(e, "st.global", e.entry(address, index, 4 * len(words)), words)
 
 
-@_primitive(types.void)
-def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
-    reals, size = _reals(e, record, e.types[2]), 8 * e.dtype.real.itemsize
+@_intrinsic(types.void)
+def publish(e: Emitter, partials: Value, index: Value, record: Value) -> None:
+    reals, size = _reals(e, record, e.types[2]), 8 * e.dtype.acc.itemsize
     bits = ir.IntType(size)
     words = [
         e.ptx(f"min.u{size} $0, $1, {2**size - 2};", [bits], e.builder.bitcast(r, bits), pure=True)[
@@ -292,13 +292,13 @@ def post(e: Emitter, mailbox: Value, index: Value, record: Value) -> None:
         ]
         for r in reals
     ]
-    _store(e, "st.relaxed.gpu.global", e.entry(mailbox, index, len(words) * size // 8), words)
+    _store(e, "st.relaxed.gpu.global", e.entry(partials, index, len(words) * size // 8), words)
 
 
-@_primitive(lambda _, mailbox, index, like: types.Tuple((like, types.int32)))
-def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
+@_intrinsic(lambda _, partials, index, like: types.Tuple((like, types.int32)))
+def poll(e: Emitter, partials: Value, index: Value, like: Value) -> Value:
     b, kind, nbytes = e.builder, e.types[2], 4 * _words_in(e.types[2])
-    size, address = e.dtype.real.itemsize, e.entry(mailbox, index, nbytes)
+    size, address = e.dtype.acc.itemsize, e.entry(partials, index, nbytes)
     words = _load(e, "ld.relaxed.gpu.global", address, nbytes // size, ir.IntType(8 * size))
     arrived = cgutils.true_bit
     for word in words:
@@ -307,23 +307,21 @@ def peek(e: Emitter, mailbox: Value, index: Value, like: Value) -> Value:
     return e.tuple(e.result, [record, b.zext(arrived, I32)])
 
 
-@_primitive(VECTOR)
+@_intrinsic(VECTOR)
 def no_vector(e: Emitter) -> Value:
     return e.vector([])
 
 
-@_primitive(lambda target, *_: _arithmetic_type(target.dtype))
-def lane(e: Emitter, vector: Value, index: Value) -> Value:
+@_intrinsic(lambda target, *_: _arithmetic_type(target.dtype))
+def element(e: Emitter, vector: Value, index: Value) -> Value:
     # Once the loop around the call is unrolled, the index is a constant and the selects vanish.
     chosen, *others = _elements(e, vector)
-    for j, element in enumerate(others, start=1):
-        chosen = e.builder.select(
-            e.builder.icmp_signed("==", index, index.type(j)), element, chosen
-        )
+    for j, each in enumerate(others, start=1):
+        chosen = e.builder.select(e.builder.icmp_signed("==", index, index.type(j)), each, chosen)
     return _widen(e, chosen, e.dtype)
 
 
-@_primitive(VECTOR)
+@_intrinsic(VECTOR)
 def pack(e: Emitter, values: Value) -> Value:
     reals = [e.builder.load(e.builder.gep(values, [I32(j)])) for j in range(e.width)]
     if e.dtype.itemsize == 2 and e.width > 1 and e.arch >= 80:
@@ -339,56 +337,56 @@ def _load_vector(e: Emitter, operation: str, address: Value) -> Value:
     return e.vector(_load(e, operation, address, e.vector_bytes // 4))
 
 
-@_primitive(VECTOR)
-def load_vector(e: Emitter, address: Value) -> Value:
+@_intrinsic(VECTOR)
+def ld_cg(e: Emitter, address: Value) -> Value:
     return _load_vector(e, "ld.global.cg", address)
 
 
-@_primitive(VECTOR)
-def load_vector_once(e: Emitter, address: Value) -> Value:
+@_intrinsic(VECTOR)
+def ld_cs(e: Emitter, address: Value) -> Value:
     return _load_vector(e, "ld.global.cs", address)
 
 
-@_primitive(types.void)
-def store_vector(e: Emitter, address: Value, vector: Value) -> None:
+@_intrinsic(types.void)
+def st_cs(e: Emitter, address: Value, vector: Value) -> None:
     if e.vector_bytes == 2:
         e.ptx("st.global.cs.b16 [$0], $1;", [], address, *_elements(e, vector))
     else:
         _store(e, "st.global.cs", address, e.vector_words(vector))
 
 
-def _if_live(live: str, j: int, instruction: str) -> str:
-    test = f"and.b32 bit, {live}, {1 << j}; setp.ne.b32 p, bit, 0;"
+def _predicated(mask: str, j: int, instruction: str) -> str:
+    test = f"and.b32 bit, {mask}, {1 << j}; setp.ne.b32 p, bit, 0;"
     return f"{{.reg .b32 bit; .reg .pred p; {test} @p {instruction}}}"
 
 
-@_primitive(VECTOR)
-def load_lanes(e: Emitter, address: Value, live: Value) -> Value:
-    size, mask = e.dtype.itemsize, e.cast(1, live, types.int32)
+@_intrinsic(VECTOR)
+def load_masked(e: Emitter, address: Value, mask: Value) -> Value:
+    size, bits = e.dtype.itemsize, e.cast(1, mask, types.int32)
     elements = []
     for j in range(e.width):
-        load = _if_live("$2", j, f"ld.global.b{8 * size} $0, [$1+{j * size}];")
-        elements += e.ptx(f"mov.b{8 * size} $0, 0; {load}", [ir.IntType(8 * size)], address, mask)
+        load = _predicated("$2", j, f"ld.global.b{8 * size} $0, [$1+{j * size}];")
+        elements += e.ptx(f"mov.b{8 * size} $0, 0; {load}", [ir.IntType(8 * size)], address, bits)
     return _vector_of(e, elements)
 
 
-@_primitive(types.void)
-def store_lanes(e: Emitter, address: Value, vector: Value, live: Value) -> None:
-    size, mask = e.dtype.itemsize, e.cast(2, live, types.int32)
-    for j, element in enumerate(_elements(e, vector)):
-        store = _if_live("$2", j, f"st.global.b{8 * size} [$0+{j * size}], $1;")
-        e.ptx(store, [], address, element, mask)
+@_intrinsic(types.void)
+def store_masked(e: Emitter, address: Value, vector: Value, mask: Value) -> None:
+    size, bits = e.dtype.itemsize, e.cast(2, mask, types.int32)
+    for j, each in enumerate(_elements(e, vector)):
+        store = _predicated("$2", j, f"st.global.b{8 * size} [$0+{j * size}], $1;")
+        e.ptx(store, [], address, each, bits)
 
 
-@_primitive(types.void)
+@_intrinsic(types.void)
 def prefetch(e: Emitter, address: Value) -> None:
     e.ptx("prefetch.global.L2 [$0];", [], address)
 
 
-@_primitive(types.void)
-def prefetch_parameters(e: Emitter, job: Value, channel: Value) -> None:
+@_intrinsic(types.void)
+def prefetch_parameters(e: Emitter, params: Value, channel: Value) -> None:
     b, index = e.builder, e.cast(1, channel, types.int64)
-    records = [(job, e.types[0])]
+    records = [(params, e.types[0])]
     for record, kind in records:
         if getattr(kind, "instance_class", None) is Parameter:
             address, code = cgutils.unpack_tuple(b, record, 2)
@@ -403,17 +401,17 @@ def prefetch_parameters(e: Emitter, job: Value, channel: Value) -> None:
             records += zip(cgutils.unpack_tuple(b, record, len(kind)), kind, strict=True)
 
 
-@_primitive(types.int32)
+@_intrinsic(types.int32)
 def load_byte(e: Emitter, address: Value) -> Value:
     return e.ptx("ld.global.u8 $0, [$1];", [I32], address)[0]
 
 
-@_primitive(types.void)
+@_intrinsic(types.void)
 def store_byte(e: Emitter, address: Value, value: Value) -> None:
     e.ptx("st.global.u8 [$0], $1;", [], address, e.cast(1, value, types.int32))
 
 
-@_primitive(types.void)
+@_intrinsic(types.void)
 def store_bits(e: Emitter, address: Value, value: Value, which: Value) -> None:
     b = e.builder
     word, shift = b.and_(address, I64(~3)), b.shl(b.and_(b.trunc(address, I32), I32(3)), I32(3))
@@ -423,27 +421,27 @@ def store_bits(e: Emitter, address: Value, value: Value, which: Value) -> None:
     e.ptx("red.global.or.b32 [$0], $1;", [], word, ones)
 
 
-def _shelf_address(e: Emitter, place: Value) -> Value:
-    module, name = e.builder.module, "nbnorm_shelves"
+def _smem_address(e: Emitter, offset: Value) -> Value:
+    module, name = e.builder.module, "nbnorm_smem"
     if name not in module.globals:
         array = cgutils.add_global_variable(module, ir.ArrayType(I32, 0), name, SHARED_SPACE)
         array.linkage, array.align = "external", 16
     start = e.builder.ptrtoint(module.globals[name], I32)
-    return e.builder.add(start, e.builder.mul(e.cast(0, place, types.int32), I32(16)))
+    return e.builder.add(start, e.builder.mul(e.cast(0, offset, types.int32), I32(16)))
 
 
-@_primitive(types.void)
-def stash(e: Emitter, place: Value, vector: Value) -> None:
-    _store(e, "st.shared", _shelf_address(e, place), e.vector_words(vector))
+@_intrinsic(types.void)
+def st_shared(e: Emitter, offset: Value, vector: Value) -> None:
+    _store(e, "st.shared", _smem_address(e, offset), e.vector_words(vector))
 
 
-@_primitive(VECTOR)
-def unstash(e: Emitter, place: Value) -> Value:
-    return e.vector(_load(e, "ld.shared", _shelf_address(e, place), 4))
+@_intrinsic(VECTOR)
+def ld_shared(e: Emitter, offset: Value) -> Value:
+    return e.vector(_load(e, "ld.shared", _smem_address(e, offset), 4))
 
 
-@_primitive(lambda _, a: a)
-def exponential(e: Emitter, a: Value) -> Value:
+@_intrinsic(lambda _, a: a)
+def fast_exp(e: Emitter, a: Value) -> Value:
     if a.type == F64:
         exp = cgutils.get_or_insert_function(
             e.builder.module, ir.FunctionType(F64, [F64]), "__nv_exp"
@@ -453,13 +451,13 @@ def exponential(e: Emitter, a: Value) -> Value:
     return e.ptx("ex2.approx.ftz.f32 $0, $1;", [F32], power, pure=True)[0]
 
 
-@_primitive(types.void)
-def let_next_start(e: Emitter) -> None:
-    if e.arch >= OVERLAPPING_ARCH:
+@_intrinsic(types.void)
+def pdl_launch_dependents(e: Emitter) -> None:
+    if e.arch >= PDL_ARCH:
         e.ptx("griddepcontrol.launch_dependents;", [])
 
 
-@_primitive(types.void)
-def await_previous(e: Emitter) -> None:
-    if e.arch >= OVERLAPPING_ARCH:
+@_intrinsic(types.void)
+def pdl_wait(e: Emitter) -> None:
+    if e.arch >= PDL_ARCH:
         e.ptx("griddepcontrol.wait;", [])

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, get_args
 
 from ...dtypes import FLOAT32, FLOATS, Dtype
-from ...formulas.finalizers import STEPS, kernel_for
+from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
 from ..kernel import GpuKernel, Variant
 from ..nchw import multipass as nchw_multipass
@@ -22,18 +22,18 @@ TENSOR_KERNELS = [
     for value in vars(module).values()
     if isinstance(value, GpuKernel)
 ]
-CLEAR_MAILBOX = clear.clear.per_channel_variant(FLOAT32)
+CLEAR_PARTIALS = clear.clear.per_channel_variant(FLOAT32)
 
 
-def step_variant(step: Any, dtype: Dtype) -> Variant:
-    return kernel_for(step, finalize).per_channel_variant(dtype.real, step)
+def finalizer_variant(finalizer: Any, dtype: Dtype) -> Variant:
+    return kernel_for(finalizer, finalize).per_channel_variant(dtype.acc, finalizer)
 
 
 def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Those that tensors of these types can need."""
-    variants = [CLEAR_MAILBOX]
+    variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
         for kernel, fused in product(TENSOR_KERNELS, get_args(Fused)):
             variants += [kernel.variant(dtype, access, fused) for access in kernel.access]
-        variants += [step_variant(step, dtype) for step in STEPS]
+        variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
     return list(dict.fromkeys(variants))

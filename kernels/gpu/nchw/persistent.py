@@ -1,8 +1,9 @@
-"""Training in one launch for channels-first data: each element is read from memory once.
+"""Training in one launch for NCHW data: persistent kernels, which read each element once.
 
-A row of the grid is a team. It takes one channel at a time, a piece for each block, and keeps it
-in registers from the reduction to the output. Memory would idle while the blocks compare totals,
-so each first asks the L2 cache for its piece of the team's next channel.
+A block group is the blocks with one blockIdx.y. It takes one channel at a time, a piece for each
+block, and keeps it in registers from the reduction to the output. Memory would idle while the
+blocks exchange totals, so each first prefetches its piece of the group's next channel into the L2
+cache. Blocks wait for one another, so the launch is cooperative unless a group is one block.
 """
 
 from ...formulas.batch_norm import (
@@ -13,28 +14,28 @@ from ...formulas.batch_norm import (
     save_batch,
     saved_moments,
     saved_statistics,
-    track,
+    update_running,
     write_parameter_gradients,
 )
 from ...formulas.intrinsics import RESIDUAL
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
-from ...formulas.structs import Fusion, Gradients, Moments, Sums, Training
+from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
 from ..block.geometry import Planes
 from ..block.intrinsics import (
-    DEPTH,
     ITEMSIZE,
-    WIDTH,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
     cuda,
-    load_vector_once,
+    ld_cs,
     no_vector,
     prefetch_parameters,
+    range32,
     registers,
-    strided,
 )
-from ..block.load_store import load_tile, nowhere, prefetch_tile, store_gradients, store_outputs
-from ..block.pdl import take_turn
-from ..block.reduce import team_reduce
+from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
+from ..block.pdl import pdl_wait_then_launch
+from ..block.reduce import group_reduce
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
 
@@ -46,73 +47,96 @@ from .tiling import first_value, locate_tile, tile_moments, tile_sums
     reduces=Moments,
     loads_residual=True,
 )
-def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, planes: Planes) -> None:
-    spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
-    prefetch_tile(x, spots)
-    take_turn()
-    for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        locate_tile(spots, planes, channel, cuda.blockIdx.x)
-        load_tile(xs, x, spots, load_vector_once)
-        anchor = first_value(x, planes, channel)
-        weight, bias = affine_parameters(channel, job)
-        own = tile_moments(xs, spots, anchor)
-        if RESIDUAL:
-            prefetch_tile(fusion.residual, spots)
-        prefetch_next(x, planes, spots, channel)
+def forward(
+    x: Address, y: Address, fusion: Fusion, params: TrainParams, partials: Address, planes: Planes
+) -> None:
+    """y = activation((x - mean) * invstd * weight + bias + residual), with the batch's statistics.
 
-        total = team_reduce(own, merge_moments, no_moments(), mailbox, channel)
-        statistics = batch_statistics(total, weight, bias, job)
-        if leads_team():
-            prefetch_parameters(job.running, channel)
-            save_batch(channel, job.saved, statistics, total)
-        store_outputs(y, xs, spots, registers(WIDTH, forward_coefficients(statistics)), fusion)
+    A block owns one piece of its group's channel, and a thread one tile of that.
+
+    Reads x, the weight, the bias and any residual. Writes y, the saved and the running statistics,
+    and after a residual the sign mask. Blocks exchange Moments through `partials`, which starts
+    cleared.
+    """
+    refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
+    locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, refs)
+    pdl_wait_then_launch()
+    for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
+        locate_tile(refs, planes, channel, cuda.blockIdx.x)
+        load_tile(xs, x, refs, ld_cs)
+        anchor = first_value(x, planes, channel)
+        weight, bias = affine_parameters(channel, params)
+        own = tile_moments(xs, refs, anchor)
+        if RESIDUAL:
+            prefetch_tile(fusion.residual, refs)
+        prefetch_next(x, planes, refs, channel)
+
+        total = group_reduce(own, merge_moments, no_moments(), partials, channel)
+        statistics = batch_statistics(total, weight, bias, params)
+        if leads_group():
+            prefetch_parameters(params.running, channel)
+            save_batch(channel, params.saved, statistics, total)
+        store_outputs(y, xs, refs, registers(VEC_SIZE, forward_coefficients(statistics)), fusion)
     if cuda.blockIdx.x == 0:
-        track_team(planes, job)
+        update_group_running(planes, params)
 
 
 @kernel(vectors=8, access=("vector", "ragged"), unfused_access=("vector", "ragged"), reduces=Sums)
 def backward(
-    x: int, dy: int, dx: int, fusion: Fusion, job: Gradients, mailbox: int, planes: Planes
+    x: Address,
+    dy: Address,
+    dx: Address,
+    fusion: Fusion,
+    params: BackwardParams,
+    partials: Address,
+    planes: Planes,
 ) -> None:
-    spots = registers(DEPTH, nowhere())
-    xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    locate_tile(spots, planes, cuda.blockIdx.y, cuda.blockIdx.x)
-    prefetch_tile(x, spots)
-    prefetch_tile(dy, spots)
-    take_turn()
-    for channel in strided(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        locate_tile(spots, planes, channel, cuda.blockIdx.x)
-        load_tile(xs, x, spots, load_vector_once)
-        load_tile(dys, dy, spots, load_vector_once)
-        statistics = saved_statistics(channel, job.saved)
-        forward = registers(WIDTH, forward_coefficients(statistics))
-        own = tile_sums(xs, dys, spots, forward[0], fusion)
-        prefetch_next(x, planes, spots, channel)
-        prefetch_next(dy, planes, spots, channel)
+    """dx, dweight and dbias, by the formulas at `batch_norm.backward_coefficients`.
 
-        total = team_reduce(own, add_sums, no_sums(), mailbox, channel)
-        if leads_team():
-            write_parameter_gradients(channel, total, statistics, job)
-        coefficients = registers(WIDTH, backward_coefficients(total, statistics, job))
-        store_gradients(dx, xs, dys, spots, coefficients, forward, fusion)
+    A block owns one piece of its group's channel, and a thread one tile each of x and dy.
+
+    Reads x, dy, the saved statistics and any sign mask. Writes dx, dweight, dbias and any
+    residual's gradient. Blocks exchange Sums through `partials`, which starts cleared.
+    """
+    refs = registers(VECS_PER_THREAD, masked_out())
+    xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    prefetch_tile(x, refs)
+    prefetch_tile(dy, refs)
+    pdl_wait_then_launch()
+    for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
+        locate_tile(refs, planes, channel, cuda.blockIdx.x)
+        load_tile(xs, x, refs, ld_cs)
+        load_tile(dys, dy, refs, ld_cs)
+        statistics = saved_statistics(channel, params.saved)
+        forward = registers(VEC_SIZE, forward_coefficients(statistics))
+        own = tile_sums(xs, dys, refs, forward[0], fusion)
+        prefetch_next(x, planes, refs, channel)
+        prefetch_next(dy, planes, refs, channel)
+
+        total = group_reduce(own, add_sums, no_sums(), partials, channel)
+        if leads_group():
+            write_parameter_gradients(channel, total, statistics, params)
+        coefficients = registers(VEC_SIZE, backward_coefficients(total, statistics, params))
+        store_gradients(dx, xs, dys, refs, coefficients, forward, fusion)
 
 
-def leads_team() -> bool:
+def leads_group() -> bool:
     return cuda.blockIdx.x == 0 and cuda.threadIdx.x == 0
 
 
-def prefetch_next(tensor: int, planes: Planes, spots: Registers, channel: int) -> None:
+def prefetch_next(tensor: Address, planes: Planes, refs: Registers, channel: int) -> None:
     if channel + cuda.gridDim.y < planes.channels:
-        prefetch_tile(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, spots)
+        prefetch_tile(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, refs)
 
 
-def track_team(planes: Planes, job: Training) -> None:
-    """Update the running statistics of all the team's channels; the leader's block calls.
+def update_group_running(planes: Planes, params: TrainParams) -> None:
+    """Update the running statistics of all the group's channels; its first block calls.
 
-    Done channel by channel, these dependent loads would hold up the whole team each time.
+    Done channel by channel, these dependent loads would hold up the whole group each time.
     """
     cuda.syncthreads()
     first = cuda.blockIdx.y + cuda.threadIdx.x * cuda.gridDim.y
-    for channel in strided(first, planes.channels, cuda.blockDim.x * cuda.gridDim.y):
-        track(channel, saved_moments(channel, job.saved), job.running)
+    for channel in range32(first, planes.channels, cuda.blockDim.x * cuda.gridDim.y):
+        update_running(channel, saved_moments(channel, params.saved), params.running)

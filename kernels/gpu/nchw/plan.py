@@ -1,4 +1,4 @@
-"""Launch plans for the kernels that work on one channel at a time."""
+"""Host code: the grid, block and tiling of the NCHW kernels."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from ..policy import (
     GRID_Y_LIMIT,
     INDEX_LIMIT,
     LONGEST_RUN,
-    Card,
+    DeviceProps,
+    KernelPlan,
     Policy,
-    Shape,
-    Sweep,
+    ProblemShape,
     ceil_div,
     even_share,
     resident_blocks,
@@ -22,10 +22,10 @@ from ..policy import (
     within_limit,
 )
 
-PLANAR_THREADS, TEAM_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
+MULTIPASS_THREADS, PERSISTENT_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
 
 
-def _planar_access(shape: Shape, policy: Policy) -> Access:
+def _access(shape: ProblemShape, policy: Policy) -> Access:
     if not takes_vectors(shape, policy):
         return "scalar"
     if shape.inner % shape.width == 0:
@@ -33,34 +33,38 @@ def _planar_access(shape: Shape, policy: Policy) -> Access:
     return "ragged" if max(shape.inner, shape.outer * shape.channels) < INDEX_LIMIT else "scalar"
 
 
-def plan_on_chip(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep | None:
-    access = _planar_access(shape, policy)
+def plan_nchw_persistent(
+    kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
+) -> KernelPlan | None:
+    access = _access(shape, policy)
     if access == "scalar":
         return None
     variant = kernel.variant(shape.dtype, access, shape.fused)
-    threads, planes = _cut_planes(shape, variant, policy.threads or TEAM_THREADS)
-    resident, members = resident_blocks(variant, threads, card, policy), planes.pieces
-    if members > resident:
+    threads, planes = _cut_planes(shape, variant, policy.threads or PERSISTENT_THREADS)
+    resident, blocks_in_group = resident_blocks(variant, threads, props, policy), planes.pieces
+    if blocks_in_group > resident:
         return None
-    teams = even_share(shape.channels, min(resident // members, GRID_Y_LIMIT))
-    records = members * shape.channels if members > 1 else 0
-    return Sweep(variant, (members, teams), (threads, 1), planes, records)
+    groups = even_share(shape.channels, min(resident // blocks_in_group, GRID_Y_LIMIT))
+    records = blocks_in_group * shape.channels if blocks_in_group > 1 else 0
+    return KernelPlan(variant, (blocks_in_group, groups), (threads, 1), planes, records)
 
 
-def plan_planar(kernel: GpuKernel, shape: Shape, card: Card, policy: Policy) -> Sweep:
-    variant = kernel.variant(shape.dtype, _planar_access(shape, policy), shape.fused)
-    threads, planes = _cut_planes(shape, variant, policy.threads or PLANAR_THREADS)
-    blocks = resident_blocks(variant, threads, card, policy)
+def plan_nchw_pass(
+    kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
+) -> KernelPlan:
+    variant = kernel.variant(shape.dtype, _access(shape, policy), shape.fused)
+    threads, planes = _cut_planes(shape, variant, policy.threads or MULTIPASS_THREADS)
+    blocks = resident_blocks(variant, threads, props, policy)
     parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)
     if kernel.reduces or policy.blocks:
         # Several waves of blocks, so that a last wave that is half empty costs little.
         wanted = ceil_div(blocks if policy.blocks else 4 * blocks, shape.channels)
         parts = even_share(planes.pieces, max(wanted, ceil_div(planes.pieces, LONGEST_RUN)))
-    return Sweep(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
+    return KernelPlan(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
 
 
-def _slots(shape: Shape, width: int) -> int:
-    """The vectors of `width` lanes that a plane can touch."""
+def _slots(shape: ProblemShape, width: int) -> int:
+    """The vectors of `width` elements that a plane can touch."""
     latest_start = width - gcd(shape.inner, width)  # of a plane, within its first vector
     slots = ceil_div(latest_start + shape.inner, width)
     within_limit(shape.outer * slots, "vectors in a channel")
@@ -68,13 +72,13 @@ def _slots(shape: Shape, width: int) -> int:
     return slots
 
 
-def _cut_planes(shape: Shape, variant: Variant, most_threads: int) -> tuple[int, Planes]:
+def _cut_planes(shape: ProblemShape, variant: Variant, most_threads: int) -> tuple[int, Planes]:
     """The threads in a block, and the planes cut into pieces for such blocks."""
-    width, depth = variant.width, variant.vectors
+    width, per_thread = variant.width, variant.vectors
     slots = _slots(shape, width)
     channel_slots = shape.outer * slots
-    pieces = ceil_div(channel_slots, depth * most_threads)
-    threads = WARP * ceil_div(channel_slots, depth * pieces * WARP)
+    pieces = ceil_div(channel_slots, per_thread * most_threads)
+    threads = WARP * ceil_div(channel_slots, per_thread * pieces * WARP)
     shift = 31 + (slots - 1).bit_length()
     return threads, Planes(
         channels=shape.channels,

@@ -1,103 +1,108 @@
-"""Tiles of channels-first data: all of a tile belongs to one channel."""
+"""How threads share NCHW data, which `Planes` describes. All of a tile belongs to one channel.
 
-from ...formulas.intrinsics import load_scalar, quotient, real
+slot    one aligned vector of a channel, numbered through all of its H x W planes
+tile    the VECS_PER_THREAD slots that a thread loads before it uses any of them
+piece   one tile for each thread of a block
+"""
+
+from ...formulas.intrinsics import acc_t, fast_div, load_scalar
 from ...formulas.moments import add_sums, moments_about, no_moments, no_sums, sums_of
-from ...formulas.structs import Coefficients, Fusion, Moments, Real, Sums
-from ..block.epilogue import first_lanes, undo_activation
+from ...formulas.structs import Acc, Address, Coefficients, Fusion, Moments, Sums
+from ..block.epilogue import activation_backward, first_elements
 from ..block.geometry import Planes
 from ..block.intrinsics import (
     CODE,
-    DEPTH,
     RAGGED,
-    WIDTH,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
-    count_lanes,
     cuda,
-    lane,
+    element,
+    i32,
     multiply_shift,
-    narrow,
+    popc,
     registers,
     unrolled,
     vector_index,
 )
-from ..block.load_store import CUT_SHORT, Spot, is_live, load_masks
+from ..block.load_store import CUT_SHORT, VectorRef, in_mask, load_signs
 
 
-def locate_tile(spots: Registers, planes: Planes, channel: int, piece: int) -> None:
+def locate_tile(refs: Registers, planes: Planes, channel: int, piece: int) -> None:
     """Neighbouring threads take neighbouring slots, so that a warp's accesses coalesce."""
-    for k in unrolled(DEPTH):
-        slot = narrow((piece * DEPTH + k) * cuda.blockDim.x + cuda.threadIdx.x)
-        spots[k] = locate(planes, channel, slot)
+    for k in unrolled(VECS_PER_THREAD):
+        slot = i32((piece * VECS_PER_THREAD + k) * cuda.blockDim.x + cuda.threadIdx.x)
+        refs[k] = locate(planes, channel, slot)
 
 
-def locate(planes: Planes, channel: int, slot: int) -> Spot:
+def locate(planes: Planes, channel: int, slot: int) -> VectorRef:
     sample = multiply_shift(slot, planes.multiplier, planes.shift)
     plane = vector_index(sample * planes.channels + channel)
-    in_plane = narrow(slot - sample * planes.slots)
-    first_vector, live = plane * planes.slots, first_lanes(WIDTH)
+    in_plane = i32(slot - sample * planes.slots)
+    first_vector, mask = plane * planes.slots, first_elements(VEC_SIZE)
     if RAGGED:
-        start = plane * narrow(planes.inner)
-        first_vector = start // WIDTH
-        position = narrow(in_plane * WIDTH - start % WIDTH)  # of lane 0 in the plane
-        live = narrow(first_lanes(planes.inner - position) & ~first_lanes(-position))
+        start = plane * i32(planes.inner)
+        first_vector = start // VEC_SIZE
+        position = i32(in_plane * VEC_SIZE - start % VEC_SIZE)  # of element 0 in the plane
+        mask = i32(first_elements(planes.inner - position) & ~first_elements(-position))
     vector = vector_index(first_vector + in_plane)
-    if RAGGED and live and vector == vector_index(planes.whole_vectors):
-        live = narrow(live | CUT_SHORT)
-    return Spot(vector, live if slot < narrow(planes.channel_slots) else narrow(0))
+    if RAGGED and mask and vector == vector_index(planes.whole_vectors):
+        mask = i32(mask | CUT_SHORT)
+    return VectorRef(vector, mask if slot < i32(planes.channel_slots) else i32(0))
 
 
-def first_value(x: int, planes: Planes, channel: int) -> Real:
-    return real(load_scalar(x, channel * planes.inner, CODE))
+def first_value(x: Address, planes: Planes, channel: int) -> Acc:
+    return acc_t(load_scalar(x, channel * planes.inner, CODE))
 
 
-def tile_moments(xs: Registers, spots: Registers, anchor: Real) -> Moments:
+def tile_moments(xs: Registers, refs: Registers, anchor: Acc) -> Moments:
     """Two passes over the registers: a rough mean, then the deviations from it.
 
     `anchor` is any value of the channel. It makes the rough mean of a constant channel exact. The
     mean of a quarter of the values is near enough: it costs the second pass at most two bits.
     """
-    sampled = DEPTH if RAGGED else DEPTH // 4
-    sample_size = live_lanes(spots, sampled)
+    sampled = VECS_PER_THREAD if RAGGED else VECS_PER_THREAD // 4
+    sample_size = count_elements(refs, sampled)
     if not sample_size:
         return no_moments()
-    total, _ = deviations(xs, spots, anchor, sampled)
-    pivot = anchor + quotient(total, sample_size)
-    total, squares = deviations(xs, spots, pivot, DEPTH)
-    return moments_about(pivot, live_lanes(spots, DEPTH), total, squares)
+    total, _ = deviations(xs, refs, anchor, sampled)
+    pivot = anchor + fast_div(total, sample_size)
+    total, squares = deviations(xs, refs, pivot, VECS_PER_THREAD)
+    return moments_about(pivot, count_elements(refs, VECS_PER_THREAD), total, squares)
 
 
-def live_lanes(spots: Registers, vectors: int) -> Real:
-    lanes = narrow(0)
-    for k in unrolled(DEPTH):
+def count_elements(refs: Registers, vectors: int) -> Acc:
+    count = i32(0)
+    for k in unrolled(VECS_PER_THREAD):
         if k < vectors:
-            lanes = narrow(lanes + count_lanes(spots[k].live & first_lanes(WIDTH)))
-    return real(lanes)
+            count = i32(count + popc(refs[k].mask & first_elements(VEC_SIZE)))
+    return acc_t(count)
 
 
-def deviations(xs: Registers, spots: Registers, pivot: Real, vectors: int) -> tuple[Real, Real]:
+def deviations(xs: Registers, refs: Registers, pivot: Acc, vectors: int) -> tuple[Acc, Acc]:
     """The sums of (x - pivot) and of its square, over the tile's first `vectors`."""
-    total = squares = real(0)
-    for k in unrolled(DEPTH):
-        if k < vectors and spots[k].live:
-            for j in unrolled(WIDTH):
-                if is_live(spots[k], j):
-                    deviation = lane(xs[k], j) - pivot
+    total = squares = acc_t(0)
+    for k in unrolled(VECS_PER_THREAD):
+        if k < vectors and refs[k].mask:
+            for j in unrolled(VEC_SIZE):
+                if in_mask(refs[k], j):
+                    deviation = element(xs[k], j) - pivot
                     total += deviation
                     squares += deviation * deviation
     return total, squares
 
 
 def tile_sums(
-    xs: Registers, dys: Registers, spots: Registers, channel: Coefficients, fusion: Fusion
+    xs: Registers, dys: Registers, refs: Registers, channel: Coefficients, fusion: Fusion
 ) -> Sums:
     """`channel` is the forward's coefficients."""
-    sums, forward = no_sums(), registers(WIDTH, channel)
-    masks, dz = registers(DEPTH, narrow(0)), registers(WIDTH, real(0))
-    load_masks(masks, spots, fusion)
-    for k in unrolled(DEPTH):
-        if spots[k].live:
-            undo_activation(dz, xs[k], dys[k], masks[k], forward, fusion)
-            for j in unrolled(WIDTH):
-                if is_live(spots[k], j):
-                    sums = add_sums(sums, sums_of(lane(xs[k], j), dz[j], channel.centre))
+    sums, forward = no_sums(), registers(VEC_SIZE, channel)
+    signs, dz = registers(VECS_PER_THREAD, i32(0)), registers(VEC_SIZE, acc_t(0))
+    load_signs(signs, refs, fusion)
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
+            for j in unrolled(VEC_SIZE):
+                if in_mask(refs[k], j):
+                    sums = add_sums(sums, sums_of(element(xs[k], j), dz[j], channel.centre))
     return sums

@@ -1,140 +1,159 @@
-"""The four passes for channels-last data and for small planes. No block waits for another.
+"""The four passes for NHWC data. No block waits for another, so they run at any size.
 
-A block takes one slab, and some of its rows.
+In each, a block owns one channel tile (blockIdx.x) and a share of its rows (blockIdx.y). `tiling`
+describes the matrix.
 """
 
 from typing import Any
 
-from ...formulas.batch_norm import forward_beside, recompute
+from ...formulas.batch_norm import forward_from_backward, recompute_forward
 from ...formulas.intrinsics import load_record, store_record
 from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ...formulas.structs import Fusion, Moments, Partials, Sums
+from ...formulas.structs import Address, Fusion, Moments, Partials, Sums
 from ..block.geometry import Rows
 from ..block.intrinsics import (
-    BLOCK_LANES,
-    DEPTH,
-    WIDTH,
+    SMEM_RECORDS,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
-    await_previous,
     cuda,
-    divide,
-    load_vector,
-    load_vector_once,
-    narrow,
+    divmod_u32,
+    i32,
+    ld_cg,
+    ld_cs,
     no_vector,
+    pdl_wait,
+    range32,
     registers,
     shared,
-    strided,
     unrolled,
 )
-from ..block.load_store import load_tile, nowhere, store_gradients, store_outputs
-from ..block.pdl import take_turn
-from ..block.reduce import Combine, reduce_columns, spread, thread_in_block
+from ..block.load_store import load_tile, masked_out, store_gradients, store_outputs
+from ..block.pdl import pdl_wait_then_launch
+from ..block.reduce import Combine, reduce_columns, swizzle, thread_in_block
 from ..kernel import kernel
 from .tiling import (
-    add_band_moments,
-    add_band_sums,
-    locate_band,
-    locate_columns,
-    locate_route,
-    own_vector,
-    prefetch_band,
+    add_tile_moments,
+    add_tile_sums,
+    locate_channels,
+    locate_row_tile,
+    locate_rows,
+    prefetch_row_tile,
 )
 
 
 @kernel(vectors=8, reduces=Moments, fuses=False)
-def moments(x: int, partials: Partials, rows: Rows) -> None:
-    spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    totals, route = registers(WIDTH, no_moments()), locate_route(rows, cuda.blockIdx.x)
-    prefetch_band(x, route, 0)
-    prefetch_band(x, route, 1)
-    take_turn()
-    for band in strided(0, rows.bands, 1):
-        locate_band(spots, route, band)
-        load_tile(xs, x, spots, load_vector)
-        add_band_moments(totals, xs, spots)
+def moments(x: Address, partials: Partials, rows: Rows) -> None:
+    """Partial (count, mean, M2) of each channel.
+
+    A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them. Reads x. Writes
+    one Moments to `partials` for each column and blockIdx.y.
+    """
+    refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
+    totals, own_rows = registers(VEC_SIZE, no_moments()), locate_rows(rows, cuda.blockIdx.x)
+    prefetch_row_tile(x, own_rows, 0)
+    prefetch_row_tile(x, own_rows, 1)
+    pdl_wait_then_launch()
+    for row_tile in range32(0, rows.row_tiles, 1):
+        locate_row_tile(refs, own_rows, row_tile)
+        load_tile(xs, x, refs, ld_cg)
+        add_tile_moments(totals, xs, refs)
     store_partials(totals, merge_moments, no_moments(), partials, rows)
 
 
 @kernel(vectors=4, reduces=Sums)
 def gradient_sums(
-    x: int, dy: int, means: int, fusion: Fusion, partials: Partials, rows: Rows
+    x: Address, dy: Address, means: Address, fusion: Fusion, partials: Partials, rows: Rows
 ) -> None:
-    spots, channels = registers(DEPTH, nowhere()), registers(WIDTH, narrow(0))
-    xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    totals, forward = registers(WIDTH, no_sums()), registers(WIDTH, no_coefficients())
+    """Partial sums of dz and dz * (x - mean), with dz the gradient at the activation's input.
+
+    A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them. Reads x, dy,
+    `means` and any sign mask. Writes one Sums to `partials` for each column and blockIdx.y.
+    """
+    refs, channels = registers(VECS_PER_THREAD, masked_out()), registers(VEC_SIZE, i32(0))
+    xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    totals, forward = registers(VEC_SIZE, no_sums()), registers(VEC_SIZE, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
-    route = locate_route(rows, cuda.blockIdx.x)
-    take_turn()
-    for j in unrolled(WIDTH):
-        forward[j] = recompute(channels[j], means, fusion)
-    for band in strided(0, rows.bands, 1):
-        locate_band(spots, route, band)
-        load_tile(xs, x, spots, load_vector)
-        load_tile(dys, dy, spots, load_vector)
-        add_band_sums(totals, xs, dys, spots, forward, fusion)
+    own_rows = locate_rows(rows, cuda.blockIdx.x)
+    pdl_wait_then_launch()
+    for j in unrolled(VEC_SIZE):
+        forward[j] = recompute_forward(channels[j], means, fusion)
+    for row_tile in range32(0, rows.row_tiles, 1):
+        locate_row_tile(refs, own_rows, row_tile)
+        load_tile(xs, x, refs, ld_cg)
+        load_tile(dys, dy, refs, ld_cg)
+        add_tile_sums(totals, xs, dys, refs, forward, fusion)
     store_partials(totals, add_sums, no_sums(), partials, rows)
 
 
 @kernel(vectors=8, loads_residual=True)
-def normalize(x: int, y: int, coefficients: int, fusion: Fusion, rows: Rows) -> None:
-    spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    channels, own = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
+def normalize(x: Address, y: Address, coefficients: Address, fusion: Fusion, rows: Rows) -> None:
+    """y = activation((x - centre) * scale + shift + residual).
+
+    A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them, whose
+    coefficients stay in registers. Reads x, the coefficients and any residual. Writes y, and after
+    a residual the sign mask.
+    """
+    refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
+    channels, coeffs = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
-    route = locate_route(rows, cuda.blockIdx.x)
-    prefetch_band(x, route, 0)
-    await_previous()
-    for j in unrolled(WIDTH):
-        own[j] = load_record(coefficients, channels[j], own[j])
-    for band in strided(0, rows.bands, 1):
-        locate_band(spots, route, band)
-        load_tile(xs, x, spots, load_vector_once)
-        store_outputs(y, xs, spots, own, fusion)
+    own_rows = locate_rows(rows, cuda.blockIdx.x)
+    prefetch_row_tile(x, own_rows, 0)
+    pdl_wait()
+    for j in unrolled(VEC_SIZE):
+        coeffs[j] = load_record(coefficients, channels[j], coeffs[j])
+    for row_tile in range32(0, rows.row_tiles, 1):
+        locate_row_tile(refs, own_rows, row_tile)
+        load_tile(xs, x, refs, ld_cs)
+        store_outputs(y, xs, refs, coeffs, fusion)
 
 
 @kernel(vectors=4)
-def input_gradient(x: int, dy: int, dx: int, coefficients: int, fusion: Fusion, rows: Rows) -> None:
-    spots, channels = registers(DEPTH, nowhere()), registers(WIDTH, narrow(0))
-    xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    own, forward = registers(WIDTH, no_coefficients()), registers(WIDTH, no_coefficients())
+def input_gradient(
+    x: Address, dy: Address, dx: Address, coefficients: Address, fusion: Fusion, rows: Rows
+) -> None:
+    """dx = (dz - shift - (x - centre) * slope) * scale, with dz the gradient before the activation.
+
+    A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them. Reads x, dy,
+    the coefficients and any sign mask. Writes dx, and dz as the residual's gradient.
+    """
+    refs, channels = registers(VECS_PER_THREAD, masked_out()), registers(VEC_SIZE, i32(0))
+    xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    coeffs, forward = registers(VEC_SIZE, no_coefficients()), registers(VEC_SIZE, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
-    route = locate_route(rows, cuda.blockIdx.x)
-    prefetch_band(x, route, 0)
-    prefetch_band(dy, route, 0)
-    await_previous()
-    for j in unrolled(WIDTH):
-        own[j] = load_record(coefficients, channels[j], own[j])
-        forward[j] = forward_beside(own[j], channels[j], fusion)
-    for band in strided(0, rows.bands, 1):
-        locate_band(spots, route, band)
-        load_tile(xs, x, spots, load_vector_once)
-        load_tile(dys, dy, spots, load_vector_once)
-        store_gradients(dx, xs, dys, spots, own, forward, fusion)
-
-
-def locate_channels(channels: Registers, rows: Rows, slab: int) -> None:
-    unused = registers(WIDTH, narrow(0))
-    locate_columns(channels, unused, own_vector(slab), rows.inner, rows.channels)
+    own_rows = locate_rows(rows, cuda.blockIdx.x)
+    prefetch_row_tile(x, own_rows, 0)
+    prefetch_row_tile(dy, own_rows, 0)
+    pdl_wait()
+    for j in unrolled(VEC_SIZE):
+        coeffs[j] = load_record(coefficients, channels[j], coeffs[j])
+        forward[j] = forward_from_backward(coeffs[j], channels[j], fusion)
+    for row_tile in range32(0, rows.row_tiles, 1):
+        locate_row_tile(refs, own_rows, row_tile)
+        load_tile(xs, x, refs, ld_cs)
+        load_tile(dys, dy, refs, ld_cs)
+        store_gradients(dx, xs, dys, refs, coeffs, forward, fusion)
 
 
 def store_partials(
     totals: Registers, combine: Combine, empty: Any, partials: Partials, rows: Rows
 ) -> None:
     """Reduce each of the block's columns, and store it as one part of its channel."""
-    board, columns = shared(BLOCK_LANES, empty), narrow(cuda.blockDim.x * WIDTH)
-    for j in unrolled(WIDTH):
-        board[spread(thread_in_block() * WIDTH + j)] = totals[j]
-    reduce_columns(board, cuda.blockDim.y, columns, combine, empty)
-    for own in strided(thread_in_block(), columns, cuda.blockDim.x * cuda.blockDim.y):
+    smem, columns = shared(SMEM_RECORDS, empty), i32(cuda.blockDim.x * VEC_SIZE)
+    for j in unrolled(VEC_SIZE):
+        smem[swizzle(thread_in_block() * VEC_SIZE + j)] = totals[j]
+    reduce_columns(smem, cuda.blockDim.y, columns, combine, empty)
+    for own in range32(thread_in_block(), columns, cuda.blockDim.x * cuda.blockDim.y):
         column = cuda.blockIdx.x * columns + own
-        if column < rows.vectors * WIDTH:
-            store_record(partials.address, partial_index(rows, column), board[spread(own)])
+        if column < rows.vectors * VEC_SIZE:
+            store_record(partials.address, partial_index(rows, column), smem[swizzle(own)])
 
 
 def partial_index(rows: Rows, column: int) -> int:
-    own_parts = cuda.blockIdx.y * rows.vectors * WIDTH
+    """`partials` is (parts, channels). A channel with several columns has a part for each."""
+    own_parts = cuda.blockIdx.y * rows.vectors * VEC_SIZE
     if rows.inner == 1:
         return own_parts + column
-    plane, position = divide(column, rows.inner)
-    sample, channel = divide(plane, rows.channels)
+    plane, position = divmod_u32(column, rows.inner)
+    sample, channel = divmod_u32(plane, rows.channels)
     return own_parts + (sample * rows.inner + position) * rows.channels + channel

@@ -1,8 +1,15 @@
-"""Training in one launch for channels-last data and for small planes.
+"""Training in one launch for NHWC data: persistent kernels, whose data waits on the chip.
 
-A column of the grid is a team, and takes one slab of whole channels at a time. It reads the slab
-from the bottom up and writes it from the top down. The rows read first wait in shared memory, the
-band read last in registers, and any between are read again, newest first, mostly from the L2 cache.
+`tiling` describes the matrix. A block group is the blocks with one blockIdx.x. It takes one channel
+tile at a time, in three phases: reduce the rows, exchange the blocks' totals, write the rows. A
+block takes an SM to itself, and blocks wait for one another, so the launch is cooperative.
+
+A thread reads its row tiles from the last to the first, and writes them from the first to the last.
+In between they wait here:
+
+    row tile 0                 in registers, since it was read last
+    the last `cached` rows     in dynamic shared memory
+    any rows between           nowhere: they are read again, newest first, mostly from the L2 cache
 """
 
 from typing import Any
@@ -12,221 +19,294 @@ from ...formulas.batch_norm import (
     backward_coefficients,
     batch_statistics,
     forward_coefficients,
-    recompute,
+    recompute_forward,
     save_batch,
     saved_moments,
     saved_statistics,
-    track,
+    update_running,
     write_parameter_gradients,
 )
 from ...formulas.intrinsics import RESIDUAL
 from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
-from ...formulas.structs import Coefficients, Fusion, Gradients, Moments, Sums, Training
-from ..block.geometry import SLAB_CHANNELS, Slabs
+from ...formulas.structs import (
+    Address,
+    BackwardParams,
+    Coefficients,
+    Fusion,
+    Moments,
+    Sums,
+    TrainParams,
+)
+from ..block.geometry import TILE_CHANNELS, ChannelTiles
 from ..block.intrinsics import (
-    BLOCK_LANES,
-    DEPTH,
-    WIDTH,
+    SMEM_RECORDS,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
     cuda,
-    load_vector,
-    load_vector_once,
-    narrow,
+    i32,
+    ld_cg,
+    ld_cs,
+    ld_shared,
     no_vector,
     prefetch_parameters,
+    range32,
     registers,
     shared,
-    stash,
-    strided,
+    st_shared,
     unrolled,
-    unstash,
 )
-from ..block.load_store import load_spot, load_tile, nowhere, store_gradients, store_outputs
-from ..block.pdl import take_turn
+from ..block.load_store import load_ref, load_tile, masked_out, store_gradients, store_outputs
+from ..block.pdl import pdl_wait_then_launch
 from ..block.reduce import (
     Combine,
+    group_reduce_columns,
     reduce_columns,
-    spread,
-    team_reduce_columns,
+    swizzle,
     thread_in_block,
     threads_in_block,
 )
 from ..kernel import kernel
-from .multipass import locate_channels
 from .tiling import (
-    add_band_moments,
-    add_band_sums,
-    locate_band,
+    add_tile_moments,
+    add_tile_sums,
+    locate_channels,
     locate_columns,
-    locate_route,
-    prefetch_band,
+    locate_row_tile,
+    locate_rows,
+    prefetch_row_tile,
 )
+
+X, DY = 0, 1  # the tensors that are cached in shared memory, in order
 
 
 @kernel(vectors=8, access=("vector",), reduces=Moments, loads_residual=True, dynamic_smem=True)
-def forward(x: int, y: int, fusion: Fusion, job: Training, mailbox: int, slabs: Slabs) -> None:
-    rows = slabs.rows
-    spots, xs = registers(DEPTH, nowhere()), registers(DEPTH, no_vector())
-    prefetch_band(x, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
-    take_turn()
-    for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
-        route = locate_route(rows, slab)
-        totals = registers(WIDTH, no_moments())
-        for bands_below in strided(0, rows.bands, 1):
-            band = rows.bands - 1 - bands_below
-            locate_band(spots, route, band)
-            load_band(xs, x, spots, band, slabs)
-            add_band_moments(totals, xs, spots)
-            keep_band(xs, spots, band, slabs, 0)
-        channel = own_channel(slabs, slab)
-        prefetch_parameters(job.running, max(channel, 0))
-        weight, bias = affine_parameters(max(channel, 0), job)
+def forward(
+    x: Address,
+    y: Address,
+    fusion: Fusion,
+    params: TrainParams,
+    partials: Address,
+    tiling: ChannelTiles,
+) -> None:
+    """y = activation((x - mean) * invstd * weight + bias + residual), with the batch's statistics.
+
+    A block owns a share of the rows of its group's channel tile. A thread owns VEC_SIZE columns of
+    every few rows, and keeps Moments for each column; the block's first threads also finalize a
+    channel each.
+
+    Reads x, the weight, the bias and any residual. Writes y, the saved and the running statistics,
+    and after a residual the sign mask. Blocks exchange Moments through `partials`, which starts
+    cleared.
+    """
+    rows = tiling.rows
+    refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
+    prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
+    pdl_wait_then_launch()
+    for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
+        own_rows = locate_rows(rows, channel_tile)
+        totals = registers(VEC_SIZE, no_moments())
+        for tiles_below in range32(0, rows.row_tiles, 1):
+            row_tile = rows.row_tiles - 1 - tiles_below
+            locate_row_tile(refs, own_rows, row_tile)
+            load_row_tile(xs, x, refs, row_tile, tiling)
+            add_tile_moments(totals, xs, refs)
+            cache_row_tile(xs, refs, row_tile, tiling, X)
+        channel = own_channel(tiling, channel_tile)
+        prefetch_parameters(params.running, max(channel, 0))
+        weight, bias = affine_parameters(max(channel, 0), params)
         if RESIDUAL:
-            prefetch_band(fusion.residual, route, 0)
-            prefetch_band(fusion.residual, route, 1)
+            prefetch_row_tile(fusion.residual, own_rows, 0)
+            prefetch_row_tile(fusion.residual, own_rows, 1)
 
-        total = channel_total(totals, merge_moments, no_moments(), mailbox, slabs, slab)
-        statistics = batch_statistics(total, weight, bias, job)
-        own = registers(WIDTH, no_coefficients())
-        share_coefficients(own, forward_coefficients(statistics), slabs)
+        total = channel_total(totals, merge_moments, no_moments(), partials, tiling, channel_tile)
+        statistics = batch_statistics(total, weight, bias, params)
+        coeffs = registers(VEC_SIZE, no_coefficients())
+        share_coefficients(coeffs, forward_coefficients(statistics), tiling)
         if channel >= 0 and cuda.blockIdx.y == 0:
-            save_batch(channel, job.saved, statistics, total)
+            save_batch(channel, params.saved, statistics, total)
 
-        for band in strided(0, rows.bands, 1):
-            locate_band(spots, route, band)
-            if band:
-                fetch_band(xs, x, spots, band, slabs, 0)
+        for row_tile in range32(0, rows.row_tiles, 1):
+            locate_row_tile(refs, own_rows, row_tile)
+            if row_tile:  # tile 0 is still in registers
+                reload_row_tile(xs, x, refs, row_tile, tiling, X)
             if RESIDUAL:
-                prefetch_band(fusion.residual, route, band + 2)
-            store_outputs(y, xs, spots, own, fusion)
-    if cuda.blockIdx.y == 0:  # left until now, so that its dependent loads hold up no team
-        for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
-            channel = own_channel(slabs, slab)
+                prefetch_row_tile(fusion.residual, own_rows, row_tile + 2)
+            store_outputs(y, xs, refs, coeffs, fusion)
+    if cuda.blockIdx.y == 0:  # left until now, so that its dependent loads hold up no group
+        for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
+            channel = own_channel(tiling, channel_tile)
             if channel >= 0:
-                track(channel, saved_moments(channel, job.saved), job.running)
+                update_running(channel, saved_moments(channel, params.saved), params.running)
 
 
 @kernel(vectors=4, access=("vector",), reduces=Sums, dynamic_smem=True)
 def backward(
-    x: int, dy: int, dx: int, fusion: Fusion, job: Gradients, mailbox: int, slabs: Slabs
+    x: Address,
+    dy: Address,
+    dx: Address,
+    fusion: Fusion,
+    params: BackwardParams,
+    partials: Address,
+    tiling: ChannelTiles,
 ) -> None:
-    rows, spots = slabs.rows, registers(DEPTH, nowhere())
-    xs, dys = registers(DEPTH, no_vector()), registers(DEPTH, no_vector())
-    prefetch_band(x, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
-    prefetch_band(dy, locate_route(rows, cuda.blockIdx.x), rows.bands - 1)
-    take_turn()
-    for slab in strided(cuda.blockIdx.x, slabs.total, cuda.gridDim.x):
-        channels, forward = registers(WIDTH, narrow(0)), registers(WIDTH, no_coefficients())
-        locate_channels(channels, rows, slab)
-        for j in unrolled(WIDTH):
-            forward[j] = recompute(channels[j], job.saved.address, fusion)
-        route = locate_route(rows, slab)
-        totals = registers(WIDTH, no_sums())
-        for bands_below in strided(0, rows.bands, 1):
-            band = rows.bands - 1 - bands_below
-            locate_band(spots, route, band)
-            load_band(xs, x, spots, band, slabs)
-            load_band(dys, dy, spots, band, slabs)
-            add_band_sums(totals, xs, dys, spots, forward, fusion)
-            keep_band(xs, spots, band, slabs, 0)
-            keep_band(dys, spots, band, slabs, 1)
-        channel = own_channel(slabs, slab)
-        statistics = saved_statistics(max(channel, 0), job.saved)
+    """dx, dweight and dbias. With dz the gradient at the activation's input, for each channel:
 
-        total = channel_total(totals, add_sums, no_sums(), mailbox, slabs, slab)
-        own = registers(WIDTH, no_coefficients())
-        share_coefficients(own, backward_coefficients(total, statistics, job), slabs)
+        dbias   = sum(dz)
+        dweight = sum(dz * (x - mean)) * invstd
+        dx      = (dz - dbias / count - (x - mean) * invstd * dweight / (count - ddof))
+                  * weight * invstd
+
+    A block owns a share of the rows of its group's channel tile. A thread owns VEC_SIZE columns of
+    every few rows, and keeps both sums for each column; the block's first threads also finalize a
+    channel each.
+
+    Reads x, dy, the saved statistics and any sign mask. Writes dx, dweight, dbias, and dz as the
+    residual's gradient. Blocks exchange Sums through `partials`, which starts cleared.
+    """
+    rows, refs = tiling.rows, registers(VECS_PER_THREAD, masked_out())
+    xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
+    prefetch_row_tile(dy, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
+    pdl_wait_then_launch()
+    for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
+        channels, forward = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, no_coefficients())
+        locate_channels(channels, rows, channel_tile)
+        for j in unrolled(VEC_SIZE):
+            forward[j] = recompute_forward(channels[j], params.saved.address, fusion)
+        own_rows = locate_rows(rows, channel_tile)
+        totals = registers(VEC_SIZE, no_sums())
+        for tiles_below in range32(0, rows.row_tiles, 1):
+            row_tile = rows.row_tiles - 1 - tiles_below
+            locate_row_tile(refs, own_rows, row_tile)
+            load_row_tile(xs, x, refs, row_tile, tiling)
+            load_row_tile(dys, dy, refs, row_tile, tiling)
+            add_tile_sums(totals, xs, dys, refs, forward, fusion)
+            cache_row_tile(xs, refs, row_tile, tiling, X)
+            cache_row_tile(dys, refs, row_tile, tiling, DY)
+        channel = own_channel(tiling, channel_tile)
+        statistics = saved_statistics(max(channel, 0), params.saved)
+
+        total = channel_total(totals, add_sums, no_sums(), partials, tiling, channel_tile)
+        coeffs = registers(VEC_SIZE, no_coefficients())
+        share_coefficients(coeffs, backward_coefficients(total, statistics, params), tiling)
         if channel >= 0 and cuda.blockIdx.y == 0:
-            write_parameter_gradients(channel, total, statistics, job)
+            write_parameter_gradients(channel, total, statistics, params)
 
-        for j in unrolled(WIDTH):  # the same values, but now they need no registers of their own
-            forward[j] = Coefficients(own[j].centre, own[j].scale, forward[j].shift, own[j].slope)
-        for band in strided(0, rows.bands, 1):
-            locate_band(spots, route, band)
-            if band:
-                fetch_band(xs, x, spots, band, slabs, 0)
-                fetch_band(dys, dy, spots, band, slabs, 1)
-            store_gradients(dx, xs, dys, spots, own, forward, fusion)
-
-
-def load_band(tile: Registers, tensor: int, spots: Registers, band: int, slabs: Slabs) -> None:
-    """What will stay on the chip need take no room in the L2 cache."""
-    if band == 0 or band * DEPTH >= first_held(slabs):
-        load_tile(tile, tensor, spots, load_vector_once)
-    else:
-        load_tile(tile, tensor, spots, load_vector)
+        # The centre and scale are equal and the slope is unused, so this only frees registers.
+        for j in unrolled(VEC_SIZE):
+            forward[j] = Coefficients(
+                coeffs[j].centre, coeffs[j].scale, forward[j].shift, coeffs[j].slope
+            )
+        for row_tile in range32(0, rows.row_tiles, 1):
+            locate_row_tile(refs, own_rows, row_tile)
+            if row_tile:  # tile 0 is still in registers
+                reload_row_tile(xs, x, refs, row_tile, tiling, X)
+                reload_row_tile(dys, dy, refs, row_tile, tiling, DY)
+            store_gradients(dx, xs, dys, refs, coeffs, forward, fusion)
 
 
-def first_held(slabs: Slabs) -> int:
-    return narrow(slabs.rows.steps - slabs.held)
-
-
-def shelf(slot: int, slabs: Slabs, tensor: int) -> int:
-    """Where in shared memory this thread keeps a held step of x (tensor 0) or dy (1)."""
-    return narrow((tensor * slabs.held + slot) * threads_in_block() + thread_in_block())
-
-
-def keep_band(tile: Registers, spots: Registers, band: int, slabs: Slabs, tensor: int) -> None:
-    for k in unrolled(DEPTH):
-        slot = narrow(band * DEPTH + k - first_held(slabs))
-        if slot >= 0 and spots[k].live:
-            stash(shelf(slot, slabs, tensor), tile[k])
-
-
-def fetch_band(
-    tile: Registers, address: int, spots: Registers, band: int, slabs: Slabs, tensor: int
+def load_row_tile(
+    tile: Registers, tensor: Address, refs: Registers, row_tile: int, tiling: ChannelTiles
 ) -> None:
-    for k in unrolled(DEPTH):
-        slot = narrow(band * DEPTH + k - first_held(slabs))
-        if slot >= 0 and spots[k].live:
-            tile[k] = unstash(shelf(slot, slabs, tensor))
+    """Rows that will be read again are left in the L2 cache; those that stay on chip are not."""
+    if row_tile == 0 or row_tile * VECS_PER_THREAD >= first_cached(tiling):
+        load_tile(tile, tensor, refs, ld_cs)
+    else:
+        load_tile(tile, tensor, refs, ld_cg)
+
+
+def first_cached(tiling: ChannelTiles) -> int:
+    """The first of a thread's rows that wait in shared memory."""
+    return i32(tiling.rows.iterations - tiling.cached)
+
+
+def smem_offset(slot: int, tiling: ChannelTiles, which: int) -> int:
+    """Where, in vectors, this thread keeps its cached row number `slot` of X or DY."""
+    return i32((which * tiling.cached + slot) * threads_in_block() + thread_in_block())
+
+
+def cache_row_tile(
+    tile: Registers, refs: Registers, row_tile: int, tiling: ChannelTiles, which: int
+) -> None:
+    """Copy those of the tile's rows that have a slot in shared memory."""
+    for k in unrolled(VECS_PER_THREAD):
+        slot = i32(row_tile * VECS_PER_THREAD + k - first_cached(tiling))
+        if slot >= 0 and refs[k].mask:
+            st_shared(smem_offset(slot, tiling, which), tile[k])
+
+
+def reload_row_tile(
+    tile: Registers,
+    tensor: Address,
+    refs: Registers,
+    row_tile: int,
+    tiling: ChannelTiles,
+    which: int,
+) -> None:
+    """From shared memory where a row was cached, and otherwise from the tensor."""
+    for k in unrolled(VECS_PER_THREAD):
+        slot = i32(row_tile * VECS_PER_THREAD + k - first_cached(tiling))
+        if slot >= 0 and refs[k].mask:
+            tile[k] = ld_shared(smem_offset(slot, tiling, which))
         else:
-            tile[k] = load_spot(address, spots[k], load_vector_once)
+            tile[k] = load_ref(tensor, refs[k], ld_cs)
 
 
-def own_channel(slabs: Slabs, slab: int) -> int:
-    """The block's first threads each look after a channel of the slab; the others get -1."""
-    channel = narrow(slab * slabs.channels + thread_in_block())
-    mine = thread_in_block() < slabs.channels and channel < slabs.rows.channels
-    return channel if mine else narrow(-1)
+def own_channel(tiling: ChannelTiles, channel_tile: int) -> int:
+    """The channel that this thread finalizes: one each for the block's first threads, else -1."""
+    channel = i32(channel_tile * tiling.channels + thread_in_block())
+    mine = thread_in_block() < tiling.channels and channel < tiling.rows.channels
+    return channel if mine else i32(-1)
 
 
 def channel_total(
-    totals: Registers, combine: Combine, empty: Any, mailbox: int, slabs: Slabs, slab: int
+    totals: Registers,
+    combine: Combine,
+    empty: Any,
+    partials: Address,
+    tiling: ChannelTiles,
+    channel_tile: int,
 ) -> Any:
-    """From each thread's column totals to the team's total for its `own_channel`. All call."""
-    board = shared(BLOCK_LANES, empty)
-    half = narrow((cuda.blockDim.y + 1) // 2)
-    upper, first_of_lower = cuda.threadIdx.y < half, narrow(half * cuda.blockDim.x)
-    # The board has room for half of the threads, so the others hand over their totals first.
+    """From each thread's column totals to the group's total for its `own_channel`. All call.
+
+    The lower half of the block adds into the upper half. That writes a matrix with a column for
+    each channel, which is reduced in shared memory, and then across the group's blocks.
+    """
+    smem = shared(SMEM_RECORDS, empty)
+    half = i32((cuda.blockDim.y + 1) // 2)
+    upper, first_of_lower = cuda.threadIdx.y < half, i32(half * cuda.blockDim.x)
+    # Shared memory has room for half of the threads, so the others hand over their totals first.
     if not upper:
-        for j in unrolled(WIDTH):
-            board[spread((thread_in_block() - first_of_lower) * WIDTH + j)] = totals[j]
+        for j in unrolled(VEC_SIZE):
+            smem[swizzle((thread_in_block() - first_of_lower) * VEC_SIZE + j)] = totals[j]
     cuda.syncthreads()
     if cuda.threadIdx.y + half < cuda.blockDim.y:
-        for j in unrolled(WIDTH):
-            totals[j] = combine(totals[j], board[spread(thread_in_block() * WIDTH + j)])
+        for j in unrolled(VEC_SIZE):
+            totals[j] = combine(totals[j], smem[swizzle(thread_in_block() * VEC_SIZE + j)])
     cuda.syncthreads()
 
-    channels, repeats = registers(WIDTH, narrow(0)), registers(WIDTH, narrow(0))
-    locate_columns(channels, repeats, cuda.threadIdx.x, slabs.rows.inner, slabs.channels)
+    channels, repeats = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
+    locate_columns(channels, repeats, cuda.threadIdx.x, tiling.rows.inner, tiling.channels)
     if upper:
-        for j in unrolled(WIDTH):
-            row = cuda.threadIdx.y * slabs.repeats + repeats[j]
-            board[spread(row * slabs.channels + channels[j])] = totals[j]
-    reduce_columns(board, narrow(half * slabs.repeats), narrow(slabs.channels), combine, empty)
+        for j in unrolled(VEC_SIZE):
+            row = cuda.threadIdx.y * tiling.repeats + repeats[j]
+            smem[swizzle(row * tiling.channels + channels[j])] = totals[j]
+    reduce_columns(smem, i32(half * tiling.repeats), i32(tiling.channels), combine, empty)
     if cuda.gridDim.y > 1:
-        team_reduce_columns(board, narrow(slabs.channels), combine, empty, mailbox, slab)
-    return board[spread(thread_in_block())] if thread_in_block() < slabs.channels else empty
+        group_reduce_columns(smem, i32(tiling.channels), combine, empty, partials, channel_tile)
+    return smem[swizzle(thread_in_block())] if thread_in_block() < tiling.channels else empty
 
 
-def share_coefficients(own: Registers, of_own_channel: Coefficients, slabs: Slabs) -> None:
-    """Give each thread the coefficients of its columns. All call."""
-    table = shared(SLAB_CHANNELS, of_own_channel)
-    if thread_in_block() < slabs.channels:
-        table[spread(thread_in_block())] = of_own_channel
-    channels, unused = registers(WIDTH, narrow(0)), registers(WIDTH, narrow(0))
-    locate_columns(channels, unused, cuda.threadIdx.x, slabs.rows.inner, slabs.channels)
+def share_coefficients(
+    coeffs: Registers, of_own_channel: Coefficients, tiling: ChannelTiles
+) -> None:
+    """Broadcast each channel's coefficients to the threads that own its columns. All call."""
+    table = shared(TILE_CHANNELS, of_own_channel)
+    if thread_in_block() < tiling.channels:
+        table[swizzle(thread_in_block())] = of_own_channel
+    channels, unused = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
+    locate_columns(channels, unused, cuda.threadIdx.x, tiling.rows.inner, tiling.channels)
     cuda.syncthreads()
-    for j in unrolled(WIDTH):
-        own[j] = table[spread(channels[j])]
+    for j in unrolled(VEC_SIZE):
+        coeffs[j] = table[swizzle(channels[j])]

@@ -1,131 +1,146 @@
-"""Tiles of the matrix that `Rows` describes: each lane of a tile is one column.
+"""How threads share the matrix that `Rows` describes. For NHWC data it is (N * H * W, C).
 
-A thread owns WIDTH neighbouring columns, and a block's threads along x own a slab of them. Threads
-and blocks along y take the rows in turn. One row for each is a step, and DEPTH steps are a band.
+    channel tile   blockDim.x vectors side by side; a thread owns one vector, or VEC_SIZE columns
+    iteration      one row for each thread along y of the block and of the grid, in turn
+    row tile       VECS_PER_THREAD iterations: what a thread loads before it uses any of it
+
+So a warp reads neighbouring vectors, and a thread's columns never change channel.
 """
 
 from typing import NamedTuple
 
-from ...formulas.intrinsics import real
+from ...formulas.intrinsics import acc_t
 from ...formulas.moments import add_sums, merge_moments, moments_about, no_moments, no_sums, sums_of
-from ...formulas.structs import Fusion, Moments
-from ..block.epilogue import first_lanes, undo_activation
+from ...formulas.structs import Address, Fusion, Moments
+from ..block.epilogue import activation_backward, first_elements
 from ..block.geometry import Rows
 from ..block.intrinsics import (
-    DEPTH,
     RAGGED,
-    WIDTH,
+    VEC_SIZE,
+    VECS_PER_THREAD,
     Registers,
     cuda,
-    divide,
-    lane,
-    narrow,
+    divmod_u32,
+    element,
+    i32,
     registers,
     unrolled,
     vector_index,
 )
-from ..block.load_store import CUT_SHORT, Spot, is_live, load_masks, nowhere, prefetch_tile
+from ..block.load_store import CUT_SHORT, VectorRef, in_mask, load_signs, masked_out, prefetch_tile
 
 
-class Route(NamedTuple):
-    """A thread's way down a slab."""
+class RowRange(NamedTuple):
+    """The vectors that a thread owns in a channel tile: one in every few rows."""
 
     first: int  # its first vector, counted from the start of the tensor
     stride: int
-    steps: int
-    last_live: int  # the lanes of its last vector
+    iterations: int
+    last_mask: int  # the elements of its last vector
 
 
-def own_vector(slab: int) -> int:
+def own_vector(channel_tile: int) -> int:
     """Which vector of each row this thread owns."""
-    return narrow(slab * cuda.blockDim.x + cuda.threadIdx.x)
+    return i32(channel_tile * cuda.blockDim.x + cuda.threadIdx.x)
 
 
-def locate_route(rows: Rows, slab: int) -> Route:
-    stride = narrow(cuda.gridDim.y * cuda.blockDim.y) * rows.vectors
-    row = narrow(cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y)
-    first = row * rows.vectors + own_vector(slab)
-    last = first + (rows.steps - 1) * stride  # only this step can reach the end of the tensor
-    last_live = first_lanes(WIDTH) if last < rows.whole_vectors else narrow(0)
+def locate_rows(rows: Rows, channel_tile: int) -> RowRange:
+    stride = i32(cuda.gridDim.y * cuda.blockDim.y) * rows.vectors
+    row = i32(cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y)
+    first = row * rows.vectors + own_vector(channel_tile)
+    last = first + (rows.iterations - 1) * stride  # only this can pass the end of the tensor
+    last_mask = first_elements(VEC_SIZE) if last < rows.whole_vectors else i32(0)
     if RAGGED and last == rows.whole_vectors:
-        last_live = narrow(first_lanes(rows.last_lanes) | CUT_SHORT)
-    steps = rows.steps - (0 if last_live else 1) if own_vector(slab) < rows.vectors else 0
-    last_live = last_live or first_lanes(WIDTH)
-    return Route(vector_index(first), vector_index(stride), narrow(steps), last_live)
+        last_mask = i32(first_elements(rows.tail) | CUT_SHORT)
+    iterations = (
+        rows.iterations - (0 if last_mask else 1) if own_vector(channel_tile) < rows.vectors else 0
+    )
+    last_mask = last_mask or first_elements(VEC_SIZE)
+    return RowRange(vector_index(first), vector_index(stride), i32(iterations), last_mask)
 
 
-def locate_band(spots: Registers, route: Route, band: int) -> None:
-    left = narrow(route.steps - band * DEPTH)
-    for k in unrolled(DEPTH):
-        live = route.last_live if RAGGED and left == k + 1 else first_lanes(WIDTH)
-        vector = route.first + (band * DEPTH + k) * route.stride
-        spots[k] = Spot(vector_index(vector), live if k < left else narrow(0))
+def locate_row_tile(refs: Registers, own_rows: RowRange, row_tile: int) -> None:
+    left = i32(own_rows.iterations - row_tile * VECS_PER_THREAD)
+    for k in unrolled(VECS_PER_THREAD):
+        mask = own_rows.last_mask if RAGGED and left == k + 1 else first_elements(VEC_SIZE)
+        vector = own_rows.first + (row_tile * VECS_PER_THREAD + k) * own_rows.stride
+        refs[k] = VectorRef(vector_index(vector), mask if k < left else i32(0))
 
 
-def prefetch_band(tensor: int, route: Route, band: int) -> None:
-    spots = registers(DEPTH, nowhere())
-    locate_band(spots, route, band)
-    prefetch_tile(tensor, spots)
+def prefetch_row_tile(tensor: Address, own_rows: RowRange, row_tile: int) -> None:
+    refs = registers(VECS_PER_THREAD, masked_out())
+    locate_row_tile(refs, own_rows, row_tile)
+    prefetch_tile(tensor, refs)
+
+
+def locate_channels(channels: Registers, rows: Rows, channel_tile: int) -> None:
+    """The channel of each of this thread's columns."""
+    unused = registers(VEC_SIZE, i32(0))
+    locate_columns(channels, unused, own_vector(channel_tile), rows.inner, rows.channels)
 
 
 def locate_columns(
     channels: Registers, repeats: Registers, vector: int, inner: int, count: int
 ) -> None:
-    """For each lane: which of `count` channels it belongs to, and which of its columns it is."""
-    if narrow(inner) == 1 and count % WIDTH == 0:  # the usual case, which needs no walk
-        sample, channel = divide(vector * WIDTH, count)
-        for j in unrolled(WIDTH):
-            channels[j], repeats[j] = narrow(channel + j), sample
+    """For each element of a vector: its channel, of `count`, and which of that channel's columns it
+    is.
+    """
+    if i32(inner) == 1 and count % VEC_SIZE == 0:  # the usual case, which needs no walk
+        sample, channel = divmod_u32(vector * VEC_SIZE, count)
+        for j in unrolled(VEC_SIZE):
+            channels[j], repeats[j] = i32(channel + j), sample
         return
-    plane, position = divide(vector * WIDTH, inner)
-    sample, channel = divide(plane, count)
-    for j in unrolled(WIDTH):
-        channels[j], repeats[j] = channel, narrow(sample * inner + position)
-        position = narrow(position + 1)
-        if position == narrow(inner):
-            position, channel = narrow(0), narrow(channel + 1)
-        if channel == narrow(count):
-            channel, sample = narrow(0), narrow(sample + 1)
+    plane, position = divmod_u32(vector * VEC_SIZE, inner)
+    sample, channel = divmod_u32(plane, count)
+    for j in unrolled(VEC_SIZE):
+        channels[j], repeats[j] = channel, i32(sample * inner + position)
+        position = i32(position + 1)
+        if position == i32(inner):
+            position, channel = i32(0), i32(channel + 1)
+        if channel == i32(count):
+            channel, sample = i32(0), i32(sample + 1)
 
 
-def add_band_moments(totals: Registers, xs: Registers, spots: Registers) -> None:
-    if not RAGGED and spots[DEPTH - 1].live:  # the usual case, which needs no masks
-        for j in unrolled(WIDTH):
-            totals[j] = merge_moments(totals[j], column_moments(xs, spots, j, True))
-    elif spots[0].live:
-        for j in unrolled(WIDTH):
-            totals[j] = merge_moments(totals[j], column_moments(xs, spots, j, False))
+def add_tile_moments(totals: Registers, xs: Registers, refs: Registers) -> None:
+    """Welford's update, a row tile at a time: each column's moments are merged into its total."""
+    if not RAGGED and refs[VECS_PER_THREAD - 1].mask:  # the usual case, which needs no masks
+        for j in unrolled(VEC_SIZE):
+            totals[j] = merge_moments(totals[j], column_moments(xs, refs, j, True))
+    elif refs[0].mask:
+        for j in unrolled(VEC_SIZE):
+            totals[j] = merge_moments(totals[j], column_moments(xs, refs, j, False))
 
 
-def column_moments(xs: Registers, spots: Registers, j: int, full: bool) -> Moments:
-    """One pass about the first value is enough for so few."""
-    pivot, size, total, squares = lane(xs[0], j), real(1), real(0), real(0)
-    for k in unrolled(DEPTH):
-        if k and (full or (spots[k].live and is_live(spots[k], j))):
-            deviation = lane(xs[k], j) - pivot
-            size += real(1)
+def column_moments(xs: Registers, refs: Registers, j: int, full: bool) -> Moments:
+    """One pass about the first value (shifted data) is exact enough for so few."""
+    pivot, size, total, squares = element(xs[0], j), acc_t(1), acc_t(0), acc_t(0)
+    for k in unrolled(VECS_PER_THREAD):
+        if k and (full or (refs[k].mask and in_mask(refs[k], j))):
+            deviation = element(xs[k], j) - pivot
+            size += acc_t(1)
             total += deviation
             squares += deviation * deviation
-    return moments_about(pivot, size, total, squares) if is_live(spots[0], j) else no_moments()
+    return moments_about(pivot, size, total, squares) if in_mask(refs[0], j) else no_moments()
 
 
-def add_band_sums(
+def add_tile_sums(
     totals: Registers,
     xs: Registers,
     dys: Registers,
-    spots: Registers,
+    refs: Registers,
     forward: Registers,
     fusion: Fusion,
 ) -> None:
-    """The band is summed apart first, which keeps the chain of additions short."""
-    masks, dz = registers(DEPTH, narrow(0)), registers(WIDTH, real(0))
-    load_masks(masks, spots, fusion)
-    sums = registers(WIDTH, no_sums())
-    for k in unrolled(DEPTH):
-        if spots[k].live:
-            undo_activation(dz, xs[k], dys[k], masks[k], forward, fusion)
-            for j in unrolled(WIDTH):
-                if is_live(spots[k], j):
-                    sums[j] = add_sums(sums[j], sums_of(lane(xs[k], j), dz[j], forward[j].centre))
-    for j in unrolled(WIDTH):
+    """The row tile is summed apart first, which keeps the chain of additions short."""
+    signs, dz = registers(VECS_PER_THREAD, i32(0)), registers(VEC_SIZE, acc_t(0))
+    load_signs(signs, refs, fusion)
+    sums = registers(VEC_SIZE, no_sums())
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
+            for j in unrolled(VEC_SIZE):
+                if in_mask(refs[k], j):
+                    x = element(xs[k], j)
+                    sums[j] = add_sums(sums[j], sums_of(x, dz[j], forward[j].centre))
+    for j in unrolled(VEC_SIZE):
         totals[j] = add_sums(totals[j], sums[j])

@@ -1,18 +1,22 @@
-"""Clears a mailbox. Unlike a memset, it lets the kernel that will use it start meanwhile."""
+"""Clears a persistent kernel's `partials`. Unlike a memset, it lets that kernel start meanwhile."""
 
 from ...dtypes import INT64
 from ...formulas.intrinsics import store_scalar
-from ..block.intrinsics import await_previous, cuda, let_next_start, strided
+from ...formulas.structs import Address
+from ..block.intrinsics import cuda, pdl_launch_dependents, pdl_wait, range32
 from ..kernel import kernel
 
 I64 = INT64.code
 
 
 @kernel()
-def clear(mailbox: int, words: int) -> None:
-    """`words` counts 64 bits each."""
-    let_next_start()
-    await_previous()
+def clear(partials: Address, words: int) -> None:
+    """Set `words` 64-bit words to all ones, which means "not yet published".
+
+    A grid-stride loop, with a word for each thread. It reads nothing.
+    """
+    pdl_launch_dependents()
+    pdl_wait()
     first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    for word in strided(first, words, cuda.gridDim.x * cuda.blockDim.x):
-        store_scalar(mailbox, word, I64, -1)
+    for word in range32(first, words, cuda.gridDim.x * cuda.blockDim.x):
+        store_scalar(partials, word, I64, -1)

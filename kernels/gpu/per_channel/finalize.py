@@ -1,67 +1,87 @@
-"""The small kernels that run a step from `channels` once for each channel."""
+"""The kernels that run a finalizer, such as `batch_norm.train`, once for each channel."""
 
 from typing import Any
 
-from ...formulas.intrinsics import load_record, step, store_record
+from ...formulas.intrinsics import finalizer, load_record, store_record
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
-from ...formulas.structs import Partials
+from ...formulas.structs import Address, Partials
 from ..block.geometry import COLUMN_THREADS
 from ..block.intrinsics import (
-    DEPTH,
-    await_previous,
+    VECS_PER_THREAD,
     cuda,
-    let_next_start,
+    pdl_launch_dependents,
+    pdl_wait,
     prefetch_parameters,
+    range32,
     registers,
     shared,
-    strided,
     unrolled,
 )
-from ..block.pdl import take_turn
-from ..block.reduce import Combine, reduce_columns, reduce_registers, spread, thread_in_block
+from ..block.pdl import pdl_wait_then_launch
+from ..block.reduce import Combine, reduce_columns, reduce_registers, swizzle, thread_in_block
 from ..kernel import kernel
 
 
 @kernel()
-def after_moments(partials: Partials, coefficients: int, job: Any) -> None:
-    finish(partials, merge_moments, no_moments(), coefficients, job)
+def after_moments(partials: Partials, coefficients: Address, params: Any) -> None:
+    """Merge each channel's partial Moments, and finalize the total.
+
+    A block owns blockDim.x channels, and a thread some of one channel's parts. Reads `partials`.
+    Writes `coefficients`, and what the finalizer does.
+    """
+    reduce_and_finalize(partials, merge_moments, no_moments(), coefficients, params)
 
 
 @kernel()
-def after_sums(partials: Partials, coefficients: int, job: Any) -> None:
-    finish(partials, add_sums, no_sums(), coefficients, job)
+def after_sums(partials: Partials, coefficients: Address, params: Any) -> None:
+    """Add up each channel's partial Sums, and finalize the total.
+
+    A block owns blockDim.x channels, and a thread some of one channel's parts. Reads `partials`.
+    Writes `coefficients`, and what the finalizer does.
+    """
+    reduce_and_finalize(partials, add_sums, no_sums(), coefficients, params)
 
 
 @kernel()
-def each_channel(channels: int, coefficients: int, job: Any) -> None:
+def each_channel(channels: int, coefficients: Address, params: Any) -> None:
+    """Run a finalizer that needs no reduction.
+
+    A thread owns a channel. Reads `params`' arrays. Writes `coefficients`, and what the finalizer
+    does.
+    """
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    take_turn()
+    pdl_wait_then_launch()
     if channel < channels:
-        store_record(coefficients, channel, step(channel, job))
+        store_record(coefficients, channel, finalizer(channel, params))
 
 
-def finish(partials: Partials, combine: Combine, empty: Any, coefficients: int, job: Any) -> None:
+def reduce_and_finalize(
+    partials: Partials, combine: Combine, empty: Any, coefficients: Address, params: Any
+) -> None:
     """Threads along x take a channel each, and those along y share its parts."""
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
     inside = channel < partials.channels
-    board = shared(COLUMN_THREADS, empty)
-    let_next_start()
-    prefetch_parameters(job, min(channel, partials.channels - 1))
-    await_previous()
+    smem = shared(COLUMN_THREADS, empty)
+    pdl_launch_dependents()
+    prefetch_parameters(params, min(channel, partials.channels - 1))
+    pdl_wait()
     own = own_parts(partials, channel, combine, empty) if inside else empty
-    board[spread(thread_in_block())] = own
-    reduce_columns(board, cuda.blockDim.y, cuda.blockDim.x, combine, empty)
+    smem[swizzle(thread_in_block())] = own
+    reduce_columns(smem, cuda.blockDim.y, cuda.blockDim.x, combine, empty)
     if inside and cuda.threadIdx.y == 0:
-        store_record(coefficients, channel, step(channel, board[spread(cuda.threadIdx.x)], job))
+        total = smem[swizzle(cuda.threadIdx.x)]
+        store_record(coefficients, channel, finalizer(channel, total, params))
 
 
 def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) -> Any:
-    total, batch = empty, registers(DEPTH, empty)
-    for first in strided(cuda.threadIdx.y * DEPTH, partials.parts, cuda.blockDim.y * DEPTH):
-        for k in unrolled(DEPTH):  # all the loads first, so that they are in flight together
+    total, batch = empty, registers(VECS_PER_THREAD, empty)
+    for first in range32(
+        cuda.threadIdx.y * VECS_PER_THREAD, partials.parts, cuda.blockDim.y * VECS_PER_THREAD
+    ):
+        for k in unrolled(VECS_PER_THREAD):  # all the loads first, to have them in flight together
             batch[k] = empty
             if first + k < partials.parts:
                 index = (first + k) * partials.channels + channel
                 batch[k] = load_record(partials.address, index, empty)
-        total = combine(total, reduce_registers(batch, DEPTH, combine))
+        total = combine(total, reduce_registers(batch, VECS_PER_THREAD, combine))
     return total

@@ -1,6 +1,6 @@
 """A launch, and the same as the driver's cuLaunchKernelEx takes it.
 
-CuPy has no binding for that call, the only one by which a launch can overlap the one before it.
+CuPy has no binding for that call, which programmatic dependent launch needs.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ...pipeline.plan import Pointer
 from ...tensor.driver import check
 from ..kernel import Variant
 
-COOPERATIVE, MAY_START_EARLY = 2, 6  # CUlaunchAttributeID
+COOPERATIVE, PROGRAMMATIC_SERIALIZATION = 2, 6  # CUlaunchAttributeID
 COOPERATIVE_LAUNCH_TOO_LARGE = 720
 ATTRIBUTE = struct.Struct("i4xi60x")  # CUlaunchAttribute, with an int for its value
 CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     cooperative: bool = False  # its blocks wait for one another
 
 
-class Packed:
+class PackedLaunch:
     """Only the addresses and the stream are left to fill in, by one thread at a time.
 
     Args:
@@ -53,7 +53,7 @@ class Packed:
         self._values = _words(struct.pack(codes, *scalars))
         first, count = ctypes.addressof(self._values), len(scalars)
         pointers = _words(struct.pack(f"{count}Q", *range(first, first + 8 * count, 8)))
-        flags = [COOPERATIVE] * launch.cooperative + [MAY_START_EARLY] * early
+        flags = [COOPERATIVE] * launch.cooperative + [PROGRAMMATIC_SERIALIZATION] * early
         self._attributes = _words(b"".join([ATTRIBUTE.pack(flag, 1) for flag in flags]))
         sizes = *launch.grid, 1, *launch.block, 1, launch.shared_bytes
         self._config = _words(

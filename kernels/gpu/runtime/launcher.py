@@ -10,13 +10,13 @@ from ...errors import BackendError
 from ...pipeline.plan import Launcher, Start
 from ...tensor.array import import_cupy
 from ...tensor.driver import check, driver
-from ..block.geometry import OVERLAPPING_ARCH
+from ..block.geometry import PDL_ARCH
 from ..codegen.cubins import OLDEST_ARCH, cubin
 from ..kernel import Variant
-from ..policy import Card
-from .launch import Launch, Packed
+from ..policy import DeviceProps
+from .launch import Launch, PackedLaunch
 
-OVERLAPPING_DRIVER = 12030  # the first whose graphs can capture launches that overlap
+PDL_DRIVER = 12030  # the first whose graphs can capture launches that overlap
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
 CAPABILITY = 75, 76  # attributes of a device: major and minor
 
@@ -24,7 +24,7 @@ CAPABILITY = 75, 76  # attributes of a device: major and minor
 class GpuLauncher(Launcher, Protocol):
     """A GPU, or the tests' simulator."""
 
-    card: Card
+    props: DeviceProps
 
 
 class Gpu:
@@ -38,7 +38,7 @@ class Gpu:
         arch = 10 * major + minor
         if arch < OLDEST_ARCH:
             raise BackendError(f"the cuda back end needs sm_{OLDEST_ARCH} or later, got sm_{arch}")
-        self.card = Card(
+        self.props = DeviceProps(
             arch=arch,
             multiprocessors=properties["MultiProcessorCount"],
             threads_per_sm=properties["MaxThreadsPerMultiProcessor"],
@@ -49,12 +49,12 @@ class Gpu:
             cooperative=bool(properties["CooperativeLaunch"]),
         )
         version = self._cuda.runtime.driverGetVersion()
-        self._overlaps = arch >= OVERLAPPING_ARCH and version >= OVERLAPPING_DRIVER
+        self._has_pdl = arch >= PDL_ARCH and version >= PDL_DRIVER
         self._functions: dict[Variant, int] = {}
 
     def load(self, launch: Launch) -> Start:
         function = self._function(launch.variant)
-        return Packed(launch, function, self._overlaps, driver().cuLaunchKernelEx).start
+        return PackedLaunch(launch, function, self._has_pdl, driver().cuLaunchKernelEx).start
 
     def _function(self, variant: Variant) -> int:
         if variant not in self._functions:
@@ -63,14 +63,14 @@ class Gpu:
 
     def _load(self, variant: Variant) -> int:
         """As a library's kernel, which unlike a module's function runs in any context."""
-        cuda, image = driver(), cubin(variant, self.card.arch)
+        cuda, image = driver(), cubin(variant, self.props.arch)
         library, kernel, static = c_void_p(), c_void_p(), c_int()
         check(cuda.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
         check(cuda.cuLibraryGetKernel(byref(kernel), library, variant.name.encode()))
         check(cuda.cuKernelGetFunction(byref(c_void_p()), kernel))  # or the launch would load it
         if variant.kernel.dynamic_smem:  # past 48 KiB, shared memory must be asked for
             check(cuda.cuKernelGetAttribute(byref(static), STATIC_SHARED, kernel, self._device))
-            room = self.card.shared_per_block - static.value
+            room = self.props.shared_per_block - static.value
             check(cuda.cuKernelSetAttribute(MOST_DYNAMIC_SHARED, room, kernel, self._device))
         return kernel.value or 0
 

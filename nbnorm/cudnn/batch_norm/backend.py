@@ -6,12 +6,12 @@ from typing import Literal, get_args
 
 from ...kernels import checks
 from ...kernels.errors import BackendError
-from ...kernels.formulas.activations import IDENTITY, KINKED
+from ...kernels.formulas.activations import IDENTITY, PIECEWISE_LINEAR
 from ...kernels.jobs import Backward, Forward
 from ...kernels.pipeline.plan import PlanBuilder
 from ...kernels.tensor.array import Array
-from ...kernels.tensor.context import Place
-from ...kernels.tensor.layout import Layout
+from ...kernels.tensor.context import ExecutionContext
+from ...kernels.tensor.layout import ReductionView
 from ...protocol import Backend, current_arch, require_gpu
 from ..library import INSTALL, load
 from . import binding, calls
@@ -55,37 +55,37 @@ class CudnnBackend(Backend):
         version = load().version
         return {"cuDNN": f"{version // 10000}.{version % 10000 // 100}.{version % 100}"}
 
-    def admit(self, layout: Layout, training: bool, fused: bool = False) -> None:
+    def admit(self, view: ReductionView, training: bool, fused: bool = False) -> None:
         """Raise BackendError past a limit of size."""
-        binding.admit(layout, binding.MODES[self._mode(layout, fused)], training)
+        binding.admit(view, binding.MODES[self._mode(view, fused)], training)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        self.admit(job.layout, job.training, _is_fused(job, job.residual))
+        self.admit(job.view, job.training, _is_fused(job, job.residual))
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        self.admit(job.layout, job.training, _is_fused(job, job.dresidual))
+        self.admit(job.view, job.training, _is_fused(job, job.dresidual))
         if not job.training:
             raise BackendError(
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
             )
         plan.call(self._backward, job)
 
-    def _forward(self, place: Place, job: Forward) -> dict[str, Array]:
-        with place.computing():
-            return calls.forward(place, job, self._setting(job, job.residual))
+    def _forward(self, context: ExecutionContext, job: Forward) -> dict[str, Array]:
+        with context.computing():
+            return calls.forward(context, job, self._setting(job, job.residual))
 
-    def _backward(self, place: Place, job: Backward) -> None:
-        with place.computing():
-            calls.backward(place, job, self._setting(job, job.dresidual))
+    def _backward(self, context: ExecutionContext, job: Backward) -> None:
+        with context.computing():
+            calls.backward(context, job, self._setting(job, job.dresidual))
 
     def _setting(self, job: Forward | Backward, residual: Array | None) -> Setting:
         """Raises BackendError if cuDNN has none for the job."""
         if job.training and job.ddof:
             raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
         fused = _is_fused(job, residual)
-        mode = self._mode(job.layout, fused)
-        if mode == "per-activation" and job.layout.inner > 1:
+        mode = self._mode(job.view, fused)
+        if mode == "per-activation" and job.view.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = binding.PLAIN
         if fused:
@@ -94,14 +94,14 @@ class CudnnBackend(Backend):
         checked = self.check_overflow and mode == "persistent" and job.training
         return Setting(binding.MODES[mode], fusion, checked)
 
-    def _mode(self, layout: Layout, fused: bool) -> str:
+    def _mode(self, view: ReductionView, fused: bool) -> str:
         if self.mode != "auto":
             return self.mode
         if fused:
             return "persistent"
-        if layout.inner > 1:
+        if view.inner > 1:
             return "spatial"
-        only_the_batch = len(layout.channel_shape) == len(layout.working.shape) - 1
+        only_the_batch = len(view.channel_shape) == len(view.working.shape) - 1
         return "per-activation" if only_the_batch else "persistent"
 
 
@@ -110,8 +110,8 @@ def _is_fused(job: Forward | Backward, residual: Array | None) -> bool:
 
 
 def _check_fusable(job: Forward | Backward, mode: str) -> None:
-    relu = job.activation == (KINKED, 0)
-    if not (relu and job.training and mode == "persistent" and job.layout.inner == 1):
+    relu = job.activation == (PIECEWISE_LINEAR, 0)
+    if not (relu and job.training and mode == "persistent" and job.view.inner == 1):
         raise BackendError(
             "cuDNN fuses only ReLU, with or without a residual, in training on channels-last data "
             "in persistent mode; use 'cuda'"

@@ -13,8 +13,8 @@ from math import isqrt
 from ...kernels.dtypes import BYTE, FLOAT32, FLOAT64
 from ...kernels.errors import BackendError
 from ...kernels.tensor.array import Array
-from ...kernels.tensor.context import Place
-from ...kernels.tensor.layout import Layout, contiguous_form
+from ...kernels.tensor.context import ExecutionContext
+from ...kernels.tensor.layout import ReductionView, contiguous_layout
 from ..descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
 from ..library import MOST_ELEMENTS, load
 
@@ -32,30 +32,32 @@ TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying w
 _FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0))}
 
 
-def admit(layout: Layout, mode: int, training: bool) -> None:
+def admit(view: ReductionView, mode: int, training: bool) -> None:
     """Raise BackendError past a limit of size. It needs neither the library nor a device."""
-    _check_size(layout)
-    if layout.working.size and layout.outer > min(TALLEST_BATCH.values()):
-        (batch, *_), _ = _four_axes(layout, mode)
+    _check_size(view)
+    if view.working.size and view.outer > min(TALLEST_BATCH.values()):
+        (batch, *_), _ = _four_axes(view, mode)
         _check_batch(batch, mode, training)
 
 
 class Normalization:
     """One problem in one mode, ready to be called on the place's stream."""
 
-    def __init__(self, place: Place, layout: Layout, mode: int, fused: int = PLAIN) -> None:
-        _check_size(layout)
-        dtype = layout.working.dtype
-        shape, order = _four_axes(layout, mode)
-        self._place, self._mode, self._batch = place, mode, shape[0]
+    def __init__(
+        self, context: ExecutionContext, view: ReductionView, mode: int, fused: int = PLAIN
+    ) -> None:
+        _check_size(view)
+        dtype = view.working.dtype
+        shape, order = _four_axes(view, mode)
+        self._context, self._mode, self._batch = context, mode, shape[0]
         self._library = load()
-        self._handle = self._library.handle(place)
+        self._handle = self._library.handle(context)
         self._descriptors = (
             tensor_descriptor(shape, dtype, order),
-            tensor_descriptor((1, layout.channels, 1, 1), dtype.real, NCHW),
+            tensor_descriptor((1, view.channels, 1, 1), dtype.acc, NCHW),
         )
         self._tensor, self._per_channel = (descriptor.pointer for descriptor in self._descriptors)
-        self._overwrite = tuple(map(addressof, _FACTORS[dtype.real]))
+        self._overwrite = tuple(map(addressof, _FACTORS[dtype.acc]))
         self._fusable = (self._handle, mode, fused)
         self._relu = None if fused == PLAIN else relu_descriptor().pointer
         self._residual = self._tensor if fused == ADD_RELU else None
@@ -99,7 +101,7 @@ class Normalization:
             "cudnnBatchNormalizationForwardTrainingEx",
             *(*self._fusable, *self._overwrite, tensor, x, self._residual, residual, tensor, y),
             *(*statistics, relu),
-            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+            *(workspace.address, workspace.layout.size, reserve.address, reserve.layout.size),
         )
         return reserve
 
@@ -135,7 +137,7 @@ class Normalization:
             *(*self._fusable, *overwrite, tensor, x, output, y),
             *(tensor, dy, self._residual, dresidual, tensor, dx),
             *(self._per_channel, *affine, *gradients, eps, *saved, self._relu),
-            *(workspace.address, workspace.form.size, reserve.address, reserve.form.size),
+            *(workspace.address, workspace.layout.size, reserve.address, reserve.layout.size),
         )
 
     def runtime_error(self) -> str | None:
@@ -147,15 +149,15 @@ class Normalization:
 
     def _buffer(self, query: str, *descriptors: int | None) -> Array:
         nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
-        return self._place.temporary(contiguous_form((nbytes,), BYTE))
+        return self._context.temporary(contiguous_layout((nbytes,), BYTE))
 
     def _launch(self, name: str, *arguments: object) -> None:
         _check_batch(self._batch, self._mode, training=not name.endswith("Inference"))
         self._library.call(name, *arguments)
 
 
-def _check_size(layout: Layout) -> None:
-    if (size := layout.working.size) > MOST_ELEMENTS:
+def _check_size(view: ReductionView) -> None:
+    if (size := view.working.size) > MOST_ELEMENTS:
         raise BackendError(f"cuDNN takes at most {MOST_ELEMENTS} elements, got {size}")
 
 
@@ -169,16 +171,16 @@ def _check_batch(batch: int, mode: int, training: bool) -> None:
 
 
 @lru_cache(maxsize=512)
-def _four_axes(layout: Layout, mode: int) -> tuple[tuple[int, int, int, int], int]:
+def _four_axes(view: ReductionView, mode: int) -> tuple[tuple[int, int, int, int], int]:
     """The problem as (N, C, H, W), and its memory order."""
-    if layout.inner > 1:
-        return (layout.outer, layout.channels, *_two_factors(layout.inner)), NCHW
+    if view.inner > 1:
+        return (view.outer, view.channels, *_two_factors(view.inner)), NCHW
     if mode == PER_ACTIVATION:
-        return (layout.outer, layout.channels, 1, 1), NCHW
-    form = layout.working
-    batch = form.shape[form.order[0]] if form.order else 1
-    batch = batch if layout.outer % batch == 0 else 1
-    return (batch, layout.channels, *_two_factors(layout.outer // batch)), NHWC
+        return (view.outer, view.channels, 1, 1), NCHW
+    layout = view.working
+    batch = layout.shape[layout.order[0]] if layout.order else 1
+    batch = batch if view.outer % batch == 0 else 1
+    return (batch, view.channels, *_two_factors(view.outer // batch)), NHWC
 
 
 def _two_factors(area: int) -> tuple[int, int]:

@@ -10,8 +10,8 @@ from ...kernels.errors import BackendError
 from ...kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ...kernels.jobs import Backward, Forward
 from ...kernels.tensor.array import Array, import_cupy
-from ...kernels.tensor.context import Place
-from ...kernels.tensor.layout import contiguous_form
+from ...kernels.tensor.context import ExecutionContext
+from ...kernels.tensor.layout import contiguous_layout
 from ..buffers import ALIGNMENT
 from .binding import PLAIN, Normalization
 
@@ -24,16 +24,16 @@ class Setting(NamedTuple):
     checked: bool  # for overflow
 
 
-def forward(place: Place, job: Forward, setting: Setting) -> dict[str, Array]:
+def forward(context: ExecutionContext, job: Forward, setting: Setting) -> dict[str, Array]:
     """Returns the reserve."""
-    call = _Call(place, job, setting)
+    call = _Call(context, job, setting)
     (_train if job.training else _infer)(call, job)
     call.commit()
     return call.reserve
 
 
-def backward(place: Place, job: Backward, setting: Setting) -> None:
-    call, y = _Call(place, job, setting), job.reserve.get("fused_y")
+def backward(context: ExecutionContext, job: Backward, setting: Setting) -> None:
+    call, y = _Call(context, job, setting), job.reserve.get("fused_y")
     if call.fused and y is None:
         raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
     call.cudnn.backward(
@@ -58,46 +58,48 @@ class _Call:
     If overflow is checked, it writes to stand-ins only, so that a refusal leaves all as it was.
     """
 
-    def __init__(self, place: Place, job: Forward | Backward, setting: Setting) -> None:
-        self._job, self.place = job, place
+    def __init__(
+        self, context: ExecutionContext, job: Forward | Backward, setting: Setting
+    ) -> None:
+        self._job, self.context = job, context
         self.reserve: dict[str, Array] = {}
-        self._channels = contiguous_form((job.layout.channels,), job.layout.working.dtype.real)
+        self._channels = contiguous_layout((job.view.channels,), job.view.working.dtype.acc)
         self._write_backs: list[tuple[Array, Array]] = []
         self.fused, self.checked = setting.fusion != PLAIN, setting.checked
-        self.cudnn = Normalization(place, job.layout, setting.mode, setting.fusion)
+        self.cudnn = Normalization(context, job.view, setting.mode, setting.fusion)
         if self.checked:
-            if place.capturing():
+            if context.capturing():
                 raise BackendError("check_overflow waits for the device, so it cannot be captured")
             self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
 
     def tensor(self, array: Array) -> int:
         if array.address % ALIGNMENT == 0:
             return array.address
-        stand_in = self.place.temporary(array.form)
-        self.place.copy(stand_in, array)
+        stand_in = self.context.temporary(array.layout)
+        self.context.copy(stand_in, array)
         return stand_in.address
 
     def output(self, array: Array, in_place: bool) -> Array:
         if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
             return array
-        self._write_backs.append((array, self.place.temporary(array.form)))
+        self._write_backs.append((array, self.context.temporary(array.layout)))
         return self._write_backs[-1][1]
 
     def takes(self, array: Array) -> bool:
-        return array.address % ALIGNMENT == 0 and array.form.dtype is self._channels.dtype
+        return array.address % ALIGNMENT == 0 and array.layout.dtype is self._channels.dtype
 
     def per_channel(self, array: Array | None) -> Array:
         """Zeros, if absent."""
         if array is not None and self.takes(array):
             return array
-        stand_in = self.place.temporary(self._channels)
-        self.view(stand_in)[...] = 0 if array is None else self.view(array)
+        stand_in = self.context.temporary(self._channels)
+        self.wrap(stand_in)[...] = 0 if array is None else self.wrap(array)
         return stand_in
 
     def gradient(self, array: Array | None) -> int:
         if array is not None and self.takes(array):
             return array.address
-        stand_in = self.place.temporary(self._channels)
+        stand_in = self.context.temporary(self._channels)
         if array is not None:
             self._write_backs.append((self._flat(array), stand_in))
         return stand_in.address
@@ -106,10 +108,10 @@ class _Call:
         return self._job.statistics.row(row).address
 
     def saved_view(self, row: int) -> Any:
-        return self.view(self._job.statistics.row(row))
+        return self.wrap(self._job.statistics.row(row))
 
     def view(self, per_channel: Array) -> Any:
-        return self.place.view(self._flat(per_channel))
+        return self.context.wrap(self._flat(per_channel))
 
     def check(self) -> None:
         if self.checked and (flag := self.cudnn.runtime_error()):
@@ -117,10 +119,12 @@ class _Call:
 
     def commit(self) -> None:
         for target, stand_in in self._write_backs:
-            self.place.copy(target, stand_in)
+            self.context.copy(target, stand_in)
 
     def _flat(self, per_channel: Array) -> Array:
-        return per_channel.seen_as(contiguous_form(self._channels.shape, per_channel.form.dtype))
+        return per_channel.seen_as(
+            contiguous_layout(self._channels.shape, per_channel.layout.dtype)
+        )
 
 
 def _train(call: _Call, job: Forward) -> None:
@@ -137,7 +141,9 @@ def _train(call: _Call, job: Forward) -> None:
             running, momentum = (batch[0].address, batch[1].address), 1.0
             # Allocated before anything is written, and not by CuPy, whose own intermediates would
             # go back to its pool while a captured graph still uses them.
-            wide = call.view(call.place.temporary(contiguous_form((job.layout.channels,), FLOAT64)))
+            wide = call.wrap(
+                call.context.temporary(contiguous_layout((job.view.channels,), FLOAT64))
+            )
 
     _save_parameters(call, job)
     y = call.output(job.y, in_place=job.y.address == job.x.address)
@@ -155,10 +161,10 @@ def _train(call: _Call, job: Forward) -> None:
     kept = {"cudnn_reserve": buffer, "fused_y": y if call.fused else None}
     call.reserve = {name: array for name, array in kept.items() if array}
 
-    counter = None if job.counter is None else call.place.view(job.counter).reshape(())
+    counter = None if job.counter is None else call.context.wrap(job.counter).reshape(())
     if batch is not None and means is not None and variances is not None:
         seen = counter if job.momentum is None else -1
-        count = job.layout.count
+        count = job.view.count
         for tracked, values, factor in zip(
             (means, variances), batch, (1.0, (count - 1) / (count - job.running_ddof)), strict=True
         ):
@@ -173,7 +179,7 @@ def _infer(call: _Call, job: Forward) -> None:
     saved = call.saved_view(MEAN), call.saved_view(INVSTD)
     _kernel(
         "T m, T variance, T eps", "T mean, T invstd", "mean = m; invstd = rsqrt(variance + eps)"
-    )(call.view(means), call.view(variances), job.eps, *saved)
+    )(call.wrap(means), call.wrap(variances), job.eps, *saved)
     call.cudnn.infer(
         call.tensor(job.x),
         call.output(job.y, in_place=job.y.address == job.x.address).address,
@@ -185,8 +191,8 @@ def _infer(call: _Call, job: Forward) -> None:
 
 def _save_parameters(call: _Call, job: Forward) -> None:
     """Fill the rows of the saved statistics that cuDNN knows nothing of, in one launch."""
-    weight = 1.0 if job.weight is None else call.view(call.per_channel(job.weight))
-    bias = 0.0 if job.bias is None else call.view(call.per_channel(job.bias))
+    weight = 1.0 if job.weight is None else call.wrap(call.per_channel(job.weight))
+    bias = 0.0 if job.bias is None else call.wrap(call.per_channel(job.bias))
     rows = [call.saved_view(row) for row in (WEIGHT, BIAS, MEAN_LOW)]
     _kernel("T w, T b", "T weight, T bias, T low", "weight = w; bias = b; low = 0")(
         weight, bias, *rows
@@ -197,14 +203,14 @@ def _blend(
     call: _Call, job: Forward, running: Array, batch: Array, factor: float, seen: Any, wide: Any
 ) -> None:
     """`wide` is room for a float64 for each channel."""
-    wide[...] = call.view(running)
+    wide[...] = call.wrap(running)
     _kernel(
         "T batch, float64 factor, float64 momentum, int64 seen",
         "float64 running",
         "double share = seen < 0 ? momentum : 1.0 / (seen + 1);"
         "running = (1 - share) * running + share * factor * batch",
-    )(call.view(batch), factor, job.momentum or 0.0, seen, wide)
-    call.view(running)[...] = wide
+    )(call.wrap(batch), factor, job.momentum or 0.0, seen, wide)
+    call.wrap(running)[...] = wide
 
 
 @cache

@@ -9,14 +9,14 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from ...kernels import add_bias, checks
 from ...kernels.tensor.array import Array
-from ...kernels.tensor.context import place_of
+from ...kernels.tensor.context import context_of
 from .. import arguments
 from ..arguments import Shape
 from ..buffers import readable, usable, zeroed
 from ..library import load
 from .autotune import convolve
 from .engines import Problem, Rules
-from .shapes import form_in_order, geometry_of, is_channels_last, shape_argument
+from .shapes import geometry_of, is_channels_last, layout_in_order, shape_argument
 
 
 class Options(TypedDict, total=False):
@@ -60,9 +60,9 @@ def convolution_forward(
         workspace_limit: the most bytes of scratch that an algorithm may ask for; 2 GiB by default.
     """
     data = checks.floats(x, "x")
-    filters = arguments.typed(w, "w", data.form.dtype, "x")
+    filters = arguments.typed(w, "w", data.layout.dtype, "x")
     given = {"x": data, "w": filters}
-    return _compute("y", given, data.form.shape, filters.form.shape, bias, out, options)
+    return _compute("y", given, data.layout.shape, filters.layout.shape, bias, out, options)
 
 
 def convolution_backward_data(
@@ -79,9 +79,9 @@ def convolution_backward_data(
     `bias` has one value for each of dx's channels. The options are `convolution_forward`'s.
     """
     gradient = checks.floats(dy, "dy")
-    filters = arguments.typed(w, "w", gradient.form.dtype, "dy")
+    filters = arguments.typed(w, "w", gradient.layout.dtype, "dy")
     given, shape = {"dy": gradient, "w": filters}, shape_argument(x_shape, "x_shape")
-    return _compute("x", given, shape, filters.form.shape, bias, out, options)
+    return _compute("x", given, shape, filters.layout.shape, bias, out, options)
 
 
 def convolution_backward_filter(
@@ -89,9 +89,9 @@ def convolution_backward_filter(
 ) -> Any:
     """Return dw, in x's memory order. The options are `convolution_forward`'s."""
     data = checks.floats(x, "x")
-    given = {"x": data, "dy": arguments.typed(dy, "dy", data.form.dtype, "x")}
+    given = {"x": data, "dy": arguments.typed(dy, "dy", data.layout.dtype, "x")}
     shape = shape_argument(w_shape, "w_shape")
-    return _compute("w", given, data.form.shape, shape, None, out, options)
+    return _compute("w", given, data.layout.shape, shape, None, out, options)
 
 
 def _compute(
@@ -117,7 +117,7 @@ def _compute(
         meaning = f"that of y for x of shape {x_shape} and w of shape {w_shape}"
         arguments.has_shape(given["dy"], "dy", geometry.y, meaning)
     (leader_name, leader), _ = given.items()
-    dtype = leader.form.dtype
+    dtype = leader.layout.dtype
     bias = None if bias is None else _bias(bias, shapes[written])
     target = None if out is None else arguments.typed(out, "out", dtype, leader_name)
     if target is not None:
@@ -127,11 +127,13 @@ def _compute(
     load()
     arguments.on_one_gpu({**given, "bias": bias, "out": target})
 
-    channels_last = is_channels_last(*(array.form for array in (*given.values(), target) if array))
+    channels_last = is_channels_last(
+        *(array.layout for array in (*given.values(), target) if array)
+    )
     problem = Problem(written, geometry, dtype, channels_last)
     inputs = {name.removeprefix("d"): array for name, array in given.items()}
     result = _run(problem, rules, inputs, target)
-    if bias is not None and result.form.size:
+    if bias is not None and result.layout.size:
         # `out` may be of another library, whose stream does not wait for the convolution.
         foreign = result.foreign or result.library != leader.library
         add_bias(replace(result, library=leader.library, foreign=foreign), bias)
@@ -140,24 +142,24 @@ def _compute(
 
 def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | None) -> Array:
     forms = {
-        name: form_in_order(getattr(problem.geometry, name), problem.dtype, problem.channels_last)
+        name: layout_in_order(getattr(problem.geometry, name), problem.dtype, problem.channels_last)
         for name in "xwy"
     }
-    form = forms[problem.written]
+    layout = forms[problem.written]
     uses = *inputs.values(), out
-    with place_of(next(iter(inputs.values())), uses, {"out": out}) as place:
-        result = out or place.empty(form)
-        if form.size == 0:
+    with context_of(next(iter(inputs.values())), uses, {"out": out}) as context:
+        result = out or context.empty(layout)
+        if layout.size == 0:
             return result
-        target = result if usable(result, form) else place.temporary(form)
+        target = result if usable(result, layout) else context.temporary(layout)
         if forms["x"].size == 0:  # the filter's gradient over an empty batch
-            zeroed(place, target)
+            zeroed(context, target)
         else:
-            arrays = {name: readable(place, array, forms[name]) for name, array in inputs.items()}
+            arrays = {name: readable(context, array, forms[name]) for name, array in inputs.items()}
             arrays[problem.written] = target
-            convolve(place, problem, rules, [arrays[name].address for name in forms])
+            convolve(context, problem, rules, [arrays[name].address for name in forms])
         if target is not result:
-            place.copy(result, target)
+            context.copy(result, target)
     return result
 
 
@@ -176,9 +178,9 @@ def _rules(options: Options) -> Rules:
 
 def _bias(value: Any, result_shape: Shape) -> Array:
     bias = checks.floats(value, "bias")
-    if bias.form.size != result_shape[1]:
+    if bias.layout.size != result_shape[1]:
         raise ValueError(
             f"bias must have one value for each of the result's {result_shape[1]} channels, "
-            f"got shape {bias.form.shape}"
+            f"got shape {bias.layout.shape}"
         )
     return bias

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from ...kernels.errors import BackendError
 from ...kernels.tensor.array import import_cupy
 from ...kernels.tensor.capture import hold_for_graph
-from ...kernels.tensor.context import Place
+from ...kernels.tensor.context import ExecutionContext
 from ..library import load
 from .engines import FALLBACK, RECOMMENDED, Plan, Problem, Rules, plans
 
@@ -30,41 +30,43 @@ class _Chosen(threading.local):
 _CHOSEN = _Chosen()
 
 
-def convolve(place: Place, problem: Problem, rules: Rules, addresses: list[int]) -> None:
+def convolve(
+    context: ExecutionContext, problem: Problem, rules: Rules, addresses: list[int]
+) -> None:
     """Launch on x, w and y, which are dense, aligned and in the problem's order."""
-    handle, key, chosen = load().handle(place), (place.device, problem, rules), _CHOSEN.plans
+    handle, key, chosen = load().handle(context), (context.device, problem, rules), _CHOSEN.plans
     if key in chosen:
         chosen.move_to_end(key)
-        _launch(place, handle, chosen[key], addresses)
+        _launch(context, handle, chosen[key], addresses)
     else:
-        chosen[key] = _choose_and_launch(place, handle, problem, rules, addresses)
+        chosen[key] = _choose_and_launch(context, handle, problem, rules, addresses)
         if len(chosen) > MOST_REMEMBERED:
             chosen.popitem(last=False)
 
 
-def _launch(place: Place, handle: int, plan: Plan, addresses: list[int]) -> None:
-    plan.bind(handle, addresses, place.scratch(plan.workspace_bytes))()
-    if place.capturing():
-        hold_for_graph(place.stream.ptr, [plan])  # it may own the code of its kernels
+def _launch(context: ExecutionContext, handle: int, plan: Plan, addresses: list[int]) -> None:
+    plan.bind(handle, addresses, context.scratch(plan.workspace_bytes))()
+    if context.capturing():
+        hold_for_graph(context.stream.ptr, [plan])  # it may own the code of its kernels
 
 
 def _choose_and_launch(
-    place: Place, handle: int, problem: Problem, rules: Rules, addresses: list[int]
+    context: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: list[int]
 ) -> Plan:
     refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
     candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED, refusals)
     if rules.autotune:
-        if place.capturing():
+        if context.capturing():
             raise BackendError(
                 "autotune waits for the device, so it cannot be captured; make the same call "
                 "once before the capture"
             )
         foremost = list(islice(candidates, MOST_TIMED))
-        with _trial(place) as trial:
+        with _trial(context) as trial:
             candidates = chain(_fastest_first(trial, handle, foremost, addresses), candidates)
     for plan in chain(candidates, plans(handle, problem, rules, FALLBACK, refusals)):
         try:
-            with _trial(place) as trial:
+            with _trial(context) as trial:
                 _launch(trial, handle, plan, addresses)
         except BackendError as error:  # some engines refuse only now, before they launch
             refusals.append(str(error))
@@ -73,29 +75,29 @@ def _choose_and_launch(
     raise BackendError(_no_plan(problem, rules, refusals))
 
 
-def _trial(place: Place) -> Place:
+def _trial(context: ExecutionContext) -> ExecutionContext:
     """The same stream and allocator. Its workspace is freed before the next trial takes one."""
-    return type(place)(place.device)
+    return type(context)(context.device)
 
 
 def _fastest_first(
-    place: Place, handle: int, candidates: list[Plan], addresses: list[int]
+    context: ExecutionContext, handle: int, candidates: list[Plan], addresses: list[int]
 ) -> list[Plan]:
-    workspace = place.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
+    workspace = context.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
     times = {}
     for plan in candidates:
         with suppress(BackendError):
-            times[plan] = _milliseconds(place, plan.bind(handle, addresses, workspace))
+            times[plan] = _milliseconds(context, plan.bind(handle, addresses, workspace))
     return sorted(times, key=times.__getitem__)
 
 
-def _milliseconds(place: Place, launch: Callable[[], None]) -> float:
+def _milliseconds(context: ExecutionContext, launch: Callable[[], None]) -> float:
     """The best of a few launches. One more loads the kernels, and keeps the device busy."""
     cuda = import_cupy().cuda
     events = [cuda.Event() for _ in range(TIMED_LAUNCHES + 1)]
     for event in events:
         launch()
-        event.record(place.stream)
+        event.record(context.stream)
     events[-1].synchronize()
     return min(map(cuda.get_elapsed_time, events, events[1:]))
 

@@ -17,7 +17,7 @@ from ..descriptors import DATA_TYPES
 from ..library import CudnnError, load
 from . import graph
 from .graph import Node
-from .shapes import Geometry, form_in_order
+from .shapes import Geometry, layout_in_order
 
 # Kinds of descriptor, and then each one's attributes.
 CONVOLUTION, ENGINE, CONFIG, HEURISTIC, PLAN, GRAPH, PACK, TENSOR = 1, 2, 3, 4, 5, 15, 16, 17
@@ -122,7 +122,7 @@ def plans(
 
 
 def _operation_graph(handle: int, problem: Problem) -> Node:
-    geometry, real = problem.geometry.with_two_axes_or_more(), problem.dtype.real
+    geometry, real = problem.geometry.with_two_axes_or_more(), problem.dtype.acc
     convolution = (
         Node(CONVOLUTION)
         .set(COMPUTE_TYPE, graph.DATA_TYPE, DATA_TYPES[real])
@@ -147,7 +147,7 @@ def _operation_graph(handle: int, problem: Problem) -> Node:
 
 def _tensor(identifier: int, shape: Shape, problem: Problem) -> Node:
     dtype = problem.dtype
-    strides = form_in_order(shape, dtype, problem.channels_last).strides
+    strides = layout_in_order(shape, dtype, problem.channels_last).strides
     return (
         Node(TENSOR)
         .set(TENSOR_TYPE, graph.DATA_TYPE, DATA_TYPES[dtype])

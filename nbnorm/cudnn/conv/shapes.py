@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...kernels.dtypes import Dtype
-from ...kernels.tensor.layout import Form, dense_form
+from ...kernels.tensor.layout import TensorLayout, dense_layout
 from ..arguments import Shape, integer
 from ..library import MOST_ELEMENTS
 
@@ -75,18 +75,18 @@ def geometry_of(
     return Geometry(x, w, tuple(y), stride, padding, dilation)
 
 
-def is_channels_last(*forms: Form) -> bool:
+def is_channels_last(*forms: TensorLayout) -> bool:
     """As the first form says whose order shows: one channel, or one position, fits both."""
-    for form in forms:
-        if 1 in form.order and max(form.order) > 1:
-            return form.order[-1] == 1
+    for layout in forms:
+        if 1 in layout.order and max(layout.order) > 1:
+            return layout.order[-1] == 1
     return False
 
 
-def form_in_order(shape: Shape, dtype: Dtype, channels_last: bool) -> Form:
+def layout_in_order(shape: Shape, dtype: Dtype, channels_last: bool) -> TensorLayout:
     """Axes of length 1 get the order's strides too, since cuDNN tells the order by them."""
     axes = range(len(shape))
-    return dense_form(shape, (0, *axes[2:], 1) if channels_last else axes, dtype)
+    return dense_layout(shape, (0, *axes[2:], 1) if channels_last else axes, dtype)
 
 
 def _per_axis(value: Any, name: str, axes: int, least: int) -> Shape:

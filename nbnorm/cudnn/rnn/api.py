@@ -10,7 +10,7 @@ import numpy as np
 from ...devices import Device, host_copy
 from ...kernels import checks
 from ...kernels.tensor.array import Array, as_array
-from ...kernels.tensor.context import CuPyPlace, place_of
+from ...kernels.tensor.context import CuPyContext, context_of
 from .. import arguments
 from ..library import load
 from . import passes
@@ -55,8 +55,8 @@ class RNN:
         random = np.random.default_rng(None if seed is None else checks.integer(seed, "seed", 0))
         library = load()
         self._device = Device("cuda")
-        with CuPyPlace(self._device.ordinal) as place:
-            handle = library.handle(place)
+        with CuPyContext(self._device.ordinal) as context:
+            handle = library.handle(context)
             self._network = Network(handle, architecture, fast)
             self._size = self._network.weight_bytes // architecture.dtype.itemsize
             self.weights = self._device.full((self._size,), 0, architecture.dtype.numpy)
@@ -91,7 +91,7 @@ class RNN:
             lengths: on the host, the steps of each sequence, in any order. Past them y is zero.
         """
         data = self._architecture.checked_input(x)
-        steps, batch, _ = data.form.shape
+        steps, batch, _ = data.layout.shape
         states = self._architecture.checked_states(batch, hx=hx, cx=cx)
         lengths, training = (
             checked_lengths(lengths, steps, batch),
@@ -99,9 +99,9 @@ class RNN:
         )
         weights = self._flat(self.weights, "weights")
         arguments.on_one_gpu({"weights": weights, "x": data, **states})
-        with place_of(data, (weights, data, *states.values())) as place:
+        with context_of(data, (weights, data, *states.values())) as context:
             return passes.forward(
-                place, self._network, weights, data, states["hx"], states["cx"], lengths, training
+                context, self._network, weights, data, states["hx"], states["cx"], lengths, training
             )
 
     def backward(
@@ -125,15 +125,15 @@ class RNN:
         if saved.network is not self._network:
             raise ValueError("saved must come from this RNN's forward, got another RNN's")
         gradient = checks.like(dy, "dy", saved.y, "y")
-        states = self._architecture.checked_states(saved.y.form.shape[1], dhy=dhy, dcy=dcy)
+        states = self._architecture.checked_states(saved.y.layout.shape[1], dhy=dhy, dcy=dcy)
         weights = checks.flag(weights, "weights")
         arguments.on_one_gpu({"dy": gradient, **states})
         kept = {name: getattr(saved, name) for name in ("weights", "x", "y", "hx", "cx")}
         for name, array in kept.items():
             if array is not None:
                 array.locate(f"the forward's {name}")
-        with place_of(saved.y, (gradient, *states.values(), *kept.values())) as place:
-            return passes.backward(place, saved, gradient, states["dhy"], states["dcy"], weights)
+        with context_of(saved.y, (gradient, *states.values(), *kept.values())) as context:
+            return passes.backward(context, saved, gradient, states["dhy"], states["dcy"], weights)
 
     def split(self, flat: Any) -> dict[str, Any]:
         """Views of `weights`, of `dweights` or of the like, by PyTorch's keys."""

@@ -34,7 +34,7 @@ class Network(Owned):
             "cudnnSetRNNDescriptor_v8",
             *(self.pointer, STANDARD_ALGORITHM, CELLS[architecture.mode], TWO_BIASES),
             *(architecture.directions == 2, architecture.skips_input),
-            *(DATA_TYPES[dtype], DATA_TYPES[dtype.real], fast_math if tensor_cores else FMA_MATH),
+            *(DATA_TYPES[dtype], DATA_TYPES[dtype.acc], fast_math if tensor_cores else FMA_MATH),
             *(architecture.input_size, hidden, hidden, architecture.num_layers),  # no projection
             *(self._no_dropout.pointer, PADDED_IO),
         )

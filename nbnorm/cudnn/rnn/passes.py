@@ -7,8 +7,8 @@ from typing import Any
 
 from ...kernels.dtypes import BYTE
 from ...kernels.tensor.array import Array
-from ...kernels.tensor.context import Place
-from ...kernels.tensor.layout import Form, contiguous_form
+from ...kernels.tensor.context import ExecutionContext
+from ...kernels.tensor.layout import TensorLayout, contiguous_layout
 from ..arguments import Shape
 from ..buffers import readable, zeroed
 from ..library import load
@@ -44,7 +44,7 @@ class RNNGradients:
 
 
 def forward(
-    place: Place,
+    context: ExecutionContext,
     network: Network,
     weights: Array,
     x: Array,
@@ -54,18 +54,18 @@ def forward(
     training: bool,
 ) -> tuple[Any, Any, Any, RNNSaved | None]:
     library, architecture = load(), network.architecture
-    handle, mode = library.handle(place), TRAINING if training else INFERENCE
+    handle, mode = library.handle(context), TRAINING if training else INFERENCE
     sequences = Sequences(handle, network, lengths, mode)
-    steps, batch, _ = x.form.shape
+    steps, batch, _ = x.layout.shape
     padded, has_cell = min(lengths) < steps, architecture.mode == "lstm"
-    state = contiguous_form(architecture.state_shape(batch), architecture.dtype)
-    output = contiguous_form(architecture.output_shape(steps, batch), architecture.dtype)
+    state = contiguous_layout(architecture.state_shape(batch), architecture.dtype)
+    output = contiguous_layout(architecture.output_shape(steps, batch), architecture.dtype)
 
-    weights, x = _contiguous(place, weights), _contiguous(place, x)
-    hx, cx = _or_zeros(place, hx, state), _or_zeros(place, cx, state) if has_cell else None
-    y = zeroed(place, place.empty(output)) if padded else place.empty(output)
-    hy, cy = place.empty(state), place.empty(state) if has_cell else None
-    reserve = place.temporary(contiguous_form((sequences.reserve_bytes,), BYTE))
+    weights, x = _contiguous(context, weights), _contiguous(context, x)
+    hx, cx = _or_zeros(context, hx, state), _or_zeros(context, cx, state) if has_cell else None
+    y = zeroed(context, context.empty(output)) if padded else context.empty(output)
+    hy, cy = context.empty(state), context.empty(state) if has_cell else None
+    reserve = context.temporary(contiguous_layout((sequences.reserve_bytes,), BYTE))
     library.call(
         "cudnnRNNForward",
         *(handle, network.pointer, mode, LENGTHS_ON_DEVICE),
@@ -73,7 +73,7 @@ def forward(
         *(sequences.state.pointer, hx.address, hy.address),
         *(sequences.state.pointer, _address(cx), _address(cy)),
         *(network.weight_bytes, weights.address),
-        *(sequences.workspace_bytes, place.scratch(sequences.workspace_bytes)),
+        *(sequences.workspace_bytes, context.scratch(sequences.workspace_bytes)),
         *(sequences.reserve_bytes, reserve.address),
     )
     saved = RNNSaved(network, sequences, padded, weights, x, y, hx, cx, reserve)
@@ -81,7 +81,7 @@ def forward(
 
 
 def backward(
-    place: Place,
+    context: ExecutionContext,
     saved: RNNSaved,
     dy: Array,
     dhy: Array | None,
@@ -89,17 +89,21 @@ def backward(
     of_weights: bool,
 ) -> RNNGradients:
     library, network, sequences = load(), saved.network, saved.sequences
-    handle, has_cell = library.handle(place), saved.cx is not None
-    state = contiguous_form(saved.hx.form.shape, saved.hx.form.dtype)
+    handle, has_cell = library.handle(context), saved.cx is not None
+    state = contiguous_layout(saved.hx.layout.shape, saved.hx.layout.dtype)
 
-    dy, dhy = _contiguous(place, dy), _or_zeros(place, dhy, state)
-    dcy = _or_zeros(place, dcy, state) if has_cell else None
-    dx = zeroed(place, place.empty(saved.x.form)) if saved.padded else place.empty(saved.x.form)
-    dhx, dcx = place.empty(state), place.empty(state) if has_cell else None
-    reserve = place.temporary(saved.reserve.form)  # both calls write to it
-    place.copy(reserve, saved.reserve)
+    dy, dhy = _contiguous(context, dy), _or_zeros(context, dhy, state)
+    dcy = _or_zeros(context, dcy, state) if has_cell else None
+    dx = (
+        zeroed(context, context.empty(saved.x.layout))
+        if saved.padded
+        else context.empty(saved.x.layout)
+    )
+    dhx, dcx = context.empty(state), context.empty(state) if has_cell else None
+    reserve = context.temporary(saved.reserve.layout)  # both calls write to it
+    context.copy(reserve, saved.reserve)
     spaces = (
-        *(sequences.workspace_bytes, place.scratch(sequences.workspace_bytes)),
+        *(sequences.workspace_bytes, context.scratch(sequences.workspace_bytes)),
         *(sequences.reserve_bytes, reserve.address),
     )
     library.call(
@@ -112,7 +116,7 @@ def backward(
     )
     dweights = None
     if of_weights:
-        dweights = zeroed(place, place.empty(saved.weights.form))
+        dweights = zeroed(context, context.empty(saved.weights.layout))
         library.call(
             "cudnnRNNBackwardWeights_v8",
             *(handle, network.pointer, ADD_TO_GRADIENT, LENGTHS_ON_DEVICE),
@@ -123,12 +127,16 @@ def backward(
     return RNNGradients(dx.native, dhx.native, _native(dcx), _native(dweights))
 
 
-def _contiguous(place: Place, array: Array) -> Array:
-    return readable(place, array, contiguous_form(array.form.shape, array.form.dtype))
+def _contiguous(context: ExecutionContext, array: Array) -> Array:
+    return readable(context, array, contiguous_layout(array.layout.shape, array.layout.dtype))
 
 
-def _or_zeros(place: Place, array: Array | None, form: Form) -> Array:
-    return zeroed(place, place.temporary(form)) if array is None else readable(place, array, form)
+def _or_zeros(context: ExecutionContext, array: Array | None, layout: TensorLayout) -> Array:
+    return (
+        zeroed(context, context.temporary(layout))
+        if array is None
+        else readable(context, array, layout)
+    )
 
 
 def _address(array: Array | None) -> int | None:

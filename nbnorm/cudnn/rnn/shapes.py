@@ -58,8 +58,8 @@ class Architecture(NamedTuple):
 
     def checked_input(self, value: Any) -> Array:
         x = arguments.typed(value, "x", self.dtype, "the RNN")
-        shape = x.form.shape
-        if len(shape) != 3 or shape[2] != self.input_size or x.form.size == 0:
+        shape = x.layout.shape
+        if len(shape) != 3 or shape[2] != self.input_size or x.layout.size == 0:
             raise ValueError(
                 f"x must have shape (time, batch, {self.input_size}) and not be empty, got {shape}"
             )
