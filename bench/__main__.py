@@ -1,4 +1,4 @@
-"""Time nbnorm beside cuDNN, PyTorch's own kernels and the memory floor."""
+"""Time nbnorm beside cuDNN, PyTorch's own kernels and the bandwidth bound."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def main() -> None:
 
 
 def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
-    from .implementations import CONTESTANTS, Inductor
+    from .implementations import IMPLEMENTATIONS, Inductor
     from .layers import Workload
 
     filters = options.dtype, options.layout, options.work
@@ -70,7 +70,7 @@ def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
         for shape, count in shapes.items()
         if group.layout == "NCHW" or len(shape) > 2
     ]
-    implementations = CONTESTANTS | ({"inductor": Inductor} if options.inductor else {})
+    implementations = IMPLEMENTATIONS | ({"inductor": Inductor} if options.inductor else {})
     with progress_bar() as progress:
         row: Row
         for row in progress.track(rows, description="layers"):

@@ -1,4 +1,4 @@
-"""Time Darknet's ten step kernels, as shares of the bandwidth of a copy in the same run."""
+"""Time Darknet's ten kernels, as shares of the bandwidth of a copy in the same run."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _invstd(variance: Any) -> Any:
     return (variance + EPS).rsqrt()
 
 
-# For each kernel, its trips over a tensor, and its formula with the kernel's own argument names.
+# For each kernel, its passes over a tensor, and its formula with the kernel's own argument names.
 KERNELS: dict[str, tuple[int, Callable[..., Any]]] = {
     "fast_mean": (1, lambda x: _total(x) / _count(x)),
     "fast_variance": (1, lambda x, mean: _total((x - mean) ** 2) / (_count(x) - 1)),
@@ -135,9 +135,9 @@ def print_table(shape: tuple[int, ...], columns: list[dict[str, Any]]) -> None:
     line(shape_text(shape), [f"{column['dtype']} {column['layout']}" for column in columns])
     line("tensor", [f"{column['bytes'] / 1e6:.0f} MB" for column in columns])
     line("copy", [f"{2e-3 * each['bytes'] / each['times']['copy']:,.0f} GB/s" for each in columns])
-    for name, (trips, _) in KERNELS.items():
+    for name, (passes, _) in KERNELS.items():
         pairs = [(column["times"][name], column["times"]["copy"]) for column in columns]
-        line(name, [f"{time:.1f} us {trips / time * copy / 2:4.0%}" for time, copy in pairs])
+        line(name, [f"{time:.1f} us {passes / time * copy / 2:4.0%}" for time, copy in pairs])
 
 
 if __name__ == "__main__":

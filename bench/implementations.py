@@ -173,7 +173,7 @@ def _addresses(first: Any, second: Any) -> tuple[int, int]:
     return first.data_ptr(), second.data_ptr()
 
 
-CONTESTANTS: dict[str, type[Implementation]] = {
+IMPLEMENTATIONS: dict[str, type[Implementation]] = {
     "nbnorm": Ours,
     "cudnn persistent": CudnnPersistent,
     "cudnn spatial": CudnnSpatial,

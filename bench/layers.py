@@ -1,4 +1,4 @@
-"""Checks and then times every contestant on one shape."""
+"""Checks and then times every implementation on one shape."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Workload:
         self._exact = _results(TorchNative(layer, work), *(t.double() for t in self._checked))
         self._tolerance = TOLERANCE[dtype]
 
-    def floor(self) -> tuple[float, ...]:
+    def bound(self) -> tuple[float, ...]:
         """A copy moves the bytes that a plain forward must, and an add those of a backward."""
         copy = device_microseconds(lambda x, dy: x * 2, self.inputs)
         if self.work == "inference":
@@ -62,8 +62,8 @@ class Workload:
         return forward, device_microseconds(implementation.backward, with_state)
 
     def measure(self, implementations: dict[str, type[Implementation]]) -> dict[str, Any]:
-        """Microseconds forward and backward by contestant, and why any peer has none."""
-        times, untimed = {"floor": self.floor()}, {}
+        """Microseconds forward and backward by implementation, and why any peer has none."""
+        times, untimed = {"bound": self.bound()}, {}
         for name, kind in implementations.items():
             implementation = kind(self.layer, self.work)
             try:
@@ -73,8 +73,8 @@ class Workload:
                 if name == "nbnorm":
                     raise
                 untimed[name] = str(error).splitlines()[0]
-        # Fresh memory is slow at first, and a high floor would flatter everyone.
-        times["floor"] = tuple(map(min, times["floor"], self.floor()))
+        # Fresh memory is slow at first, and a high bound would flatter everyone.
+        times["bound"] = tuple(map(min, times["bound"], self.bound()))
         return {"times": times, "untimed": untimed}
 
 

@@ -37,17 +37,19 @@ def share_of_the_bound(rows: list[Row], card: str) -> Figure:
     figure = Figure((8, 1.2 + 0.36 * len(groups)), layout="constrained")
     axes, names = figure.subplots(), _implementations(rows)
     for index, name in enumerate(names):
-        shares = [100 * summed(group, "floor") / summed(group, name) for group in groups.values()]
+        shares = [100 * summed(group, "bound") / summed(group, name) for group in groups.values()]
         places = [
             place + (index - (len(names) - 1) / 2) * 0.8 / len(names)
             for place in range(len(groups))
         ]
-        bounds = axes.barh(
+        bars = axes.barh(
             places, shares, 0.8 / len(names), color=COLOURS[name], label=LABELS.get(name, name)
         )
-        axes.bar_label(bounds, fmt="%.0f", fontsize=6.5, padding=2)
+        axes.bar_label(bars, fmt="%.0f", fontsize=6.5, padding=2)
     axes.set_yticks(range(len(groups)), list(groups))
-    axes.set(xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5), xlabel="% of the memory floor's speed")
+    axes.set(
+        xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5), xlabel="% of the bandwidth bound's speed"
+    )
     axes.set_title(f"ResNet-50's 53 batch norm layers, {card}")
     return figure
 
@@ -63,7 +65,7 @@ def time_per_shape(rows: list[Row], card: str) -> Figure:
     ):
         own = [row for row in plain if (row["dtype"], row["layout"]) == panel]
         places = [shapes.index(shape_text(row["shape"])) for row in own]
-        axes.plot([fastest(row, "floor") for row in own], places, "k|", label="memory floor")
+        axes.plot([fastest(row, "bound") for row in own], places, "k|", label="bandwidth bound")
         for name in reversed(_implementations(rows)):
             times = [fastest(row, name) for row in own]
             axes.plot(

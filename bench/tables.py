@@ -19,7 +19,7 @@ PEERS = {
 
 
 def fastest(row: Row, prefix: str) -> float:
-    """Forward plus backward, each at its best among the contestants whose names start so."""
+    """Forward plus backward, each at its best among the implementations whose names start so."""
     times = [pair for name, pair in row["times"].items() if name.startswith(prefix)]
     return sum(map(min, zip(*times, strict=True))) if times else math.nan
 
@@ -45,12 +45,14 @@ def resnet_table(rows: list[Row]) -> str:
     peers = {
         name: prefix for name, prefix in PEERS.items() if name != "Inductor" or _has(rows, prefix)
     }
-    lines = [["ResNet-50, ms", "Floor", "nbnorm", *peers, "Share of floor", "vs fastest cuDNN"]]
+    lines = [
+        ["ResNet-50, ms", "Bandwidth bound", "nbnorm", *peers, "Share of bound", "vs fastest cuDNN"]
+    ]
     for label, group in resnet_groups(rows):
-        times = [summed(group, prefix) for prefix in ("floor", "nbnorm", *peers.values())]
-        floor, ours, cudnn = times[:3]
-        # A residual adds a trip each way, which the floor does not count.
-        share = "-" if "add" in label else f"{floor / ours:.0%}"
+        times = [summed(group, prefix) for prefix in ("bound", "nbnorm", *peers.values())]
+        bound, ours, cudnn = times[:3]
+        # A residual adds a memory pass each way, which the bound does not count.
+        share = "-" if "add" in label else f"{bound / ours:.0%}"
         lines.append(
             [
                 label,

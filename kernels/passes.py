@@ -77,7 +77,7 @@ class Passes(ABC):
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
 
     def count_batch(self, job: Forward) -> None:
-        """Last of all, where the running statistics read the count. Otherwise `update_running` counts."""
+        """Last, if the running statistics read the count. Otherwise `update_running` counts."""
         if job.counter is not None and job.momentum is None:
             self._each(batch_norm.count_batch, 1, job.counter.address)
 
@@ -110,7 +110,7 @@ class Passes(ABC):
 
     @abstractmethod
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
-        """Merge each channel's partials and run `finalizer` on the total. Returns its coefficients."""
+        """Merge each channel's partials and run `finalizer` on the total, for coefficients."""
 
     @abstractmethod
     def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:

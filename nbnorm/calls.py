@@ -163,7 +163,7 @@ def plan_backward(
 
     dx = out or plan.output("dx", view.result)
     dweight, dbias = (
-        layout and plan.output(name, contiguous_layout(layout.shape, layout.dtype))
+        plan.output(name, contiguous_layout(layout.shape, layout.dtype)) if layout else None
         for name, layout in (("dweight", settings.weight), ("dbias", settings.bias))
     )
     dresidual = plan.output("dresidual", view.result) if settings.had_residual else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Literal, get_args
 
 from . import kernels
-from .backends import Backend
 from .cudnn.batch_norm.backend import CudnnBackend
 from .devices import Device
 from .functional import batch_norm, batch_norm_backward
@@ -23,7 +22,7 @@ __all__ = ["BatchNormLayer"]
 
 Path = Literal["auto", "cudnn", "steps"]
 EPS, MOMENTUM = 1e-5, 0.01
-CUDNN: Backend = CudnnBackend("spatial")
+CUDNN = CudnnBackend("spatial")
 BUFFERS = (
     *("scales", "biases", "scale_updates", "bias_updates", "rolling_mean", "rolling_variance"),
     *("mean", "variance", "mean_delta", "variance_delta"),
@@ -39,7 +38,7 @@ class BatchNormLayer:
 
     Args:
         device: "cpu", "cuda" or "cuda:1".
-        path: what training runs on: "steps", the step kernels; "cudnn"; or "auto", which is cuDNN
+        path: what training runs on: "steps", Darknet's kernels; "cudnn"; or "auto", which is cuDNN
             where it is present and takes the input. As in Darknet, the two give different results.
         dtype: of the buffers: float32, for inputs of up to 32 bits, or float64 for float64.
     """
@@ -65,7 +64,7 @@ class BatchNormLayer:
         self.last_path: str | None = None  # that of the last training forward
 
     def forward(self, x: Any, train: bool = True) -> Any:
-        """Returns the output, a new array. Inference always runs on the step kernels."""
+        """Returns the output, a new array. Inference always runs on Darknet's kernels."""
         source, view = checks.tensor(x, 1)
         if view.channels != self.filters:
             raise ValueError(

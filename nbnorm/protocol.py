@@ -21,7 +21,7 @@ class Backend(ABC):
 
     name: str
     on_host = False  # takes host arrays, rather than device arrays
-    peer = False  # another's library: it may refuse, and promises neither our bar nor the same bits
+    peer = False  # another's library: it may refuse, miss our tolerance, and vary its bits
     spans_ranks = False  # x is only a part of the batch, and may be empty
     reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 AGREEMENT = 1e-2  # of the largest value; both sides may round to 11 bits
-Calls = dict[str, Callable[..., Any]]  # by contestant
+Calls = dict[str, Callable[..., Any]]  # by implementation
 
 
 class Setting(NamedTuple):

@@ -42,7 +42,8 @@ class Problem(NamedTuple):
 
 
 def problem_of(planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]) -> Problem:
-    described, spans = [], []
+    described = []
+    spans: list[tuple[int, int, int, Array]] = []
     for name, array in arrays.items():
         address, layout = array.address, array.layout
         described.append((name, array.library, layout, array.device, array.writable, address & 15))

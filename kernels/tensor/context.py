@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -36,7 +36,7 @@ class ExecutionContext(ABC):
         self,
         device: int,
         uses: Iterable[Array | None] = (),
-        writes: dict[str, Array | None] | None = None,
+        writes: Mapping[str, Array | None] | None = None,
     ) -> None:
         self.device = device
         self.temporaries: list[Array] = []
@@ -229,12 +229,12 @@ _CONTEXTS: dict[str, type[ExecutionContext]] = {
 
 
 def context_of(
-    x: Array, uses: Iterable[Array | None] = (), writes: dict[str, Array | None] | None = None
+    x: Array, uses: Iterable[Array | None] = (), writes: Mapping[str, Array | None] | None = None
 ) -> ExecutionContext:
     return _CONTEXTS[x.library](x.device, uses, writes)
 
 
-def _changed_tensors(writes: dict[str, Array | None]) -> list[Any]:
+def _changed_tensors(writes: Mapping[str, Array | None]) -> list[Any]:
     tensors = []
     for name, array in writes.items():
         if array is not None and array.storage is not None:

@@ -92,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[Row]:
-    bounds = case.bounds()
+    bounds = case.bars()
     for layout in layouts:
         laid_out = replace(case, x=LAYOUTS[layout](case.x), dy=LAYOUTS[layout](case.dy))
         rows = {backend.name: _row(laid_out, bounds, layout, backend) for backend in backends}
@@ -112,9 +112,9 @@ def _row(case: Case, bounds: dict[str, ErrorBound], layout: str, backend: Backen
             raise
         row.status, row.reason = "refused", str(error)
         return row
-    row.share_of_tolerance = worst_shares(bounds, results)
+    row.share_of_bar = worst_shares(bounds, results)
     row.error = {name: bounds[name].largest_error(results[name]) for name in ("y", "dx")}
-    if max(row.share_of_tolerance.values()) > 1:
+    if max(row.share_of_bar.values()) > 1:
         row.status = "inexact" if backend.peer else "wrong"
     row.forward_us, row.backward_us = microseconds(case, backend)
     return row

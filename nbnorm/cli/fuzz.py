@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(f"--{role}", type=_target, metavar=TARGET, help=f"your {role}({signature})")
     add("--device", choices=("cpu", "cuda"), help="pass your functions NumPy or CuPy arrays")
-    add("--strict", action="store_true", help="hold your functions to nbnorm's own bar")
+    add("--strict", action="store_true", help="hold your functions to nbnorm's own tolerance")
     add("--ddof", type=int, choices=(0, 1), help="1 if you normalize with the n-1 variance")
     add("--running-ddof", type=int, choices=(0, 1), help="0 if you track the n variance")
     add("--backend", choices=NAMES, action="append", help="may be repeated (default: all found)")

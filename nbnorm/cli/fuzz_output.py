@@ -16,8 +16,8 @@ COLUMNS = {
     "dweight, dbias": ("dweight", "dbias"),
     "Statistics": ("mean", "invstd", "running_mean", "running_var"),
 }
-HEADINGS = ("On", "dtype", "Problems", *COLUMNS, "Past the bar", "Ill-conditioned", "Refused")
-LEGEND = "Each error is the worst against float64, as a share of nbnorm's own bar."
+HEADINGS = ("On", "dtype", "Problems", *COLUMNS, "Out of tolerance", "Ill-conditioned", "Refused")
+LEGEND = "Each error is the worst against float64, as a share of nbnorm's own tolerance."
 CTRL_C = "Ctrl-C"
 
 

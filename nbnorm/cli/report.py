@@ -14,9 +14,10 @@ from rich.table import Table
 from ..backends import BY_NAME
 
 STYLES = {"wrong": "bold red", "inexact": "yellow", "refused": "dim"}
-HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of bar", "time, us", "vs cuDNN")
+HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of tolerance", "time, us", "vs cuDNN")
 LEGEND = (
-    "error: the largest difference from float64. of bar: the worst error of any output, gradient "
+    "error: the largest difference from float64. of tolerance: the worst error of any output, "
+    "gradient "
     "or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
     "steps: Darknet's ten kernels, one after another."
 )
@@ -28,11 +29,11 @@ class Row:
     dtype: str
     layout: str
     backend: str
-    # Past the bar, our back ends are wrong. A peer never promised it, and is only inexact.
+    # Past the tolerance, our back ends are wrong. A peer never promised it, and is only inexact.
     status: Literal["ok", "wrong", "inexact", "refused"] = "ok"
     reason: str | None = None
     error: dict[str, float] = field(default_factory=dict)
-    share_of_tolerance: dict[str, float] = field(default_factory=dict)
+    share_of_bar: dict[str, float] = field(default_factory=dict)
     forward_us: float | None = None
     backward_us: float | None = None
     speedup_over_cudnn: float | None = None
@@ -67,14 +68,14 @@ def print_tables(rows: list[Row], facts: dict[str, Any]) -> None:
         console.print(f"{name} is missing: {reason}", soft_wrap=True)
     for row in rows:
         if row.status != "ok":
-            off = ", ".join(name for name, share in row.share_of_tolerance.items() if share > 1)
+            off = ", ".join(name for name, share in row.share_of_bar.items() if share > 1)
             console.print(
                 f"{row.status}: {row.label}: {row.reason or off}", style=STYLES[row.status]
             )
     peers = [name for name, backend in BY_NAME.items() if backend.peer]
     ours = [row for row in rows if row.backend not in peers]
     right = sum(row.status == "ok" for row in ours)
-    verdict = f"{right} of {len(ours)} runs of nbnorm's kernels are within the bar."
+    verdict = f"{right} of {len(ours)} runs of nbnorm's kernels are within the tolerance."
     console.print(verdict, style="green" if right == len(ours) else STYLES["wrong"])
 
 
@@ -87,7 +88,7 @@ def _table(dtype: str, rows: list[Row]) -> Table:
         if row.status != "refused":
             figures = [
                 *(f"{error:.1e}" for error in row.error.values()),
-                f"{max(row.share_of_tolerance.values()):.2g}",
+                f"{max(row.share_of_bar.values()):.2g}",
                 f"{row.microseconds:,.0f}",
                 f"{row.speedup_over_cudnn:.2f}x" if row.speedup_over_cudnn else "-",
             ]

@@ -137,7 +137,7 @@ def _result(name: str, value: Any, case: Case) -> Any:
         raise _Malformed(f"{name} must have shape {model.shape}, got {array.shape}")
     if array.dtype.name not in FLOATS:
         raise _Malformed(f"{name} must hold floats, got {array.dtype}")
-    # A result is allowed its own last place, so a coarser dtype would buy it a looser bar.
+    # A result is allowed its own last place, so a coarser dtype would buy it a looser tolerance.
     dtype = array.dtype if array.dtype == case.x.dtype else model.dtype
     with np.errstate(over="ignore"):
         return array.astype(dtype).reshape(model.shape)

@@ -68,7 +68,7 @@ class Case:
             self.x, self.weight, self.bias, **running, residual=self.residual, **self.options
         )
 
-    def bounds(self) -> dict[str, ErrorBound]:
+    def bars(self) -> dict[str, ErrorBound]:
         exact = self.forward()
         gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
         bounds = forward_bounds(exact, dtype) | backward_bounds(gradients, exact, self.dy, dtype)

@@ -1,4 +1,4 @@
-"""Darknet's step kernels, composed into a whole batch norm, so that they face the same judges."""
+"""Darknet's kernels, composed into a whole batch norm, so that they can be checked like one."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from ..protocol import Backend
 
 
 class DarknetBackend(Backend):
-    """A contestant for `check` and `fuzz`, for host arrays or for device arrays.
+    """An implementation for `check` and `fuzz`, for host arrays or for device arrays.
 
-    What lies between two steps is rounded to its array's type. To keep that within the bar, the
+    What lies between two steps is rounded to its array's type. To stay within tolerance, the
     steps run on a copy of x in float32 or float64 from which a first mean has been subtracted.
     The copies come from CuPy's pool: replay a captured call before its stream allocates again.
 
@@ -100,7 +100,7 @@ class DarknetBackend(Backend):
 
 
 class _Views:
-    """A job's arrays as NumPy's or CuPy's, in the shapes that the step kernels take."""
+    """A job's arrays as NumPy's or CuPy's, in the shapes that Darknet's kernels take."""
 
     def __init__(self, context: ExecutionContext, job: Forward | Backward) -> None:
         self._context, self._job, self._view = context, job, job.view
@@ -130,7 +130,7 @@ def _wide(values: Any) -> Any:
 
 def _admit(plan: PlanBuilder, job: Forward | Backward, residual: Array | None) -> None:
     if residual is not None or job.activation.kind != IDENTITY:
-        raise BackendError("the step kernels fuse no activation or residual; use backend='auto'")
+        raise BackendError("Darknet's kernels fuse no activation or residual; use backend='auto'")
     if job.training and job.ddof:
         raise BackendError(
             f"Darknet's gradient is exact for ddof=0 only, got {job.ddof}; use backend='auto'"

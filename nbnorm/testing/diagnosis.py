@@ -16,11 +16,11 @@ from .tolerances import ErrorBound
 
 COMMON_EPS = (1e-5, 2e-5, 1e-4, 1e-3, 1e-6)
 COMMON_MOMENTA = (0.1, 0.01)
-BETTER_BY = 10  # a convention must explain most of the error, not just nudge it under the bar
-NOISE = 0.03  # about the share of the bar that honest rounding takes
+BETTER_BY = 10  # a convention must explain most of the error, not just nudge it under the tolerance
+NOISE = 0.03  # about the share of the tolerance that honest rounding takes
 DIVISORS = ("the n variance (biased)", "the n-1 variance (unbiased)")
 LOOSER: dict[Tolerance, str] = {
-    "two_pass": "a rounded mean or a long plain sum, which only the strict bar forbids",
+    "two_pass": "a rounded mean or a long plain sum, which only the strict tolerance forbids",
     "one_pass": "the precision that a variance of E[x^2] - E[x]^2 loses far from 0",
 }
 
@@ -52,7 +52,7 @@ def says_no_less(causes: tuple[str, ...], known: tuple[str, ...]) -> bool:
 
 def _alternatives(standard: Standard, output: str) -> Iterator[tuple[str, Floats]]:
     for name, case in _other_cases(standard, output):
-        if bound := case.bounds().get(output):
+        if bound := case.bars().get(output):
             yield name, bound.exact
     exact, bounds = standard.exact, standard.bounds("strict")
     if output == "dx":

@@ -20,7 +20,7 @@ class Finding:
     """One disagreement."""
 
     problem: Problem
-    implementation: str
+    contestant: str  # the implementation that failed
     check: str  # "float64", another property, "error" or "crash"
     output: str  # empty if the fault is in no one array
     detail: str
@@ -33,14 +33,14 @@ class Finding:
 
     @property
     def kind(self) -> tuple[str, str, str]:
-        return self.implementation, self.check, self.output
+        return self.contestant, self.check, self.output
 
     @property
     def diagnosis(self) -> str | None:
         return f"{self.output} matches {'; or '.join(self.causes)}" if self.causes else None
 
     def __str__(self) -> str:
-        lines = [f"{self.implementation} fails the {self.check} check: {self.detail}"]
+        lines = [f"{self.contestant} fails the {self.check} check: {self.detail}"]
         if self.diagnosis:
             lines.append(f"Diagnosis: {self.diagnosis}.")
         lines.append(f"Case: {self.problem}")
@@ -63,10 +63,10 @@ class Verdict:
 
     problem: Problem
     findings: list[Finding] = field(default_factory=list)
-    shares: dict[str, dict[str, float]] = field(default_factory=dict)  # of the strict bar
+    shares: dict[str, dict[str, float]] = field(default_factory=dict)  # of the strict tolerance
     checks: list[str] = field(default_factory=list)  # those that were carried out
     refusals: dict[str, str] = field(default_factory=dict)
-    ill_conditioned: list[str] = field(default_factory=list)  # contestants judged only in part
+    ill_conditioned: list[str] = field(default_factory=list)  # implementations judged only in part
     fatal: bool = False  # the process that judged it can judge no more
 
     def add(self, implementation: str, check: str, output: str, detail: str) -> None:
@@ -97,8 +97,8 @@ class Verdict:
             index = tuple(map(int, np.unravel_index(worst, result.shape)))
             detail = (
                 f"{name}{list(index)} is {float(result[index])!r} and should be "
-                f"{float(bound.exact.flat[worst])!r}, which is {share:.3g} times the error allowed; "
-                f"{_extent(shares.reshape(result.shape) > 1)}"
+                f"{float(bound.exact.flat[worst])!r}, which is {share:.3g} times the error "
+                f"allowed; {_extent(shares.reshape(result.shape) > 1)}"
             )
             self.findings.append(
                 Finding(self.problem, implementation, check, name, detail, share, index)

@@ -50,7 +50,7 @@ def fuzz(
         dtypes, layouts, ranks, max_size: what x may be; `max_size` counts elements.
         examples: how many problems.
         seed: fixes the problems. None takes a new one.
-        strict: hold the functions to nbnorm's own bar, which makes no allowance for a large mean.
+        strict: hold the functions to nbnorm's own tolerance, with no allowance for a large mean.
         ddof, running_ddof: the normalizing and the running variance divide by the count less this.
 
     Raises:

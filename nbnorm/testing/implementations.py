@@ -36,12 +36,12 @@ def _entered(backend: Backend) -> Implementation:
 
 # The first that is present is the one that the others are compared with directly.
 # Of two with one name, the first that is present takes part.
-CONTESTANTS = (
+IMPLEMENTATIONS = (
     *map(_entered, BY_NAME.values()),
     Implementation(DarknetBackend(on_host=False), may_refuse=True),
     Implementation(DarknetBackend(on_host=True), may_refuse=True),
 )
-NAMES = list(dict.fromkeys(implementation.name for implementation in CONTESTANTS))
+NAMES = list(dict.fromkeys(implementation.name for implementation in IMPLEMENTATIONS))
 
 
 def present(names: Sequence[str] = ()) -> tuple[list[Implementation], dict[str, str]]:
@@ -50,7 +50,7 @@ def present(names: Sequence[str] = ()) -> tuple[list[Implementation], dict[str, 
         raise ValueError(f"backends must be some of {NAMES}, got {unknown}")
     ready: dict[str, Implementation] = {}
     reasons = {}
-    for implementation in CONTESTANTS:
+    for implementation in IMPLEMENTATIONS:
         if implementation.name in (names or NAMES) and implementation.name not in ready:
             try:
                 implementation.backend.require()

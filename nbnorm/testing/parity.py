@@ -24,7 +24,7 @@ from .transfer import context_is_lost
 
 
 class Parity:
-    """A `Judge`. `announce` hears of each contestant before it runs, in case it never returns."""
+    """A `Judge`. `announce` hears of each implementation first, in case it never returns."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Parity:
 
 
 class _Trial:
-    """One problem. Each property is a method that takes a contestant and its own results."""
+    """One problem. Each property is a method that takes an implementation and its own results."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.case, self.verdict = problem, problem.case(), Verdict(problem)

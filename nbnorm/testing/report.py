@@ -15,13 +15,13 @@ SIZE_BANDS = (64, 4096, 65536)
 
 @dataclass
 class Accuracy:
-    """Of one contestant on one dtype."""
+    """Of one implementation on one dtype."""
 
     problems: int = 0  # for which it gave results
     past_the_bar: int = 0  # nbnorm's strict one, whichever it is held to
     ill_conditioned: int = 0  # with a channel of which its tolerance can ask nothing
     refused: int = 0  # in whole or in part
-    worst: dict[str, float] = field(default_factory=dict)  # by output, as a share of the bar
+    worst: dict[str, float] = field(default_factory=dict)  # by output, as a share of the tolerance
 
 
 class Report:

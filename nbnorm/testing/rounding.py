@@ -1,4 +1,4 @@
-"""The bar, widened by what rounding may cost an honest batch norm. docs/accuracy.md derives it."""
+"""The tolerance, widened by what rounding may cost an honest batch norm: see docs/accuracy.md."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .cases import Case
 from .reference import Floats, Reference, total
 from .tolerances import ErrorBound, y_scale
 
-# strict: nbnorm's bar. two_pass: the variance is taken about a rounded mean.
+# strict: nbnorm's tolerance. two_pass: the variance is taken about a rounded mean.
 # one_pass: it may also be E[x^2] - E[x]^2.
 Tolerance = Literal["strict", "two_pass", "one_pass"]
 STEPS = 16  # roundings besides those of the sum
@@ -26,7 +26,7 @@ class Standard:
 
     def __init__(self, case: Case, strict: dict[str, ErrorBound] | None = None) -> None:
         self.case = case
-        self._bounds: dict[Tolerance, dict[str, ErrorBound]] = {"strict": strict or case.bounds()}
+        self._bounds: dict[Tolerance, dict[str, ErrorBound]] = {"strict": strict or case.bars()}
 
     @cached_property
     def exact(self) -> Reference:
@@ -35,7 +35,7 @@ class Standard:
     def bounds(self, tolerance: Tolerance) -> dict[str, ErrorBound]:
         if tolerance not in self._bounds:
             losses = _losses(self.case, self.exact, tolerance == "one_pass")
-            # The strict bar allows for rounding the exact value; what is lost gets rounded too.
+            # The strict one allows for rounding the exact value; what is lost gets rounded too.
             case = self.case
             like = {"y": case.x, "dx": case.x, "dweight": case.weight, "dbias": case.bias}
             for name, array in (like | {"dresidual": case.residual}).items():

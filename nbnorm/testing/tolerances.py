@@ -1,4 +1,4 @@
-"""The accuracy bar: how far each result may lie from float64's. docs/accuracy.md explains it."""
+"""The tolerance: how far each result may lie from float64's. docs/accuracy.md explains it."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class ErrorBound:
         return float(np.max(errors))
 
     def _blocks(self, result: Any) -> Iterator[tuple[ErrorBound, Any]]:
-        """This bar and the result in pieces whose intermediates stay in the processor's cache."""
+        """This bound and the result in pieces whose intermediates stay in the processor's cache."""
         whole = self.exact, self.allowed, self.may_be_nan, result.reshape(self.exact.shape)
         if self.exact.size <= BLOCK:
             yield self, whole[-1]

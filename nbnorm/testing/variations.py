@@ -26,7 +26,7 @@ def shifted(case: Case, reduced_axes: tuple[int, ...]) -> Standard:
     far = stored_like(case.x, x + shift)
     near = (np.asarray(far, np.float64) - shift).astype(far.dtype)
     case = replace(case, x=near).off_the_kink()  # the rounding has moved z
-    bounds = case.bounds()
+    bounds = case.bars()
     unmoved = {
         name: bound for name, bound in bounds.items() if name not in ("mean", "running_mean")
     }

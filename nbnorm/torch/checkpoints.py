@@ -39,7 +39,8 @@ def checkpointed(x: Any) -> bool:
 def saving_like_ours(run: Callable[[], Tensor], x: Tensor, weight: Any, bias: Any) -> Tensor:
     """The result of `run`, which is torch's batch norm of these tensors."""
     # The hooks live as long as the graph, so they must not refer to x.
-    wanted, holder = [id(x)], []
+    wanted = [id(x)]
+    holder: list[Any] = []
 
     def pack(tensor: Tensor) -> Tensor | None:
         if id(tensor) in wanted:

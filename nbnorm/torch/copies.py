@@ -53,7 +53,8 @@ def _stripped(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    recipe = type(module).__reduce_ex__(module, protocol)
+    kind: Any = type(module)
+    recipe = kind.__reduce_ex__(module, protocol)
     if isinstance(recipe, str) or len(recipe) < 3 or not isinstance(recipe[2], dict):
         return recipe
     make, arguments, state, *rest = recipe

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..functional import batch_norm_backward
-from ..kernels.formulas.activations import KINKED, activations
+from ..kernels.formulas.activations import PIECEWISE_LINEAR, activations
 from ..results import Saved
 
 
@@ -54,7 +54,7 @@ def differentiable_backward(
 
 def _slope(z: Tensor, activation: str, negative_slope: float) -> Tensor:
     kind, below = activations(negative_slope)[activation]
-    if kind == KINKED:
+    if kind == PIECEWISE_LINEAR:
         return torch.ones_like(z).masked_fill(z <= 0, below)
     with torch.inference_mode(False), torch.enable_grad():
         nudge = torch.zeros_like(z, requires_grad=True)  # z itself may need no gradient

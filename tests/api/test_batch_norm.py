@@ -84,7 +84,7 @@ def test_strided_parameters_and_statistics_that_share_a_table(runner):
     y, _ = nbnorm.batch_norm(
         runner.put(case.x), weight, bias, running_mean=mean, running_var=variance
     )
-    bounds = case.bounds()
+    bounds = case.bars()
     for name, result in {"y": y, "running_mean": mean, "running_var": variance}.items():
         assert bounds[name].worst(to_host(result)) <= 1
 
@@ -147,7 +147,7 @@ def test_out_may_be_a_view_and_its_surroundings_stay(runner):
     canvas = runner.put(channels_last(np.full((4, 7, 5, 5), 7, np.float32)))
     nbnorm.batch_norm(*map(runner.put, (case.x, case.weight, case.bias)), out=canvas[:, 2:5])
     canvas = to_host(canvas)
-    assert case.bounds()["y"].worst(canvas[:, 2:5]) <= 1
+    assert case.bars()["y"].worst(canvas[:, 2:5]) <= 1
     assert (canvas[:, [0, 1, 5, 6]] == 7).all()
 
 
@@ -165,7 +165,7 @@ def test_saved_owns_its_per_channel_values(runner, training):
     for array in owned:
         array[...] = 100
     for _ in range(2):
-        assert case.bounds()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
+        assert case.bars()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(saved)
 
@@ -175,7 +175,7 @@ def test_saved_owns_its_per_channel_values(runner, training):
 )
 def test_a_backward_from_given_statistics(runner, options):
     case = Case.around(channels_last(varied((6, 3, 4, 2)) + np.float32(1e4)), **options)
-    bounds = case.bounds()
+    bounds = case.bars()
     given = (case.x, case.weight, bounds["mean"].exact, bounds["invstd"].exact)
     saved = nbnorm.Saved.from_statistics(*map(runner.put, given), **options)
     gradients = nbnorm.batch_norm_backward(runner.put(case.dy), saved)

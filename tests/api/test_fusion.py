@@ -73,7 +73,7 @@ def test_a_residual_in_any_layout_and_an_output_that_changes_later(runner):
     )
     y, saved = nbnorm.batch_norm(x, weight, bias, residual=residual, activation="relu")
     y[...] = residual[...] = 0
-    assert case.bounds()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
+    assert case.bars()["dx"].worst(to_host(nbnorm.batch_norm_backward(dy, saved).dx)) <= 1
 
 
 def test_bad_arguments():
@@ -105,7 +105,7 @@ def test_the_reference_agrees_with_pytorch(torch, activation):
 
 
 @pytest.mark.parametrize("activation", reference.SMOOTH)
-def test_the_bar_bounds_a_smooth_activations_derivatives(activation):
+def test_the_tolerance_bounds_a_smooth_activations_derivatives(activation):
     z = np.linspace(-50, 50, 100001)
     _, slope = reference.activate(z, activation, 0.1)
     assert np.abs(slope).max() <= rounding.STEEPEST

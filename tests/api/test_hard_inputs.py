@@ -73,7 +73,7 @@ def test_a_spread_of_1e15(runner, lay_out):
 def test_a_variance_out_of_range_is_never_finite_and_wrong(runner, lay_out, spread, eps):
     case = Case.around(lay_out(normal((8, 2, 32, 32)) * np.float32(spread)), eps=eps)
     results = runner.run(case)
-    for name, bound in case.bounds().items():
+    for name, bound in case.bars().items():
         result = results[name].reshape(bound.exact.shape)
         assert ((bound.shares(result) <= 1) | ~np.isfinite(result)).all(), name
     if eps:
@@ -150,7 +150,7 @@ def test_more_than_2_to_the_31_elements(cupy, last):
         x.reshape(shape), cupy.asarray(small.weight), cupy.asarray(small.bias)
     )
     gradients = nbnorm.batch_norm_backward(dy.reshape(shape), saved)
-    bounds = small.bounds()
+    bounds = small.bars()
     for name, result in {"y": y, "dx": gradients.dx}.items():
         result = result.reshape(70, 32, 1000, 1000)
         assert (result[69] == result[69, :, :1]).all()

@@ -23,7 +23,7 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/tensor/capture.py _HELD": "the graphs that are alive",
     "kernels/gpu/runtime/launcher.py _functions": "the GPU's variants",
     "kernels/gpu/runtime/launcher.py gpu": "the devices",
-    "kernels/gpu/codegen/ptx.py _INTRINSICS": "the primitives in that file",
+    "kernels/gpu/codegen/ptx.py _INTRINSICS": "the intrinsics in that file",
     "kernels/gpu/codegen/ptx.py build_intrinsics": "dtypes, widths and architectures",
     "kernels/pipeline/runner.py plans": "MOST_PLANS",
     "kernels/jit/specialize.py _helpers": "the functions of one kernel",

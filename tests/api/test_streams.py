@@ -268,7 +268,7 @@ def test_memory_beyond_the_results_does_not_grow_with_the_tensor(cupy, layout, p
 def test_cooperative_launches_can_be_turned_off(cupy, monkeypatch, case):
     monkeypatch.setenv("NBNORM_COOPERATIVE", "0")
     assert not gpu(cupy.cuda.Device().id).card.cooperative
-    assert case.bounds()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
+    assert case.bars()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
 
 
 def test_a_second_process_does_not_import_numba():

@@ -90,7 +90,7 @@ def test_nan_is_right_only_past_the_documented_range(capsys, tmp_path):
     x[:, 0] *= 1e30
     np.save(tmp_path / "x.npy", x)
     assert check(capsys, "--input", tmp_path / "x.npy")[0] == 0
-    bound = Case.around(x).bounds()["invstd"]
+    bound = Case.around(x).bars()["invstd"]
     assert list(bound.shares(np.float32([np.nan, np.nan])).flat) == [0, np.inf]
     assert bound.shares(np.float32([0, 0])).min() > 1
 

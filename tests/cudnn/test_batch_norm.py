@@ -79,7 +79,7 @@ def test_in_place_and_a_cumulative_average(cupy):
     nbnorm.batch_norm(
         x, weight, bias, **state, num_batches_tracked=count, momentum=None, out=x, backend="cudnn"
     )
-    bounds = case.bounds()
+    bounds = case.bars()
     assert all(
         bounds[name].worst(to_host(a)) <= 1 for name, a in {"y": x, "dx": dy, **state}.items()
     )

@@ -106,8 +106,8 @@ def test_another_convention_can_be_declared():
     assert fuzz(**functions, ddof=1, running_ddof=0, examples=30, seed=0).examples == 30
 
 
-def test_the_strict_bar_fails_plain_float32_and_passes_nbnorm():
-    with pytest.raises(ParityError, match="only the strict bar forbids") as failure:
+def test_the_strict_tolerance_fails_plain_float32_and_passes_nbnorm():
+    with pytest.raises(ParityError, match="only the strict tolerance forbids") as failure:
         fuzz(candidates.forward, strict=True, seed=0)
     assert "strict=True" in failure.value.finding.script
     assert fuzz(nbnorm_forward, nbnorm_backward, strict=True, examples=60, seed=0).examples == 60

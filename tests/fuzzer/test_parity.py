@@ -242,7 +242,7 @@ def test_a_wrong_dresidual(tolerance):
     assert found == [("tampered", "float64", "dresidual")]
 
 
-def test_a_looser_contestant_has_a_wider_kink():
+def test_a_looser_implementation_has_a_wider_kink():
     problem = Problem((400, 8, 5), activation="relu", offset=1e5, training=False)
     case = problem.case()
     z, standard = case.forward().z, Standard(case)

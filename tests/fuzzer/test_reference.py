@@ -1,4 +1,4 @@
-"""The judge is right, and the bar can be missed."""
+"""The reference is right, and the tolerance can be missed."""
 
 from fractions import Fraction
 
@@ -22,7 +22,7 @@ def test_it_agrees_with_pytorch(torch, training):
     theirs |= {"y": y.detach()} | (
         {"running_mean": mean, "running_var": variance} if training else {}
     )
-    bounds = case.bounds()
+    bounds = case.bars()
     assert all(bounds[name].worst(tensor.numpy()) < 0.01 for name, tensor in theirs.items())
 
 
@@ -41,7 +41,7 @@ def test_the_mean_is_corrected():
      (np.nan, 1, False), (np.nan, np.nan, True), (np.inf, np.nan, True), (np.inf, 65504, False),
      (1e5, np.inf, True), (1e5, -np.inf, False), (0, 2**-24, True), (0, 2**-23, False)],
 )  # fmt: skip
-def test_a_bar_allows_one_last_place_and_no_stray_nan(exact, result, right):
+def test_a_tolerance_allows_one_last_place_and_no_stray_nan(exact, result, right):
     bound = ErrorBound(np.float64([exact]), np.zeros(1))
     assert (bound.worst(np.float16([result])) <= 1) == right
 

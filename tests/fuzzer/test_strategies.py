@@ -67,12 +67,12 @@ def test_the_recipe_is_followed():
 @given(problems(max_size=500, inference=False))
 def test_a_shift_is_exact(problem):
     far = variations.shifted(problem.case(), problem.reduced_axes)
-    own_y = far.case.bounds()["y"].exact
+    own_y = far.case.bars()["y"].exact
     assert far.bounds("strict")["y"].worst(own_y) < 1e-2
 
 
 @pytest.mark.parametrize("tolerance", ["two_pass", "one_pass"])
-def test_the_wider_tolerances_are_near_the_bar_for_plain_data(tolerance):
+def test_the_wider_tolerances_are_near_the_tolerance_for_plain_data(tolerance):
     standard = Standard(Problem((8, 3, 4, 4)).case())
     strict, wider = standard.bounds("strict"), standard.bounds(tolerance)
     for name, bound in strict.items():

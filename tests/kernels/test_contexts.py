@@ -54,7 +54,7 @@ def current(cupy, context):
 def test_a_small_part_of_the_gpu_takes_the_general_path(cupy, green, layout, captured):
     case = Case.around(LAYOUTS[layout](varied(SHAPE)))
     x, dy, weight, bias = map(to_device, (case.x, case.dy, case.weight, case.bias))
-    counter, bounds = cupy.array(0), case.bounds()
+    counter, bounds = cupy.array(0), case.bars()
 
     def step():
         y, saved = nbnorm.batch_norm(x, weight, bias, num_batches_tracked=counter)

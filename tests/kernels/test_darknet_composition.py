@@ -1,4 +1,4 @@
-"""The step kernels, one after another, are a batch norm: by float64's judgement and by cuDNN's."""
+"""Darknet's kernels, one after another, are a batch norm: by float64's judgement and by cuDNN's."""
 
 from contextlib import nullcontext
 
@@ -53,7 +53,7 @@ def in_darknets_order(case, move):
 def test_darknets_order_agrees_with_a_whole_batch_norm(rival, shape, layout, dtype, seed):
     case, on_host = Case.around(layout(varied(shape, dtype, seed)), seed + 1), rival == "cpu"
     ours = in_darknets_order(case, (lambda array: array.copy("K")) if on_host else to_device)
-    theirs, bounds = case.run(rival, on_host), case.bounds()
+    theirs, bounds = case.run(rival, on_host), case.bars()
     for name, result in ours.items():
         bound = bounds[name]
         assert bound.worst(result) <= 1, name
@@ -71,7 +71,7 @@ def test_darknets_order_agrees_with_a_whole_batch_norm(rival, shape, layout, dty
         pytest.param("cuda", ["float16", "float32"], 15, marks=pytest.mark.gpu),
     ],
 )
-def test_the_contestant_is_within_the_bar(place, dtypes, examples):
+def test_the_implementation_is_within_the_tolerance(place, dtypes, examples):
     @settings(max_examples=examples, deadline=None, derandomize=True)
     @given(shapes, layouts, st.sampled_from(dtypes), st.booleans(), st.booleans(), seeds)
     def within_tolerance(shape, layout, dtype, training, far, seed):
@@ -87,13 +87,13 @@ def test_the_contestant_is_within_the_bar(place, dtypes, examples):
     "options",
     [{"channel_axis": (1, 2)}, {"channel_axis": (0, 2)}, {"running_ddof": 0, "momentum": 1.0}],
 )
-def test_the_contestant_takes_batch_norms_options(options):
+def test_the_implementation_takes_batch_norms_options(options):
     implementation("cpu").check(Case.around(np.asfortranarray(varied((6, 5, 4))), **options))
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("training", [True, False])
-def test_the_contestant_on_constant_and_infinite_channels(training):
+def test_the_implementation_on_constant_and_infinite_channels(training):
     x = varied((6, 3, 4))
     x[:, 0], x[2, 1, 3] = 12345.678, np.inf
     case = Case.around(x, training=training)
@@ -101,18 +101,18 @@ def test_the_contestant_on_constant_and_infinite_channels(training):
     assert np.all(y[:, 0] == case.bias[0]) == training
 
 
-def test_the_contestant_without_parameters():
+def test_the_implementation_without_parameters():
     implementation("cpu").check(Case(varied((6, 5, 4)), varied((6, 5, 4), seed=2)))
 
 
-def test_the_contestant_counts_batches():
+def test_the_implementation_counts_batches():
     layer = nbnorm.BatchNorm(1, momentum=None, backend=DarknetBackend(on_host=True))
     for batch_mean, running_mean in [(1, 1), (2, 1.5), (6, 3)]:
         _, saved = layer.forward(np.float32([[batch_mean - 1], [batch_mean + 1]]))
         assert (saved.backend, layer.running_mean[0]) == ("steps", running_mean)
 
 
-def test_the_contestant_refuses_an_inexact_gradient():
+def test_the_implementation_refuses_an_inexact_gradient():
     x, backend = varied((6, 5)), DarknetBackend(on_host=True)
     with pytest.raises(nbnorm.BackendError, match="exact for ddof=0 only"):
         nbnorm.batch_norm(x, ddof=1, backend=backend)

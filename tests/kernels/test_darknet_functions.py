@@ -1,4 +1,4 @@
-"""Each of Darknet's step kernels against float64: on the CPU, in the simulator and on a GPU."""
+"""Each of Darknet's kernels against float64: on the CPU, in the simulator and on a GPU."""
 
 import inspect
 import shutil

@@ -1,4 +1,4 @@
-"""The primitives in Python. A vector is a list of reals."""
+"""The intrinsics in Python. A vector is a list of reals."""
 
 import sys
 
@@ -97,7 +97,7 @@ def twins(machine):
 
     def publish(partials, index, record):
         if (load_reals(partials, index, record).view(bits) != unpublished).any():
-            raise Fault("a mailbox entry is written twice, or was not cleared")
+            raise Fault("a partial is written twice, or was not cleared")
         words = np.minimum(reals_of(record).view(bits), unpublished - 1)
         memory.store(partials + index * words.nbytes, words)
         machine.announce_partials()

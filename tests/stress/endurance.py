@@ -81,7 +81,7 @@ class OnTorchLayers(OnArrays):
         import torch
 
         self.torch = torch
-        torch.autograd.set_multithreading_enabled(False)  # so the backward's recipes are ours too
+        torch.autograd.set_multithreading_enabled(False)  # so the backward's plans are ours too
         super().__init__(device, backend)
         self.layers = [nbnorm.torch.BatchNorm2d(1 + c).to(device) for c in range(MOST[1])]
 

@@ -20,18 +20,18 @@ extern "C" __global__ void memcheck(float* out) {  // one value past the end
     out[threadIdx.x] = 1;
 }
 extern "C" __global__ void racecheck(float* out) {  // no barrier between two warps
-    volatile __shared__ float board[64];
-    board[threadIdx.x] = threadIdx.x;
-    float other = board[63 - threadIdx.x];
+    volatile __shared__ float smem[64];
+    smem[threadIdx.x] = threadIdx.x;
+    float other = smem[63 - threadIdx.x];
     if (threadIdx.x < 63) out[threadIdx.x] = other;
 }
 extern "C" __global__ void synccheck(float* out) {  // a thread that the barrier's mask leaves out
-    volatile __shared__ float board[32];
+    volatile __shared__ float smem[32];
     unsigned members = __ballot_sync(~0u, threadIdx.x < 8);
     if (threadIdx.x < 9) {
-        board[threadIdx.x] = out[threadIdx.x];
+        smem[threadIdx.x] = out[threadIdx.x];
         __syncwarp(members);
-        out[threadIdx.x] = board[8 - threadIdx.x];
+        out[threadIdx.x] = smem[8 - threadIdx.x];
     }
 }
 """

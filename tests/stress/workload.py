@@ -21,7 +21,7 @@ from ..support import assert_within_tolerance, unaligned, varied
 from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
 from ..support.sync_cases import assert_make_up_the_whole
 
-# Races need several warps in a block. Block groups stay small, since instrumented blocks need more room.
+# Races need several warps in a block. Groups stay small, since instrumented blocks need more room.
 FULL_BLOCKS = {
     "nchw_persistent vector, full block": (Policy(blocks=2), (13, 3, 24, 24), "nchw"),
     "nchw_persistent ragged, full block": (
@@ -96,7 +96,7 @@ def _cumulative_average(dtype, runner):
 
     def check():
         assert to_host(state.pop("num_batches_tracked")) == 4
-        assert all(case.bounds()[name].worst(to_host(state[name])) <= 1 for name in state)
+        assert all(case.bars()[name].worst(to_host(state[name])) <= 1 for name in state)
 
     return check
 
@@ -110,7 +110,7 @@ def _step_kernel(kernel, shape, dtype, arrange, runner):
 
     def check():
         share = bound_for(kernel, arrays).worst(to_host(moved.get(written_by(kernel), result)))
-        assert share <= 1, f"its error is {share} times the bar"
+        assert share <= 1, f"its error is {share} times the tolerance"
 
     return check
 

@@ -35,7 +35,7 @@ class Runner:
 
 
 def assert_within_tolerance(case, results, slack=1):
-    shares = worst_shares(case.bounds(), results)
+    shares = worst_shares(case.bars(), results)
     assert not {name: share for name, share in shares.items() if share > slack}
 
 

@@ -49,8 +49,6 @@ def assert_make_up_the_whole(case, ranks):
         else:
             assert len({part.tobytes() for part in parts}) == 1, f"the ranks' {name} differ"
             whole[name] = parts[0]
-    bounds = {
-        name: bound for name, bound in case.bounds().items() if name not in ("mean", "invstd")
-    }
+    bounds = {name: bound for name, bound in case.bars().items() if name not in ("mean", "invstd")}
     shares = worst_shares(bounds, whole)
     assert max(shares.values()) <= 1, shares

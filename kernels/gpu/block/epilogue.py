@@ -68,5 +68,5 @@ def gradient_vector(x: Vector, dz: Registers, coefficients: Registers) -> Vector
 
 
 def first_elements(count: int) -> int:
-    """The mask of the first `count` lanes; `count` may be below 0 or above VEC_SIZE."""
+    """The mask of the first `count` elements; `count` may be below 0 or above VEC_SIZE."""
     return i32((1 << min(max(i32(count), i32(0)), i32(VEC_SIZE))) - 1)

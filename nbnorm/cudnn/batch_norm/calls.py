@@ -53,9 +53,9 @@ def backward(context: ExecutionContext, job: Backward, setting: Setting) -> None
 
 
 class _Call:
-    """Gives cuDNN a stand-in for each array that is misaligned, mistyped or absent.
+    """Gives cuDNN a staging copy of each array that is misaligned, mistyped or absent.
 
-    If overflow is checked, it writes to stand-ins only, so that a refusal leaves all as it was.
+    If overflow is checked, it writes to such copies only, so that a refusal leaves all as it was.
     """
 
     def __init__(
@@ -75,9 +75,9 @@ class _Call:
     def tensor(self, array: Array) -> int:
         if array.address % ALIGNMENT == 0:
             return array.address
-        stand_in = self.context.temporary(array.layout)
-        self.context.copy(stand_in, array)
-        return stand_in.address
+        staged = self.context.temporary(array.layout)
+        self.context.copy(staged, array)
+        return staged.address
 
     def output(self, array: Array, in_place: bool) -> Array:
         if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
@@ -92,17 +92,17 @@ class _Call:
         """Zeros, if absent."""
         if array is not None and self.takes(array):
             return array
-        stand_in = self.context.temporary(self._channels)
-        self.wrap(stand_in)[...] = 0 if array is None else self.wrap(array)
-        return stand_in
+        staged = self.context.temporary(self._channels)
+        self.wrap(staged)[...] = 0 if array is None else self.wrap(array)
+        return staged
 
     def gradient(self, array: Array | None) -> int:
         if array is not None and self.takes(array):
             return array.address
-        stand_in = self.context.temporary(self._channels)
+        staged = self.context.temporary(self._channels)
         if array is not None:
-            self._write_backs.append((self._flat(array), stand_in))
-        return stand_in.address
+            self._write_backs.append((self._flat(array), staged))
+        return staged.address
 
     def saved(self, row: int) -> int:
         return self._job.statistics.row(row).address
@@ -110,7 +110,7 @@ class _Call:
     def saved_view(self, row: int) -> Any:
         return self.wrap(self._job.statistics.row(row))
 
-    def view(self, per_channel: Array) -> Any:
+    def wrap(self, per_channel: Array) -> Any:
         return self.context.wrap(self._flat(per_channel))
 
     def check(self) -> None:
@@ -118,8 +118,8 @@ class _Call:
             raise BackendError(f"persistent mode overflowed ({flag}); use mode='spatial' or 'cuda'")
 
     def commit(self) -> None:
-        for target, stand_in in self._write_backs:
-            self.context.copy(target, stand_in)
+        for target, staged in self._write_backs:
+            self.context.copy(target, staged)
 
     def _flat(self, per_channel: Array) -> Array:
         return per_channel.seen_as(
