@@ -19,7 +19,7 @@ from .pipeline import runner
 from .pipeline.plan import PlanBuilder
 from .pipeline.staging import Staging
 from .tensor.array import Array, as_array
-from .tensor.layout import contiguous_layout
+from .tensor.layout import row_major
 
 TENSORS = "x", "x_norm", "delta"
 
@@ -128,9 +128,7 @@ def _plan(
     if target in arrays:
         plan.mutated.append(target)
     else:
-        arrays[target] = plan.output(
-            target, contiguous_layout((view.channels,), x.layout.dtype.acc)
-        )
+        arrays[target] = plan.output(target, row_major((view.channels,), x.layout.dtype.acc))
 
     if not x.layout.size:
         if target == "out":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .formulas.activations import Activation
 from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
-from .tensor.layout import ReductionView, TensorLayout, contiguous_layout, dense_layout
+from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major
 
 
 class Statistics(NamedTuple):
@@ -29,7 +29,7 @@ class Statistics(NamedTuple):
 
 def statistics_layout(view: ReductionView) -> TensorLayout:
     pitch = -(-view.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
-    return contiguous_layout((STATISTICS_ROWS, pitch), view.working.dtype.acc)
+    return row_major((STATISTICS_ROWS, pitch), view.working.dtype.acc)
 
 
 class Forward(NamedTuple):

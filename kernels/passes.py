@@ -28,7 +28,7 @@ from .formulas.structs import (
 from .jobs import Backward, Forward
 from .pipeline.plan import PlanBuilder
 from .tensor.array import Array
-from .tensor.layout import ReductionView, contiguous_layout
+from .tensor.layout import ReductionView, row_major
 
 Finalizer = Callable[..., Coefficients]
 
@@ -50,7 +50,7 @@ class Passes(ABC):
         if job.residual is not None and job.activation.kind != IDENTITY:
             # The GPU's mask has a byte for every 16 of x, in whole words; the CPU's is denser.
             nbytes = 4 * -(-job.view.working.span[1] // 64)
-            mask = self.plan.temporary(contiguous_layout((nbytes,), BYTE), MASK)
+            mask = self.plan.temporary(row_major((nbytes,), BYTE), MASK)
         fusion = _fusion(job, job.residual, mask)
         if not job.training:
             self.normalize(x, y, self.each_channel(batch_norm.infer, infer_params(job)), fusion)

@@ -14,7 +14,7 @@ from .kernels.pipeline.runner import Executable
 from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, Array, as_array, numpy_view
 from .kernels.tensor.context import ExecutionContext
-from .kernels.tensor.layout import ReductionView, contiguous_layout
+from .kernels.tensor.layout import ReductionView, row_major
 from .results import Saved, Settings, layout_or_none
 
 COUNTER = "num_batches_tracked"
@@ -163,7 +163,7 @@ def plan_backward(
 
     dx = out or plan.output("dx", view.result)
     dweight, dbias = (
-        plan.output(name, contiguous_layout(layout.shape, layout.dtype)) if layout else None
+        plan.output(name, row_major(layout.shape, layout.dtype)) if layout else None
         for name, layout in (("dweight", settings.weight), ("dbias", settings.bias))
     )
     dresidual = plan.output("dresidual", view.result) if settings.had_residual else None
@@ -195,13 +195,13 @@ def _nothing_to_do(view: ReductionView, backend: Backend) -> bool:
     return not view.working.size and not backend.spans_ranks
 
 
-def _refuse_capture(context: ExecutionContext) -> None:
-    if context.capturing():
+def _refuse_capture(ctx: ExecutionContext) -> None:
+    if ctx.capturing():
         raise ValueError(
             "num_batches_tracked must be on x's device in a captured graph, whose replays "
             "cannot count on the host, got a host array"
         )
 
 
-def _count_on_host(context: ExecutionContext, counter: Array) -> None:
+def _count_on_host(ctx: ExecutionContext, counter: Array) -> None:
     numpy_view(counter)[...] += 1

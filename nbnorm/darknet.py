@@ -14,7 +14,7 @@ from .kernels.dtypes import BYTE
 from .kernels.errors import BackendError
 from .kernels.tensor.array import Array
 from .kernels.tensor.context import context_of
-from .kernels.tensor.layout import ReductionView, TensorLayout, contiguous_layout, laid_out_alike
+from .kernels.tensor.layout import ReductionView, TensorLayout, laid_out_alike, row_major
 from .layer_arguments import float_dtype
 from .results import Saved
 
@@ -105,16 +105,14 @@ class BatchNormLayer:
         if self.last_path == "cudnn":
             saved = Saved.from_statistics(self.x, self.scales, self.mean, self.variance)
             gradients = batch_norm_backward(delta, saved, backend=CUDNN)
-            with context_of(x) as context, context.computing():
-                self.scale_updates += context.wrap(checks.floats(gradients.dweight, "dweight"))
-                self.bias_updates += context.wrap(checks.floats(gradients.dbias, "dbias"))
+            with context_of(x) as ctx, ctx.computing():
+                self.scale_updates += ctx.wrap(checks.floats(gradients.dweight, "dweight"))
+                self.bias_updates += ctx.wrap(checks.floats(gradients.dbias, "dbias"))
             return gradients.dx
         delta, mean, variance = _copy(incoming, x.layout, like=x).native, self.mean, self.variance
         # Any step may run out of memory, so they work on drafts of the buffers that they write.
         written = [checks.floats(getattr(self, name), name) for name in WRITTEN_BY_BACKWARD]
-        drafts = [
-            _copy(a, contiguous_layout(a.layout.shape, a.layout.dtype), like=x) for a in written
-        ]
+        drafts = [_copy(a, row_major(a.layout.shape, a.layout.dtype), like=x) for a in written]
         bias_updates, scale_updates, mean_delta, variance_delta = (a.native for a in drafts)
         kernels.backward_bias(bias_updates, delta)
         kernels.backward_scale(self.x_norm, delta, scale_updates)
@@ -122,10 +120,10 @@ class BatchNormLayer:
         kernels.fast_mean_delta(delta, variance, eps=EPS, out=mean_delta)
         kernels.fast_variance_delta(self.x, delta, mean, variance, eps=EPS, out=variance_delta)
         kernels.normalize_delta(self.x, mean, variance, mean_delta, variance_delta, delta, eps=EPS)
-        with context_of(x, written) as context:
+        with context_of(x, written) as ctx:
             for buffer, draft in zip(written, drafts, strict=True):
-                context.copy(buffer, draft)
-            context.temporaries += drafts  # a captured graph goes on using them
+                ctx.copy(buffer, draft)
+            ctx.temporaries += drafts  # a captured graph goes on using them
         return delta
 
     def _train_on_steps(self, x: Array) -> Any:
@@ -134,9 +132,9 @@ class BatchNormLayer:
         x_norm = _copy(x, x.layout)
         kernels.normalize(x_norm.native, mean, variance, eps=EPS)
         output = self._scale_and_shift(_copy(x_norm, x.layout).native)
-        with context_of(x) as context, context.computing():
+        with context_of(x) as ctx, ctx.computing():
             # These are the last to need memory, so they come before any buffer is written.
-            shares = [MOMENTUM * context.wrap(checks.floats(a, "batch")) for a in (mean, variance)]
+            shares = [MOMENTUM * ctx.wrap(checks.floats(a, "batch")) for a in (mean, variance)]
             self._keep("steps", x, x_norm.native, mean, variance)
             if x.layout.size:
                 rolling = self.rolling_mean, self.rolling_variance
@@ -165,9 +163,9 @@ class BatchNormLayer:
         return output
 
     def _keep(self, path: str, x: Array, x_norm: Any, mean: Any, variance: Any) -> None:
-        with context_of(x) as context, context.computing():
-            self.mean[...] = context.wrap(checks.floats(mean, "mean"))
-            self.variance[...] = context.wrap(checks.floats(variance, "variance"))
+        with context_of(x) as ctx, ctx.computing():
+            self.mean[...] = ctx.wrap(checks.floats(mean, "mean"))
+            self.variance[...] = ctx.wrap(checks.floats(variance, "variance"))
         self.last_path, self.x, self.x_norm = path, x.native, x_norm
 
     def _check_size(self, x: Array, view: ReductionView, train: bool) -> None:
@@ -205,11 +203,11 @@ def _available(path: Path, device: Device) -> Path:
 
 def _copy(source: Array, layout: TensorLayout, like: Array | None = None) -> Array:
     """A new array of a dense form, of the library of `like` or else of `source`."""
-    with context_of(like or source, (source,)) as context:
-        copy = context.empty(layout)
+    with context_of(like or source, (source,)) as ctx:
+        copy = ctx.empty(layout)
         if layout.size and laid_out_alike(source.layout, layout):  # then it is a plain memcpy
-            as_bytes = contiguous_layout((layout.span[1],), BYTE)
-            context.copy(copy.seen_as(as_bytes), source.seen_as(as_bytes))
+            as_bytes = row_major((layout.span[1],), BYTE)
+            ctx.copy(copy.seen_as(as_bytes), source.seen_as(as_bytes))
         elif layout.size:
-            context.copy(copy, source)
+            ctx.copy(copy, source)
     return copy

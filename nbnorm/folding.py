@@ -6,7 +6,7 @@ from typing import Any
 
 from .kernels import checks
 from .kernels.tensor.context import context_of
-from .kernels.tensor.layout import contiguous_layout
+from .kernels.tensor.layout import row_major
 
 
 def fold(
@@ -41,18 +41,18 @@ def fold(
     }
     eps = checks.finite(eps, "eps", 0)
 
-    with context_of(filters, (filters, *arrays.values())) as context, context.computing():
+    with context_of(filters, (filters, *arrays.values())) as ctx, ctx.computing():
         bias_dtype = arrays.get("conv_bias", filters).layout.dtype
-        folded_weight = context.empty(view.result)
-        folded_bias = context.empty(contiguous_layout((view.channels,), bias_dtype))
+        folded_weight = ctx.empty(view.result)
+        folded_bias = ctx.empty(row_major((view.channels,), bias_dtype))
         if view.channels:
-            exact = {name: context.wrap(arrays[name]).astype(float).ravel() for name in arrays}
+            exact = {name: ctx.wrap(arrays[name]).astype(float).ravel() for name in arrays}
             scale = exact.get("weight", 1.0) * (exact["running_var"] + eps) ** -0.5
             offset = exact.get("conv_bias", 0.0) - exact["running_mean"]
-            context.wrap(folded_bias)[...] = offset * scale + exact.get("bias", 0.0)
+            ctx.wrap(folded_bias)[...] = offset * scale + exact.get("bias", 0.0)
         if filters.layout.size:
             shape = [1] * len(filters.layout.shape)
             shape[channel_axis] = -1
-            scaled = context.wrap(filters).astype(float) * scale.reshape(shape)
-            context.wrap(folded_weight)[...] = scaled
+            scaled = ctx.wrap(filters).astype(float) * scale.reshape(shape)
+            ctx.wrap(folded_weight)[...] = scaled
     return folded_weight.native, folded_bias.native

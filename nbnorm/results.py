@@ -15,7 +15,7 @@ from .kernels.pipeline.plan import PlanBuilder
 from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import Array, as_array
 from .kernels.tensor.context import ExecutionContext, context_of
-from .kernels.tensor.layout import ReductionView, TensorLayout, contiguous_layout
+from .kernels.tensor.layout import ReductionView, TensorLayout, row_major
 
 
 class Settings(NamedTuple):
@@ -127,15 +127,13 @@ def _plan_statistics(
 
 
 def _fill_statistics(
-    context: ExecutionContext, statistics: Array, weight: Array | None, mean: Array, invstd: Array
+    ctx: ExecutionContext, statistics: Array, weight: Array | None, mean: Array, invstd: Array
 ) -> None:
     def flat(array: Array) -> Any:
-        return context.wrap(
-            array.seen_as(contiguous_layout((array.layout.size,), array.layout.dtype))
-        )
+        return ctx.wrap(array.seen_as(row_major((array.layout.size,), array.layout.dtype)))
 
-    with context.computing() as xp:
-        table, given = context.wrap(statistics)[:, : mean.layout.size], flat(mean)
+    with ctx.computing() as xp:
+        table, given = ctx.wrap(statistics)[:, : mean.layout.size], flat(mean)
         table[MEAN], table[INVSTD] = given, flat(invstd)
         table[MEAN_LOW] = 0
         if given.itemsize > table.itemsize:

@@ -12,14 +12,7 @@ from .nhwc import multipass as nhwc_multipass
 from .nhwc import persistent as nhwc_persistent
 from .nhwc.plan import plan_nhwc_pass, plan_nhwc_persistent
 from .per_channel import finalize
-from .policy import (
-    DeviceProps,
-    Family,
-    KernelPlan,
-    Policy,
-    ProblemShape,
-    ceil_div,
-)
+from .policy import DeviceProps, Family, KernelPlan, Policy, ProblemShape, ceil_div
 
 FINALIZE_THREADS = 128
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst

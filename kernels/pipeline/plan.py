@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import BYTE
 from ..tensor.array import Array
-from ..tensor.layout import TensorLayout, contiguous_layout
+from ..tensor.layout import TensorLayout, row_major
 
 WORKSPACE_ALIGNMENT = 256  # as separate allocations would have
 
@@ -102,10 +102,10 @@ class PlanBuilder:
         """A pointer to uninitialised memory in the call's one workspace."""
         if self._workspace < 0:
             self._workspace = len(self._allocations)
-            self._allocations.append(Allocation("workspace", contiguous_layout((0,), BYTE), False))
+            self._allocations.append(Allocation("workspace", row_major((0,), BYTE), False))
         workspace = self._allocations[self._workspace]
         offset = -(-workspace.layout.size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        grown = contiguous_layout((offset + nbytes,), BYTE)
+        grown = row_major((offset + nbytes,), BYTE)
         self._allocations[self._workspace] = workspace._replace(layout=grown)
         return Pointer(len(self.arguments) + self._workspace, offset)
 
@@ -118,7 +118,7 @@ class PlanBuilder:
 
     def fill(self, array: Array, value: float) -> None:
         if array.layout.size:
-            self.call(lambda context, target: context.fill(target, value), array)
+            self.call(lambda ctx, target: ctx.fill(target, value), array)
 
     def build(self, metadata: Any) -> LaunchPlan:
         allocations, steps = tuple(self._allocations), tuple(self._steps)

@@ -25,7 +25,7 @@ class Executable:
         """Returns the arguments and the allocations, by name. The first argument sets the place."""
         plan, results = self.plan, arrays.copy()
         mutated = {name: arrays[name] for name in plan.mutated}
-        with context_of(next(iter(arrays.values())), arrays.values(), mutated) as context:
+        with context_of(next(iter(arrays.values())), arrays.values(), mutated) as ctx:
             # Loading and allocating may fail, so they come before anything is written.
             if not self.steps:
                 self.steps = [
@@ -33,13 +33,13 @@ class Executable:
                     for step in plan.steps
                 ]
             for name, layout, output in plan.allocations:
-                results[name] = context.empty(layout) if output else context.temporary(layout)
+                results[name] = ctx.empty(layout) if output else ctx.temporary(layout)
             addresses = [array.address for array in results.values()]
-            stream = 0 if context.stream is None else context.stream.ptr
+            stream = 0 if ctx.stream is None else ctx.stream.ptr
             for step in self.steps:
                 if type(step) is HostCall:
                     arguments = bind(step.arguments, list(results.values()))
-                    results.update(step.function(context, *arguments) or ())
+                    results.update(step.function(ctx, *arguments) or ())
                 else:
                     step(stream, addresses)
         return results

@@ -6,13 +6,7 @@ from typing import overload
 
 from ..tensor.array import Array
 from ..tensor.context import ExecutionContext
-from ..tensor.layout import (
-    ReductionView,
-    TensorLayout,
-    contiguous_layout,
-    dense_layout,
-    laid_out_alike,
-)
+from ..tensor.layout import ReductionView, TensorLayout, dense_layout, laid_out_alike, row_major
 from .plan import PlanBuilder
 
 
@@ -39,9 +33,9 @@ class Staging:
         if array is None:
             return None
         view, dtype = self._view, array.layout.dtype
-        array = self._in_layout(array, contiguous_layout(array.layout.shape, dtype), read, write)
+        array = self._in_layout(array, row_major(array.layout.shape, dtype), read, write)
         if view.channels_permuted:
-            array = array.seen_as(contiguous_layout(view.channel_shape, dtype))
+            array = array.seen_as(row_major(view.channel_shape, dtype))
             permuted = dense_layout(view.channel_shape, view.channel_order, dtype)
             array = self._in_layout(array, permuted, read, write)
         return array

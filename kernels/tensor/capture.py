@@ -27,10 +27,7 @@ def hold_for_graph(stream: int, objects: list[Any]) -> None:
             locks.free(ended)
         _HELD[lock] = objects
     status, on_end = c_int(), c_void_p(locks.address_of(locks.release))
-    check(
-        cuda.cuStreamGetCaptureInfo_v2(
-            c_void_p(stream), byref(status), None, byref(graph), None, None
-        )
-    )
+    wanted = byref(status), None, byref(graph), None, None
+    check(cuda.cuStreamGetCaptureInfo_v2(c_void_p(stream), *wanted))
     check(cuda.cuUserObjectCreate(byref(token), c_void_p(lock), on_end, 1, NO_DESTRUCTOR_SYNC))
     check(cuda.cuGraphRetainUserObject(graph, token, 1, MOVE_TO_GRAPH))

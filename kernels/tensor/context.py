@@ -16,7 +16,7 @@ from . import borrowed
 from .array import HOST, Array, cupy_stream, import_cupy, numpy_view
 from .capture import hold_for_graph
 from .huge_pages import advise_huge_pages
-from .layout import TensorLayout, contiguous_layout
+from .layout import TensorLayout, row_major
 
 
 class ExecutionContext(ABC):
@@ -106,7 +106,7 @@ class ExecutionContext(ABC):
 
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, 16-byte aligned, for this call alone."""
-        return self.temporary(contiguous_layout((nbytes,), BYTE)).address
+        return self.temporary(row_major((nbytes,), BYTE)).address
 
     def capturing(self) -> bool:
         return self.stream is not None and borrowed.is_capturing(self.stream)

@@ -59,7 +59,7 @@ def dense_layout(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> 
 
 
 @lru_cache(maxsize=4096)
-def contiguous_layout(shape: tuple[int, ...], dtype: Dtype) -> TensorLayout:
+def row_major(shape: tuple[int, ...], dtype: Dtype) -> TensorLayout:
     return dense_layout(shape, range(len(shape)), dtype)
 
 

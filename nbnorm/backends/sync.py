@@ -19,7 +19,7 @@ from ..kernels.passes import Passes, parameter_of, running_params
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array
 from ..kernels.tensor.context import ExecutionContext
-from ..kernels.tensor.layout import ReductionView, contiguous_layout, reduction_view
+from ..kernels.tensor.layout import ReductionView, reduction_view, row_major
 from ..protocol import Backend
 
 
@@ -52,9 +52,7 @@ class SyncBackend(Backend):
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
         view, x = job.view, job.x.address
         passes = _passes(plan, view, (job.x, job.y))
-        counts = plan.temporary(
-            contiguous_layout((view.channels,), job.x.layout.dtype.acc), "counts"
-        )
+        counts = plan.temporary(row_major((view.channels,), job.x.layout.dtype.acc), "counts")
         own = _outgoing(passes, Moments)
         partials = passes.moments(x) if view.count else Partials(0, 0, view.channels)
         passes.finalize(sync.share_moments, partials, parameter_of(own))
@@ -89,21 +87,21 @@ class SyncBackend(Backend):
 
     def _gather(self, passes: Passes, own: Array) -> Partials:
         """A part for each rank."""
-        layout = contiguous_layout((self.ranks.size * own.layout.size,), own.layout.dtype)
+        layout = row_major((self.ranks.size * own.layout.size,), own.layout.dtype)
         everyone = passes.plan.output("everyone", layout)
         passes.plan.call(self._exchange, everyone, own)
         return Partials(everyone.address, self.ranks.size, passes.view.channels)
 
-    def _exchange(self, context: ExecutionContext, everyone: Array, own: Array) -> None:
+    def _exchange(self, ctx: ExecutionContext, everyone: Array, own: Array) -> None:
         self.ranks.gather(everyone.native, own.native)
 
 
 def _passes(plan: PlanBuilder, view: ReductionView, tensors: tuple[Array, ...]) -> Passes:
     if not view.count:  # passes take no empty layout; for finalizers, only the channels matter
-        view = reduction_view(contiguous_layout((1, view.channels), view.working.dtype), (1,))
+        view = reduction_view(row_major((1, view.channels), view.working.dtype), (1,))
     return dispatch.native_passes(plan, view, tensors)
 
 
 def _outgoing(passes: Passes, record: Any) -> Array:
     size = passes.view.channels * len(record._fields)
-    return passes.plan.output("own", contiguous_layout((size,), passes.partials_dtype))
+    return passes.plan.output("own", row_major((size,), passes.partials_dtype))

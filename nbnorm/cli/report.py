@@ -17,8 +17,7 @@ STYLES = {"wrong": "bold red", "inexact": "yellow", "refused": "dim"}
 HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of tolerance", "time, us", "vs cuDNN")
 LEGEND = (
     "error: the largest difference from float64. of tolerance: the worst error of any output, "
-    "gradient "
-    "or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
+    "gradient or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
     "steps: Darknet's ten kernels, one after another."
 )
 

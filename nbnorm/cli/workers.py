@@ -160,7 +160,7 @@ def _serve(subject: Subject, pipe: Connection) -> None:
 def _prepare(subject: Subject, announce: Callable[[str], None]) -> tuple[Judge, Greeting]:
     if not subject.targets:
         implementations, missing = present(subject.backends)
-        script = script_for([implementation.name for implementation in implementations])
+        script = script_for([impl.name for impl in implementations])
         return Parity(implementations, announce), Greeting(script, missing)
     sys.path.insert(0, os.getcwd())  # as under `python -m nbnorm`
     functions = {role: _load(target) for role, target in subject.targets.items()}

@@ -13,18 +13,16 @@ def usable(array: Array, layout: TensorLayout) -> bool:
     return array.address % ALIGNMENT == 0 and laid_out_alike(array.layout, layout)
 
 
-def readable(context: ExecutionContext, array: Array, layout: TensorLayout) -> Array:
+def readable(ctx: ExecutionContext, array: Array, layout: TensorLayout) -> Array:
     """The array itself if cuDNN can read it as `layout`, or else a copy."""
     if usable(array, layout):
         return array
-    stand_in = context.temporary(layout)
-    context.copy(stand_in, array)
-    return stand_in
+    staged = ctx.temporary(layout)
+    ctx.copy(staged, array)
+    return staged
 
 
-def zeroed(context: ExecutionContext, array: Array) -> Array:
-    """Clear a dense array, in the place's stream."""
-    import_cupy().cuda.runtime.memsetAsync(
-        array.address, 0, array.layout.span[1], context.stream.ptr
-    )
+def zeroed(ctx: ExecutionContext, array: Array) -> Array:
+    """Clear a dense array, in the call's stream."""
+    import_cupy().cuda.runtime.memsetAsync(array.address, 0, array.layout.span[1], ctx.stream.ptr)
     return array

@@ -110,16 +110,16 @@ class Library:
         self._binary.cudnnGetLastErrorString(text, len(text))
         return f" ({text.value.decode(errors='replace').strip()})" if text.value else ""
 
-    def handle(self, context: ExecutionContext) -> int:
+    def handle(self, ctx: ExecutionContext) -> int:
         """This thread's handle for the place's device, set to its stream."""
         handles = vars(self._threads)
-        key = str(context.device)
+        key = str(ctx.device)
         if key not in handles:
             try:
                 handles[key] = Owned(self, "cudnnCreate", "cudnnDestroy")
             except CudnnError as error:
                 raise BackendError(f"{error}; cuDNN must match CuPy's CUDA version") from error
-        self.call("cudnnSetStream", handles[key].pointer, context.stream.ptr)
+        self.call("cudnnSetStream", handles[key].pointer, ctx.stream.ptr)
         return int(handles[key].pointer)
 
 

@@ -15,7 +15,7 @@ from ..kernels.jobs import Backward, Forward
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array
 from ..kernels.tensor.context import ExecutionContext
-from ..kernels.tensor.layout import contiguous_layout
+from ..kernels.tensor.layout import row_major
 from ..protocol import Backend
 
 
@@ -43,9 +43,9 @@ class DarknetBackend(Backend):
         _admit(plan, job, job.dresidual)
         plan.call(self._backward, job)
 
-    def _forward(self, context: ExecutionContext, job: Forward) -> None:
-        with context.computing() as xp, np.errstate(all="ignore"):
-            arrays = _Views(context, job)
+    def _forward(self, ctx: ExecutionContext, job: Forward) -> None:
+        with ctx.computing() as xp, np.errstate(all="ignore"):
+            arrays = _Views(ctx, job)
             y = arrays.widened(job.x)
             if job.training:
                 mean = _wide(kernels.fast_mean(y))
@@ -73,9 +73,9 @@ class DarknetBackend(Backend):
             for target, values in [(arrays.tensor(job.y), y), *updates]:
                 target[...] = values
 
-    def _backward(self, context: ExecutionContext, job: Backward) -> None:
-        with context.computing() as xp, np.errstate(all="ignore"):
-            arrays = _Views(context, job)
+    def _backward(self, ctx: ExecutionContext, job: Backward) -> None:
+        with ctx.computing() as xp, np.errstate(all="ignore"):
+            arrays = _Views(ctx, job)
             x, delta = arrays.widened(job.x), arrays.widened(job.dy)
             kernels.add_bias(x, _wide(arrays.saved(MEAN)) * -1.0)
             mean, variance = arrays.saved(MEAN_LOW), _wide(arrays.saved(INVSTD)) ** -2.0
@@ -102,8 +102,8 @@ class DarknetBackend(Backend):
 class _Views:
     """A job's arrays as NumPy's or CuPy's, in the shapes that Darknet's kernels take."""
 
-    def __init__(self, context: ExecutionContext, job: Forward | Backward) -> None:
-        self._context, self._job, self._view = context, job, job.view
+    def __init__(self, ctx: ExecutionContext, job: Forward | Backward) -> None:
+        self._ctx, self._job, self._view = ctx, job, job.view
 
     def tensor(self, array: Array) -> Any:
         return self.shaped(array, self._view.outer, self._view.channels, self._view.inner)
@@ -121,7 +121,7 @@ class _Views:
         return self.flat(self._job.statistics.row(row))
 
     def shaped(self, array: Array, *shape: int) -> Any:
-        return self._context.wrap(array.seen_as(contiguous_layout(shape, array.layout.dtype)))
+        return self._ctx.wrap(array.seen_as(row_major(shape, array.layout.dtype)))
 
 
 def _wide(values: Any) -> Any:

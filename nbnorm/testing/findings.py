@@ -69,21 +69,19 @@ class Verdict:
     ill_conditioned: list[str] = field(default_factory=list)  # implementations judged only in part
     fatal: bool = False  # the process that judged it can judge no more
 
-    def add(self, implementation: str, check: str, output: str, detail: str) -> None:
-        self.findings.append(Finding(self.problem, implementation, check, output, detail))
+    def add(self, impl: str, check: str, output: str, detail: str) -> None:
+        self.findings.append(Finding(self.problem, impl, check, output, detail))
 
-    def add_error(self, implementation: str, doing: str, error: Exception) -> None:
+    def add_error(self, impl: str, doing: str, error: Exception) -> None:
         trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
-        self.add(implementation, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
+        self.add(impl, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
 
-    def record_accuracy(
-        self, implementation: str, strict: dict[str, ErrorBound], results: Results
-    ) -> None:
+    def record_accuracy(self, impl: str, strict: dict[str, ErrorBound], results: Results) -> None:
         shares = {name: strict[name].worst(results[name]) for name in strict if name in results}
-        self.shares.setdefault(implementation, {}).update(shares)
+        self.shares.setdefault(impl, {}).update(shares)
 
     def compare(
-        self, implementation: str, check: str, bounds: dict[str, ErrorBound], results: Results
+        self, impl: str, check: str, bounds: dict[str, ErrorBound], results: Results
     ) -> bool:
         """Whether the results are within their bars. The first that is not becomes a finding."""
         for name, bound in bounds.items():
@@ -100,9 +98,7 @@ class Verdict:
                 f"{float(bound.exact.flat[worst])!r}, which is {share:.3g} times the error "
                 f"allowed; {_extent(shares.reshape(result.shape) > 1)}"
             )
-            self.findings.append(
-                Finding(self.problem, implementation, check, name, detail, share, index)
-            )
+            self.findings.append(Finding(self.problem, impl, check, name, detail, share, index))
             return False
         return True
 

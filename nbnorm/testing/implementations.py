@@ -41,7 +41,7 @@ IMPLEMENTATIONS = (
     Implementation(DarknetBackend(on_host=False), may_refuse=True),
     Implementation(DarknetBackend(on_host=True), may_refuse=True),
 )
-NAMES = list(dict.fromkeys(implementation.name for implementation in IMPLEMENTATIONS))
+NAMES = list(dict.fromkeys(impl.name for impl in IMPLEMENTATIONS))
 
 
 def present(names: Sequence[str] = ()) -> tuple[list[Implementation], dict[str, str]]:
@@ -50,13 +50,13 @@ def present(names: Sequence[str] = ()) -> tuple[list[Implementation], dict[str, 
         raise ValueError(f"backends must be some of {NAMES}, got {unknown}")
     ready: dict[str, Implementation] = {}
     reasons = {}
-    for implementation in IMPLEMENTATIONS:
-        if implementation.name in (names or NAMES) and implementation.name not in ready:
+    for impl in IMPLEMENTATIONS:
+        if impl.name in (names or NAMES) and impl.name not in ready:
             try:
-                implementation.backend.require()
-                ready[implementation.name] = implementation
+                impl.backend.require()
+                ready[impl.name] = impl
             except BackendError as error:
-                reasons[implementation.name] = str(error)
+                reasons[impl.name] = str(error)
     missing = {name: reason for name, reason in reasons.items() if name not in ready}
     if names and missing:
         raise BackendError("\n".join(f"{name} is missing: {why}" for name, why in missing.items()))

@@ -35,13 +35,13 @@ class Parity:
 
     def __call__(self, problem: Problem) -> Verdict:
         trial = _Trial(problem)
-        for implementation in self._implementations:
-            self._announce(implementation.name)
+        for impl in self._implementations:
+            self._announce(impl.name)
             try:
-                trial.examine(implementation)
+                trial.examine(impl)
             except Exception as error:
-                trial.verdict.add_error(implementation.name, f"the {trial.check} check", error)
-                if not implementation.backend.on_host and context_is_lost():
+                trial.verdict.add_error(impl.name, f"the {trial.check} check", error)
+                if not impl.backend.on_host and context_is_lost():
                     trial.verdict.fatal = True
                     break
         return trial.verdict
@@ -56,9 +56,9 @@ class _Trial:
         self.check = "float64"
         self._right: list[tuple[Implementation, Results]] = []  # those that agreed with float64
 
-    def examine(self, implementation: Implementation) -> None:
+    def examine(self, impl: Implementation) -> None:
         self.check, faults = "float64", len(self.verdict.findings)
-        results = self._float64(implementation)
+        results = self._float64(impl)
         if not results or len(self.verdict.findings) > faults:
             return  # the other properties would only repeat the news
         properties = {
@@ -72,18 +72,18 @@ class _Trial:
         }
         for name, verify in properties.items():
             self.check = name
-            verify(implementation, results)
-        self._right.append((implementation, results))
+            verify(impl, results)
+        self._right.append((impl, results))
 
-    def _float64(self, implementation: Implementation) -> Results:
-        name, backend = implementation.name, implementation.backend
+    def _float64(self, impl: Implementation) -> Results:
+        name, backend = impl.name, impl.backend
         run = run_guarded(self.case, self.problem.out, backend, backend)
         if run.refusal:
-            self._refused(implementation, run.refusal, name)
+            self._refused(impl, run.refusal, name)
         if run.trespass:
             self.verdict.add(name, "memory", *run.trespass)
         if run.results:
-            bounds = self.standard.bounds(implementation.tolerance)
+            bounds = self.standard.bounds(impl.tolerance)
             self.verdict.checks.append("memory")
             self.verdict.record_accuracy(name, self.standard.bounds("strict"), run.results)
             if is_partly_judged(bounds):
@@ -91,68 +91,62 @@ class _Trial:
             self._compare(name, bounds, run.results)
         return run.results
 
-    def _repeat(self, implementation: Implementation, results: Results) -> None:
-        if not implementation.repeatable:
+    def _repeat(self, impl: Implementation, results: Results) -> None:
+        if not impl.repeatable:
             return
         self.verdict.checks.append(self.check)
-        for name, again in self._run(implementation, self.case).items():
+        for name, again in self._run(impl, self.case).items():
             if again.tobytes() != results[name].tobytes():
                 gap = np.abs(again.astype(float) - results[name].astype(float)).max()
                 detail = f"{name} has other bits the second time, and differs by {gap:.3g}"
-                self.verdict.add(implementation.name, self.check, name, detail)
+                self.verdict.add(impl.name, self.check, name, detail)
                 return
 
-    def _plan(self, implementation: Implementation, _: Results) -> None:
-        if implementation.with_policy and self.problem.plan:
-            forced = implementation.with_policy(policy_of(self.problem.plan))
-            results = self._run(replace(implementation, backend=forced), self.case)
-            self._compare(
-                implementation.name, self.standard.bounds(implementation.tolerance), results
-            )
+    def _plan(self, impl: Implementation, _: Results) -> None:
+        if impl.with_policy and self.problem.plan:
+            forced = impl.with_policy(policy_of(self.problem.plan))
+            results = self._run(replace(impl, backend=forced), self.case)
+            self._compare(impl.name, self.standard.bounds(impl.tolerance), results)
 
-    def _shift(self, implementation: Implementation, _: Results) -> None:
+    def _shift(self, impl: Implementation, _: Results) -> None:
         if self.problem.training:
-            results = self._run(implementation, self._shifted.case)
-            self._compare(
-                implementation.name, self._shifted.bounds(implementation.tolerance), results
-            )
+            results = self._run(impl, self._shifted.case)
+            self._compare(impl.name, self._shifted.bounds(impl.tolerance), results)
 
-    def _permutation(self, implementation: Implementation, _: Results) -> None:
+    def _permutation(self, impl: Implementation, _: Results) -> None:
         case, restore = self._permuted
-        results = restore(self._run(implementation, case))
-        self._compare(implementation.name, self.standard.bounds(implementation.tolerance), results)
+        results = restore(self._run(impl, case))
+        self._compare(impl.name, self.standard.bounds(impl.tolerance), results)
 
-    def _finite_differences(self, implementation: Implementation, results: Results) -> None:
+    def _finite_differences(self, impl: Implementation, results: Results) -> None:
         wide = self.problem.dtype == "float64" and self.problem.parameter_dtype in (None, "float64")
         if wide and "dx" in results:
             step = variations.Step(self.standard, self.problem.seed)
-            ends = [self._run(implementation, case, with_backward=False) for case in step.cases]
+            ends = [self._run(impl, case, with_backward=False) for case in step.cases]
             if all(ends):
-                bound = step.measured(ends[0]["y"], ends[1]["y"], implementation.tolerance)
-                self._compare(
-                    implementation.name, {"slope": bound}, {"slope": step.predicted(results)}
-                )
+                bound = step.measured(ends[0]["y"], ends[1]["y"], impl.tolerance)
+                self._compare(impl.name, {"slope": bound}, {"slope": step.predicted(results)})
 
-    def _direct(self, implementation: Implementation, results: Results) -> None:
+    def _direct(self, impl: Implementation, results: Results) -> None:
         if not self._right:
             return
         rival, theirs = self._right[0]
-        ours, others = (self.standard.bounds(each.tolerance) for each in (implementation, rival))
+        ours, others = (self.standard.bounds(each.tolerance) for each in (impl, rival))
         bounds = {
             name: _about(theirs[name], others[name], ours[name]) for name in ours & theirs.keys()
         }
         self._compare(
-            f"{implementation.name} beside {rival.name}", dict(sorted(bounds.items())), results
+            f"{impl.name} beside {rival.name}", dict(sorted(bounds.items())), results
         )
 
-    def _crossed(self, implementation: Implementation, _: Results) -> None:
-        on_host = implementation.backend.on_host
+    def _crossed(self, impl: Implementation, _: Results) -> None:
+        on_host = impl.backend.on_host
         # Each back end then keeps the side of the kink in a form of its own.
         masked = self.problem.residual and self.problem.activation is not None
         for rival in [other for other, _ in self._right if other.backend.on_host == on_host][:1]:
             order = get_args(Tolerance)
-            looser = max(implementation.tolerance, rival.tolerance, key=order.index)
-            for first, second in ((rival, implementation), (implementation, rival)):
+            looser = max(impl.tolerance, rival.tolerance, key=order.index)
+            for first, second in ((rival, impl), (impl, rival)):
                 name = f"{first.name} into {second.name}"
                 may_refuse = masked or first.may_refuse or second.may_refuse
                 pair = replace(first, may_refuse=may_refuse)
@@ -170,18 +164,18 @@ class _Trial:
 
     def _run(
         self,
-        implementation: Implementation,
+        impl: Implementation,
         case: Case,
         backward: Backend | None = None,
         *,
         with_backward: bool = True,
         label: str | None = None,
     ) -> Results:
-        backward = (backward or implementation.backend) if with_backward else None
-        run = run_guarded(case, self.problem.out, implementation.backend, backward)
-        label = label or implementation.name
+        backward = (backward or impl.backend) if with_backward else None
+        run = run_guarded(case, self.problem.out, impl.backend, backward)
+        label = label or impl.name
         if run.refusal:
-            self._refused(implementation, run.refusal, label)
+            self._refused(impl, run.refusal, label)
         if run.trespass:
             array, what = run.trespass
             self.verdict.add(label, "memory", array, f"in the {self.check} check, {what}")
@@ -192,8 +186,8 @@ class _Trial:
             self.verdict.checks.append(self.check)
             self.verdict.compare(name, self.check, bounds, results)
 
-    def _refused(self, implementation: Implementation, refusal: str, label: str) -> None:
-        if not implementation.may_refuse:
+    def _refused(self, impl: Implementation, refusal: str, label: str) -> None:
+        if not impl.may_refuse:
             self.verdict.add(label, "refusal", "", f"in the {self.check} check, {refusal}")
         # Without the value that was refused, like refusals are counted together.
         reason = re.sub(r"^.*?cannot run this: |, got [^;]*", "", refusal)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..kernels.dtypes import BYTE
 from ..kernels.tensor.array import as_array, import_cupy, numpy_view
-from ..kernels.tensor.layout import contiguous_layout
+from ..kernels.tensor.layout import row_major
 
 
 def to_device(host: Any) -> Any:
@@ -20,7 +20,7 @@ def to_device(host: Any) -> Any:
     # NumPy promises 16 bytes of alignment, so only an address's last four bits carry meaning.
     lead = (array.address + low) % 16
     memory = cupy.empty(lead + high - low, np.uint8)
-    memory[lead:].set(numpy_view(array.seen_as(contiguous_layout((high - low,), BYTE), low)))
+    memory[lead:].set(numpy_view(array.seen_as(row_major((high - low,), BYTE), low)))
     return cupy.ndarray(host.shape, host.dtype, memory.data + (lead - low), host.strides)
 
 

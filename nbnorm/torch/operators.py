@@ -14,7 +14,7 @@ from ..functional import batch_norm, batch_norm_backward
 from ..kernels import checks
 from ..kernels.formulas.structs import M2, MEAN, STATISTICS_ROWS
 from ..kernels.tensor.array import as_array
-from ..kernels.tensor.layout import contiguous_layout
+from ..kernels.tensor.layout import row_major
 from ..results import Saved, Settings
 
 
@@ -55,7 +55,7 @@ def _backward(dy: Tensor, x: Tensor, table: Tensor, training: bool) -> tuple[Ten
     """The parameters' gradients have the table's dtype; autograd rounds them to their own."""
     source, layout = checks.tensor(x, 1)
     statistics = as_array(table.contiguous(), "table")
-    row = contiguous_layout((layout.channels,), statistics.layout.dtype)
+    row = row_major((layout.channels,), statistics.layout.dtype)
     saved = Saved(source, statistics, Settings(layout, row, row, training, ddof=0), {}, None)
     gradients = batch_norm_backward(dy, saved, out=torch.empty_like(x))
     return gradients.dx, gradients.dweight, gradients.dbias

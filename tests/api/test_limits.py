@@ -16,7 +16,7 @@ from nbnorm.kernels.dtypes import FLOAT16
 from nbnorm.kernels.gpu.plan import plan_pass, plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 from nbnorm.kernels.tensor.array import Array
-from nbnorm.kernels.tensor.layout import contiguous_layout
+from nbnorm.kernels.tensor.layout import row_major
 
 from ..kernels.test_planner import H100, PASSES
 from ..simulator import Simulator
@@ -108,7 +108,7 @@ def test_a_convolution():
 
 
 def layout(shape):
-    return checks.tensor(Array(None, "cupy", 0, contiguous_layout(shape, FLOAT16), 0), 1)[1]
+    return checks.tensor(Array(None, "cupy", 0, row_major(shape, FLOAT16), 0), 1)[1]
 
 
 def test_only_an_unaligned_channel_is_limited_in_elements():

@@ -21,7 +21,7 @@ from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.policy import AUTOMATIC, DeviceProps
 from nbnorm.kernels.gpu.runtime.launch import ATTRIBUTE, CONFIG, COOPERATIVE, PackedLaunch
 from nbnorm.kernels.pipeline.plan import HostCall, Operand, PlanBuilder
-from nbnorm.kernels.tensor.layout import contiguous_layout
+from nbnorm.kernels.tensor.layout import row_major
 
 from ..support import forget_plans
 from .machine import Machine
@@ -68,9 +68,7 @@ class Simulator(CudaBackend):
         memory, pieces, scratch = Memory(), [], plan.scratch
 
         def watched(nbytes):
-            pieces.append(
-                Operand(None, "", scratch(nbytes), contiguous_layout((nbytes,), BYTE), -1)
-            )
+            pieces.append(Operand(None, "", scratch(nbytes), row_major((nbytes,), BYTE), -1))
             return pieces[-1].address
 
         class Launcher:

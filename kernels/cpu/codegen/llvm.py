@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -266,25 +267,8 @@ def _call(b: Builder, operation: str, value: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), [value])
 
 
-INTRINSICS = {
-    definition.__name__: intrinsic(definition)
-    for definition in (
-        load_scalar,
-        store_scalar,
-        load_input,
-        store_output,
-        load_stacked,
-        load_record,
-        store_record,
-        stack_array,
-        add_in_any_order,
-        fast_div,
-        rsqrt,
-        fast_exp,
-        store_bits,
-        atomic_read,
-        atomic_swap,
-        atomic_add,
-        call,
-    )
+INTRINSICS = {  # this module's public functions
+    name: intrinsic(value)
+    for name, value in dict(globals()).items()
+    if isfunction(value) and value.__module__ == __name__ and not name.startswith("_")
 }

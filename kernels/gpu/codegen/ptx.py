@@ -286,12 +286,8 @@ def store_record(e: Emitter, address: Value, index: Value, record: Value) -> Non
 def publish(e: Emitter, partials: Value, index: Value, record: Value) -> None:
     reals, size = _reals(e, record, e.types[2]), 8 * e.dtype.acc.itemsize
     bits = ir.IntType(size)
-    words = [
-        e.ptx(f"min.u{size} $0, $1, {2**size - 2};", [bits], e.builder.bitcast(r, bits), pure=True)[
-            0
-        ]
-        for r in reals
-    ]
+    clamp = f"min.u{size} $0, $1, {2**size - 2};"
+    words = [e.ptx(clamp, [bits], e.builder.bitcast(r, bits), pure=True)[0] for r in reals]
     _store(e, "st.relaxed.gpu.global", e.entry(partials, index, len(words) * size // 8), words)
 
 

@@ -71,13 +71,13 @@ class CudnnBackend(Backend):
             )
         plan.call(self._backward, job)
 
-    def _forward(self, context: ExecutionContext, job: Forward) -> dict[str, Array]:
-        with context.computing():
-            return calls.forward(context, job, self._setting(job, job.residual))
+    def _forward(self, ctx: ExecutionContext, job: Forward) -> dict[str, Array]:
+        with ctx.computing():
+            return calls.forward(ctx, job, self._setting(job, job.residual))
 
-    def _backward(self, context: ExecutionContext, job: Backward) -> None:
-        with context.computing():
-            calls.backward(context, job, self._setting(job, job.dresidual))
+    def _backward(self, ctx: ExecutionContext, job: Backward) -> None:
+        with ctx.computing():
+            calls.backward(ctx, job, self._setting(job, job.dresidual))
 
     def _setting(self, job: Forward | Backward, residual: Array | None) -> Setting:
         """Raises BackendError if cuDNN has none for the job."""

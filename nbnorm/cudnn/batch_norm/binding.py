@@ -14,7 +14,7 @@ from ...kernels.dtypes import BYTE, FLOAT32, FLOAT64
 from ...kernels.errors import BackendError
 from ...kernels.tensor.array import Array
 from ...kernels.tensor.context import ExecutionContext
-from ...kernels.tensor.layout import ReductionView, contiguous_layout
+from ...kernels.tensor.layout import ReductionView, row_major
 from ..descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
 from ..library import MOST_ELEMENTS, load
 
@@ -44,14 +44,14 @@ class Normalization:
     """One problem in one mode, ready to be called on the place's stream."""
 
     def __init__(
-        self, context: ExecutionContext, view: ReductionView, mode: int, fused: int = PLAIN
+        self, ctx: ExecutionContext, view: ReductionView, mode: int, fused: int = PLAIN
     ) -> None:
         _check_size(view)
         dtype = view.working.dtype
         shape, order = _four_axes(view, mode)
-        self._context, self._mode, self._batch = context, mode, shape[0]
+        self._ctx, self._mode, self._batch = ctx, mode, shape[0]
         self._library = load()
-        self._handle = self._library.handle(context)
+        self._handle = self._library.handle(ctx)
         self._descriptors = (
             tensor_descriptor(shape, dtype, order),
             tensor_descriptor((1, view.channels, 1, 1), dtype.acc, NCHW),
@@ -149,7 +149,7 @@ class Normalization:
 
     def _buffer(self, query: str, *descriptors: int | None) -> Array:
         nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
-        return self._context.temporary(contiguous_layout((nbytes,), BYTE))
+        return self._ctx.temporary(row_major((nbytes,), BYTE))
 
     def _launch(self, name: str, *arguments: object) -> None:
         _check_batch(self._batch, self._mode, training=not name.endswith("Inference"))

@@ -11,8 +11,8 @@ from ...kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ...kernels.jobs import Backward, Forward
 from ...kernels.tensor.array import Array, import_cupy
 from ...kernels.tensor.context import ExecutionContext
-from ...kernels.tensor.layout import contiguous_layout
-from ..buffers import ALIGNMENT
+from ...kernels.tensor.layout import row_major
+from ..buffers import ALIGNMENT, readable
 from .binding import PLAIN, Normalization
 
 
@@ -24,16 +24,16 @@ class Setting(NamedTuple):
     checked: bool  # for overflow
 
 
-def forward(context: ExecutionContext, job: Forward, setting: Setting) -> dict[str, Array]:
+def forward(ctx: ExecutionContext, job: Forward, setting: Setting) -> dict[str, Array]:
     """Returns the reserve."""
-    call = _Call(context, job, setting)
+    call = _Call(ctx, job, setting)
     (_train if job.training else _infer)(call, job)
     call.commit()
     return call.reserve
 
 
-def backward(context: ExecutionContext, job: Backward, setting: Setting) -> None:
-    call, y = _Call(context, job, setting), job.reserve.get("fused_y")
+def backward(ctx: ExecutionContext, job: Backward, setting: Setting) -> None:
+    call, y = _Call(ctx, job, setting), job.reserve.get("fused_y")
     if call.fused and y is None:
         raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
     call.cudnn.backward(
@@ -58,31 +58,25 @@ class _Call:
     If overflow is checked, it writes to such copies only, so that a refusal leaves all as it was.
     """
 
-    def __init__(
-        self, context: ExecutionContext, job: Forward | Backward, setting: Setting
-    ) -> None:
-        self._job, self.context = job, context
+    def __init__(self, ctx: ExecutionContext, job: Forward | Backward, setting: Setting) -> None:
+        self._job, self.ctx = job, ctx
         self.reserve: dict[str, Array] = {}
-        self._channels = contiguous_layout((job.view.channels,), job.view.working.dtype.acc)
+        self._channels = row_major((job.view.channels,), job.view.working.dtype.acc)
         self._write_backs: list[tuple[Array, Array]] = []
         self.fused, self.checked = setting.fusion != PLAIN, setting.checked
-        self.cudnn = Normalization(context, job.view, setting.mode, setting.fusion)
+        self.cudnn = Normalization(ctx, job.view, setting.mode, setting.fusion)
         if self.checked:
-            if context.capturing():
+            if ctx.capturing():
                 raise BackendError("check_overflow waits for the device, so it cannot be captured")
             self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
 
     def tensor(self, array: Array) -> int:
-        if array.address % ALIGNMENT == 0:
-            return array.address
-        staged = self.context.temporary(array.layout)
-        self.context.copy(staged, array)
-        return staged.address
+        return readable(self.ctx, array, array.layout).address
 
     def output(self, array: Array, in_place: bool) -> Array:
         if array.address % ALIGNMENT == 0 and not (in_place or self.checked):
             return array
-        self._write_backs.append((array, self.context.temporary(array.layout)))
+        self._write_backs.append((array, self.ctx.temporary(array.layout)))
         return self._write_backs[-1][1]
 
     def takes(self, array: Array) -> bool:
@@ -92,14 +86,14 @@ class _Call:
         """Zeros, if absent."""
         if array is not None and self.takes(array):
             return array
-        staged = self.context.temporary(self._channels)
+        staged = self.ctx.temporary(self._channels)
         self.wrap(staged)[...] = 0 if array is None else self.wrap(array)
         return staged
 
     def gradient(self, array: Array | None) -> int:
         if array is not None and self.takes(array):
             return array.address
-        staged = self.context.temporary(self._channels)
+        staged = self.ctx.temporary(self._channels)
         if array is not None:
             self._write_backs.append((self._flat(array), staged))
         return staged.address
@@ -111,7 +105,7 @@ class _Call:
         return self.wrap(self._job.statistics.row(row))
 
     def wrap(self, per_channel: Array) -> Any:
-        return self.context.wrap(self._flat(per_channel))
+        return self.ctx.wrap(self._flat(per_channel))
 
     def check(self) -> None:
         if self.checked and (flag := self.cudnn.runtime_error()):
@@ -119,12 +113,10 @@ class _Call:
 
     def commit(self) -> None:
         for target, staged in self._write_backs:
-            self.context.copy(target, staged)
+            self.ctx.copy(target, staged)
 
     def _flat(self, per_channel: Array) -> Array:
-        return per_channel.seen_as(
-            contiguous_layout(self._channels.shape, per_channel.layout.dtype)
-        )
+        return per_channel.seen_as(row_major(self._channels.shape, per_channel.layout.dtype))
 
 
 def _train(call: _Call, job: Forward) -> None:
@@ -141,9 +133,7 @@ def _train(call: _Call, job: Forward) -> None:
             running, momentum = (batch[0].address, batch[1].address), 1.0
             # Allocated before anything is written, and not by CuPy, whose own intermediates would
             # go back to its pool while a captured graph still uses them.
-            wide = call.wrap(
-                call.context.temporary(contiguous_layout((job.view.channels,), FLOAT64))
-            )
+            wide = call.wrap(call.ctx.temporary(row_major((job.view.channels,), FLOAT64)))
 
     _save_parameters(call, job)
     y = call.output(job.y, in_place=job.y.address == job.x.address)
@@ -161,7 +151,7 @@ def _train(call: _Call, job: Forward) -> None:
     kept = {"cudnn_reserve": buffer, "fused_y": y if call.fused else None}
     call.reserve = {name: array for name, array in kept.items() if array}
 
-    counter = None if job.counter is None else call.context.wrap(job.counter).reshape(())
+    counter = None if job.counter is None else call.ctx.wrap(job.counter).reshape(())
     if batch is not None and means is not None and variances is not None:
         seen = counter if job.momentum is None else -1
         count = job.view.count

@@ -141,25 +141,25 @@ def _compute(
 
 
 def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | None) -> Array:
-    forms = {
+    layouts = {
         name: layout_in_order(getattr(problem.geometry, name), problem.dtype, problem.channels_last)
         for name in "xwy"
     }
-    layout = forms[problem.written]
+    layout = layouts[problem.written]
     uses = *inputs.values(), out
-    with context_of(next(iter(inputs.values())), uses, {"out": out}) as context:
-        result = out or context.empty(layout)
+    with context_of(next(iter(inputs.values())), uses, {"out": out}) as ctx:
+        result = out or ctx.empty(layout)
         if layout.size == 0:
             return result
-        target = result if usable(result, layout) else context.temporary(layout)
-        if forms["x"].size == 0:  # the filter's gradient over an empty batch
-            zeroed(context, target)
+        target = result if usable(result, layout) else ctx.temporary(layout)
+        if layouts["x"].size == 0:  # the filter's gradient over an empty batch
+            zeroed(ctx, target)
         else:
-            arrays = {name: readable(context, array, forms[name]) for name, array in inputs.items()}
+            arrays = {name: readable(ctx, array, layouts[name]) for name, array in inputs.items()}
             arrays[problem.written] = target
-            convolve(context, problem, rules, [arrays[name].address for name in forms])
+            convolve(ctx, problem, rules, [arrays[name].address for name in layouts])
         if target is not result:
-            context.copy(result, target)
+            ctx.copy(result, target)
     return result
 
 

@@ -30,43 +30,41 @@ class _Chosen(threading.local):
 _CHOSEN = _Chosen()
 
 
-def convolve(
-    context: ExecutionContext, problem: Problem, rules: Rules, addresses: list[int]
-) -> None:
+def convolve(ctx: ExecutionContext, problem: Problem, rules: Rules, addresses: list[int]) -> None:
     """Launch on x, w and y, which are dense, aligned and in the problem's order."""
-    handle, key, chosen = load().handle(context), (context.device, problem, rules), _CHOSEN.plans
+    handle, key, chosen = load().handle(ctx), (ctx.device, problem, rules), _CHOSEN.plans
     if key in chosen:
         chosen.move_to_end(key)
-        _launch(context, handle, chosen[key], addresses)
+        _launch(ctx, handle, chosen[key], addresses)
     else:
-        chosen[key] = _choose_and_launch(context, handle, problem, rules, addresses)
+        chosen[key] = _choose_and_launch(ctx, handle, problem, rules, addresses)
         if len(chosen) > MOST_REMEMBERED:
             chosen.popitem(last=False)
 
 
-def _launch(context: ExecutionContext, handle: int, plan: Plan, addresses: list[int]) -> None:
-    plan.bind(handle, addresses, context.scratch(plan.workspace_bytes))()
-    if context.capturing():
-        hold_for_graph(context.stream.ptr, [plan])  # it may own the code of its kernels
+def _launch(ctx: ExecutionContext, handle: int, plan: Plan, addresses: list[int]) -> None:
+    plan.bind(handle, addresses, ctx.scratch(plan.workspace_bytes))()
+    if ctx.capturing():
+        hold_for_graph(ctx.stream.ptr, [plan])  # it may own the code of its kernels
 
 
 def _choose_and_launch(
-    context: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: list[int]
+    ctx: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: list[int]
 ) -> Plan:
     refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
     candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED, refusals)
     if rules.autotune:
-        if context.capturing():
+        if ctx.capturing():
             raise BackendError(
                 "autotune waits for the device, so it cannot be captured; make the same call "
                 "once before the capture"
             )
         foremost = list(islice(candidates, MOST_TIMED))
-        with _trial(context) as trial:
+        with _trial(ctx) as trial:
             candidates = chain(_fastest_first(trial, handle, foremost, addresses), candidates)
     for plan in chain(candidates, plans(handle, problem, rules, FALLBACK, refusals)):
         try:
-            with _trial(context) as trial:
+            with _trial(ctx) as trial:
                 _launch(trial, handle, plan, addresses)
         except BackendError as error:  # some engines refuse only now, before they launch
             refusals.append(str(error))
@@ -75,29 +73,29 @@ def _choose_and_launch(
     raise BackendError(_no_plan(problem, rules, refusals))
 
 
-def _trial(context: ExecutionContext) -> ExecutionContext:
+def _trial(ctx: ExecutionContext) -> ExecutionContext:
     """The same stream and allocator. Its workspace is freed before the next trial takes one."""
-    return type(context)(context.device)
+    return type(ctx)(ctx.device)
 
 
 def _fastest_first(
-    context: ExecutionContext, handle: int, candidates: list[Plan], addresses: list[int]
+    ctx: ExecutionContext, handle: int, candidates: list[Plan], addresses: list[int]
 ) -> list[Plan]:
-    workspace = context.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
+    workspace = ctx.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
     times = {}
     for plan in candidates:
         with suppress(BackendError):
-            times[plan] = _milliseconds(context, plan.bind(handle, addresses, workspace))
+            times[plan] = _milliseconds(ctx, plan.bind(handle, addresses, workspace))
     return sorted(times, key=times.__getitem__)
 
 
-def _milliseconds(context: ExecutionContext, launch: Callable[[], None]) -> float:
+def _milliseconds(ctx: ExecutionContext, launch: Callable[[], None]) -> float:
     """The best of a few launches. One more loads the kernels, and keeps the device busy."""
     cuda = import_cupy().cuda
     events = [cuda.Event() for _ in range(TIMED_LAUNCHES + 1)]
     for event in events:
         launch()
-        event.record(context.stream)
+        event.record(ctx.stream)
     events[-1].synchronize()
     return min(map(cuda.get_elapsed_time, events, events[1:]))
 

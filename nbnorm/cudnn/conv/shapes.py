@@ -75,9 +75,9 @@ def geometry_of(
     return Geometry(x, w, tuple(y), stride, padding, dilation)
 
 
-def is_channels_last(*forms: TensorLayout) -> bool:
+def is_channels_last(*layouts: TensorLayout) -> bool:
     """As the first form says whose order shows: one channel, or one position, fits both."""
-    for layout in forms:
+    for layout in layouts:
         if 1 in layout.order and max(layout.order) > 1:
             return layout.order[-1] == 1
     return False

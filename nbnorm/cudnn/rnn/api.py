@@ -55,8 +55,8 @@ class RNN:
         random = np.random.default_rng(None if seed is None else checks.integer(seed, "seed", 0))
         library = load()
         self._device = Device("cuda")
-        with CuPyContext(self._device.ordinal) as context:
-            handle = library.handle(context)
+        with CuPyContext(self._device.ordinal) as ctx:
+            handle = library.handle(ctx)
             self._network = Network(handle, architecture, fast)
             self._size = self._network.weight_bytes // architecture.dtype.itemsize
             self.weights = self._device.full((self._size,), 0, architecture.dtype.numpy)
@@ -99,9 +99,9 @@ class RNN:
         )
         weights = self._flat(self.weights, "weights")
         arguments.on_one_gpu({"weights": weights, "x": data, **states})
-        with context_of(data, (weights, data, *states.values())) as context:
+        with context_of(data, (weights, data, *states.values())) as ctx:
             return passes.forward(
-                context, self._network, weights, data, states["hx"], states["cx"], lengths, training
+                ctx, self._network, weights, data, states["hx"], states["cx"], lengths, training
             )
 
     def backward(
@@ -132,8 +132,8 @@ class RNN:
         for name, array in kept.items():
             if array is not None:
                 array.locate(f"the forward's {name}")
-        with context_of(saved.y, (gradient, *states.values(), *kept.values())) as context:
-            return passes.backward(context, saved, gradient, states["dhy"], states["dcy"], weights)
+        with context_of(saved.y, (gradient, *states.values(), *kept.values())) as ctx:
+            return passes.backward(ctx, saved, gradient, states["dhy"], states["dcy"], weights)
 
     def split(self, flat: Any) -> dict[str, Any]:
         """Views of `weights`, of `dweights` or of the like, by PyTorch's keys."""

@@ -8,7 +8,7 @@ from typing import Any
 from ...kernels.dtypes import BYTE
 from ...kernels.tensor.array import Array
 from ...kernels.tensor.context import ExecutionContext
-from ...kernels.tensor.layout import TensorLayout, contiguous_layout
+from ...kernels.tensor.layout import TensorLayout, row_major
 from ..arguments import Shape
 from ..buffers import readable, zeroed
 from ..library import load
@@ -44,7 +44,7 @@ class RNNGradients:
 
 
 def forward(
-    context: ExecutionContext,
+    ctx: ExecutionContext,
     network: Network,
     weights: Array,
     x: Array,
@@ -54,18 +54,18 @@ def forward(
     training: bool,
 ) -> tuple[Any, Any, Any, RNNSaved | None]:
     library, architecture = load(), network.architecture
-    handle, mode = library.handle(context), TRAINING if training else INFERENCE
+    handle, mode = library.handle(ctx), TRAINING if training else INFERENCE
     sequences = Sequences(handle, network, lengths, mode)
     steps, batch, _ = x.layout.shape
     padded, has_cell = min(lengths) < steps, architecture.mode == "lstm"
-    state = contiguous_layout(architecture.state_shape(batch), architecture.dtype)
-    output = contiguous_layout(architecture.output_shape(steps, batch), architecture.dtype)
+    state = row_major(architecture.state_shape(batch), architecture.dtype)
+    output = row_major(architecture.output_shape(steps, batch), architecture.dtype)
 
-    weights, x = _contiguous(context, weights), _contiguous(context, x)
-    hx, cx = _or_zeros(context, hx, state), _or_zeros(context, cx, state) if has_cell else None
-    y = zeroed(context, context.empty(output)) if padded else context.empty(output)
-    hy, cy = context.empty(state), context.empty(state) if has_cell else None
-    reserve = context.temporary(contiguous_layout((sequences.reserve_bytes,), BYTE))
+    weights, x = _contiguous(ctx, weights), _contiguous(ctx, x)
+    hx, cx = _or_zeros(ctx, hx, state), _or_zeros(ctx, cx, state) if has_cell else None
+    y = zeroed(ctx, ctx.empty(output)) if padded else ctx.empty(output)
+    hy, cy = ctx.empty(state), ctx.empty(state) if has_cell else None
+    reserve = ctx.temporary(row_major((sequences.reserve_bytes,), BYTE))
     library.call(
         "cudnnRNNForward",
         *(handle, network.pointer, mode, LENGTHS_ON_DEVICE),
@@ -73,7 +73,7 @@ def forward(
         *(sequences.state.pointer, hx.address, hy.address),
         *(sequences.state.pointer, _address(cx), _address(cy)),
         *(network.weight_bytes, weights.address),
-        *(sequences.workspace_bytes, context.scratch(sequences.workspace_bytes)),
+        *(sequences.workspace_bytes, ctx.scratch(sequences.workspace_bytes)),
         *(sequences.reserve_bytes, reserve.address),
     )
     saved = RNNSaved(network, sequences, padded, weights, x, y, hx, cx, reserve)
@@ -81,7 +81,7 @@ def forward(
 
 
 def backward(
-    context: ExecutionContext,
+    ctx: ExecutionContext,
     saved: RNNSaved,
     dy: Array,
     dhy: Array | None,
@@ -89,21 +89,17 @@ def backward(
     of_weights: bool,
 ) -> RNNGradients:
     library, network, sequences = load(), saved.network, saved.sequences
-    handle, has_cell = library.handle(context), saved.cx is not None
-    state = contiguous_layout(saved.hx.layout.shape, saved.hx.layout.dtype)
+    handle, has_cell = library.handle(ctx), saved.cx is not None
+    state = row_major(saved.hx.layout.shape, saved.hx.layout.dtype)
 
-    dy, dhy = _contiguous(context, dy), _or_zeros(context, dhy, state)
-    dcy = _or_zeros(context, dcy, state) if has_cell else None
-    dx = (
-        zeroed(context, context.empty(saved.x.layout))
-        if saved.padded
-        else context.empty(saved.x.layout)
-    )
-    dhx, dcx = context.empty(state), context.empty(state) if has_cell else None
-    reserve = context.temporary(saved.reserve.layout)  # both calls write to it
-    context.copy(reserve, saved.reserve)
+    dy, dhy = _contiguous(ctx, dy), _or_zeros(ctx, dhy, state)
+    dcy = _or_zeros(ctx, dcy, state) if has_cell else None
+    dx = zeroed(ctx, ctx.empty(saved.x.layout)) if saved.padded else ctx.empty(saved.x.layout)
+    dhx, dcx = ctx.empty(state), ctx.empty(state) if has_cell else None
+    reserve = ctx.temporary(saved.reserve.layout)  # both calls write to it
+    ctx.copy(reserve, saved.reserve)
     spaces = (
-        *(sequences.workspace_bytes, context.scratch(sequences.workspace_bytes)),
+        *(sequences.workspace_bytes, ctx.scratch(sequences.workspace_bytes)),
         *(sequences.reserve_bytes, reserve.address),
     )
     library.call(
@@ -116,7 +112,7 @@ def backward(
     )
     dweights = None
     if of_weights:
-        dweights = zeroed(context, context.empty(saved.weights.layout))
+        dweights = zeroed(ctx, ctx.empty(saved.weights.layout))
         library.call(
             "cudnnRNNBackwardWeights_v8",
             *(handle, network.pointer, ADD_TO_GRADIENT, LENGTHS_ON_DEVICE),
@@ -127,16 +123,12 @@ def backward(
     return RNNGradients(dx.native, dhx.native, _native(dcx), _native(dweights))
 
 
-def _contiguous(context: ExecutionContext, array: Array) -> Array:
-    return readable(context, array, contiguous_layout(array.layout.shape, array.layout.dtype))
+def _contiguous(ctx: ExecutionContext, array: Array) -> Array:
+    return readable(ctx, array, row_major(array.layout.shape, array.layout.dtype))
 
 
-def _or_zeros(context: ExecutionContext, array: Array | None, layout: TensorLayout) -> Array:
-    return (
-        zeroed(context, context.temporary(layout))
-        if array is None
-        else readable(context, array, layout)
-    )
+def _or_zeros(ctx: ExecutionContext, array: Array | None, layout: TensorLayout) -> Array:
+    return zeroed(ctx, ctx.temporary(layout)) if array is None else readable(ctx, array, layout)
 
 
 def _address(array: Array | None) -> int | None:
