@@ -3,8 +3,6 @@
 `x_name` is what the caller calls the tensor that sets the sizes.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Chooses our kernels by device: the GPU's or the CPU's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

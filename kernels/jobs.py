@@ -1,7 +1,5 @@
 """What a back end is given to plan: checked and dense, with channels in memory order."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from .formulas.activations import Activation

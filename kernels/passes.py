@@ -1,7 +1,5 @@
 """Batch norm made of four passes over the tensor, which the GPU and the CPU both offer."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """`batch_norm` and its backward on the pipeline: their planners, and what runs them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

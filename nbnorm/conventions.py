@@ -1,7 +1,5 @@
 """What the frameworks' batch norms differ in, as data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from types import MappingProxyType
 

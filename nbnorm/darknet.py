@@ -1,7 +1,5 @@
 """Darknet's batch norm layer of March 2017, with its two paths and their differences."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, get_args
 
 from . import kernels

@@ -1,7 +1,5 @@
 """Where a layer keeps its arrays."""
 
-from __future__ import annotations
-
 import re
 import sys
 from typing import Any

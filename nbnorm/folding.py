@@ -1,7 +1,5 @@
 """Inference batch norm is an affine map, so the layer before it can do its work."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .kernels import checks

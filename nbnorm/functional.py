@@ -1,7 +1,5 @@
 """`batch_norm` and its backward."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .backends import Choice

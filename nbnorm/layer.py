@@ -1,7 +1,5 @@
 """`batch_norm` with its parameters and running statistics kept in one object."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Mapping

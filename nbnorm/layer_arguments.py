@@ -1,7 +1,5 @@
 """Checks of what the layers are built from."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

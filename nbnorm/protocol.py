@@ -1,7 +1,5 @@
 """What every back end offers."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 from .kernels.dispatch import cpu_passes

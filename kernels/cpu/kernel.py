@@ -1,7 +1,5 @@
 """`@kernel` for the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """`passes.Passes` on the CPU."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple

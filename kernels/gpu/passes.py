@@ -1,7 +1,5 @@
 """Batch norm as launches: a persistent kernel where one fits, and otherwise the four passes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..formulas.structs import Address, Coefficients, Fusion, Partials

@@ -1,7 +1,5 @@
 """Launch policy: pure functions from a shape and the device's properties to kernels and grids."""
 
-from __future__ import annotations
-
 from math import gcd
 
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES

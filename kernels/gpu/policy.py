@@ -1,7 +1,5 @@
 """What a launch plan is made from and made of, and the sums that every planner does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """Compiled code on disk. It only ever saves time: what cannot be read or written is compiled."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import tempfile

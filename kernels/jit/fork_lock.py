@@ -4,8 +4,6 @@ A forked child would inherit their locks without the thread that holds them, and
 An interrupt would leave Numba or CuPy half imported, which no second import repairs.
 """
 
-from __future__ import annotations
-
 # Its own hook must be older than ours, so that it runs later: Numba logs while it compiles.
 import logging  # noqa: F401
 import os

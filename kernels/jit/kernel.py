@@ -1,7 +1,5 @@
 """What marks a function as a kernel. The GPU and the CPU each add the properties that they need."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any

@@ -1,7 +1,5 @@
 """A kernel's Numba signature, read from its annotations."""
 
-from __future__ import annotations
-
 from typing import Any, get_type_hints
 
 from numba import types

@@ -5,8 +5,6 @@ an intrinsic such as `ld_cg`. The GPU compiler, the CPU compiler and the tests' 
 them their own way, and so all run the same source.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any

@@ -3,8 +3,6 @@
 Nothing here imports Numba. Where it has been imported, it is asked instead of the disk.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys

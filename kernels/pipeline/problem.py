@@ -1,7 +1,5 @@
 """A problem: all that a call's checks and plan depend on, and no address."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple

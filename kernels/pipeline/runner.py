@@ -1,7 +1,5 @@
 """Runs a call by its plan, and caches plans: planning costs several times what launching does."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

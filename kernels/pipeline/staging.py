@@ -1,7 +1,5 @@
 """Dense staging copies of the arguments that the kernels cannot take as they are."""
 
-from __future__ import annotations
-
 from typing import overload
 
 from ..tensor.array import Array

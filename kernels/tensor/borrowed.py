@@ -4,8 +4,6 @@ The owner may still be writing one on a stream of its own, and may reuse its mem
 caller drops it, while our kernels are still queued.
 """
 
-from __future__ import annotations
-
 from threading import Lock
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads the flags of a DLPack export, which CuPy's import ignores."""
 
-from __future__ import annotations
-
 from ctypes import PYFUNCTYPE, c_char_p, c_int, c_uint64, c_void_p, py_object, pythonapi
 from typing import Any
 

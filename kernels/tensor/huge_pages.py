@@ -1,7 +1,5 @@
 """Huge pages for fresh outputs, which otherwise cost more in page faults than in arithmetic."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys

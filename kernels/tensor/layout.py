@@ -1,7 +1,5 @@
 """Shape and stride arithmetic: how an array lies in memory, and how batch norm sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The back ends, and the choice among them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Our kernels, on the host."""
 
-from __future__ import annotations
-
 from ..kernels.dispatch import cpu_passes
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK

@@ -1,7 +1,5 @@
 """Our kernels, on a GPU."""
 
-from __future__ import annotations
-
 from ..kernels.gpu.passes import GpuPasses
 from ..kernels.gpu.policy import AUTOMATIC, Policy
 from ..kernels.gpu.runtime.launcher import gpu

@@ -5,8 +5,6 @@ merged as the partials of any reduction are, so every rank gets the same bits. A
 runs the same finalizers on no partials, and so takes part in the same gathers.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """One run of `nbnorm fuzz`: judge every problem, then shrink one fault of each kind."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Iterator

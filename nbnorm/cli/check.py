@@ -1,7 +1,5 @@
 """Run forward and backward on every back end found, and report errors and times."""
 
-from __future__ import annotations
-
 import argparse
 import re
 import sys

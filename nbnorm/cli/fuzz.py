@@ -1,7 +1,5 @@
 """Check the back ends, or your own batch norm, against float64 on generated problems."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import re

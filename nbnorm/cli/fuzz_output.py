@@ -1,7 +1,5 @@
 """What `nbnorm fuzz` found, as text or as JSON."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """Print versions, devices, back ends and the kernel cache's place."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import platform

@@ -1,7 +1,5 @@
 """Reads a user's saved activations."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from math import prod

@@ -1,7 +1,5 @@
 """Ctrl-C, which a terminal sends to a command and to all of its child processes."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager

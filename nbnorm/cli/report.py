@@ -1,7 +1,5 @@
 """What `nbnorm check` found, as tables or as JSON."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict, dataclass, field

@@ -1,7 +1,5 @@
 """Standard output and standard error, on which a failed write is a UsageError."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Times a case's forward and backward on one back end."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Compile kernels into the cache ahead of time. Needs no GPU."""
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import re

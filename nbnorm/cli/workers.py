@@ -1,7 +1,5 @@
 """Judges problems in other processes, so that a crash or a hang costs one problem, not the run."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import pkgutil

@@ -1,7 +1,5 @@
 """The argument checks that convolutions and RNNs share. None needs a GPU."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Device memory as cuDNN needs it: dense, in a given order, and aligned."""
 
-from __future__ import annotations
-
 from ..kernels.tensor.array import Array, import_cupy
 from ..kernels.tensor.context import ExecutionContext
 from ..kernels.tensor.layout import TensorLayout, laid_out_alike

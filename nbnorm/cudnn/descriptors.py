@@ -1,7 +1,5 @@
 """cuDNN's descriptors."""
 
-from __future__ import annotations
-
 from functools import cache, lru_cache
 
 from ..kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Dtype

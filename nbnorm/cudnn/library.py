@@ -1,7 +1,5 @@
 """Finds cuDNN, declares its C functions, checks their statuses and keeps its handles."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 import threading

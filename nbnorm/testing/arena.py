@@ -4,8 +4,6 @@ The bands are NaN, so a stray read spoils a result, and they are compared afterw
 write shows. One allocation also means one copy to the GPU and one back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

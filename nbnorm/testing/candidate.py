@@ -1,7 +1,5 @@
 """Judges someone else's batch norm, given as plain functions."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace

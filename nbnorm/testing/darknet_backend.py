@@ -1,7 +1,5 @@
 """Darknet's kernels, composed into a whole batch norm, so that they can be checked like one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Names the known convention or slip, if any, that gives a wrong result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What judging a problem finds."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`fuzz` and `replay`."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Runs a case on a back end with all its arrays in an `Arena`."""
 
-from __future__ import annotations
-
 from dataclasses import fields
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The back ends that `nbnorm fuzz` sets against each other, and what each one promises."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Judges back ends: against float64, against each other, and against themselves."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -135,9 +133,7 @@ class _Trial:
         bounds = {
             name: _about(theirs[name], others[name], ours[name]) for name in ours & theirs.keys()
         }
-        self._compare(
-            f"{impl.name} beside {rival.name}", dict(sorted(bounds.items())), results
-        )
+        self._compare(f"{impl.name} beside {rival.name}", dict(sorted(bounds.items())), results)
 
     def _crossed(self, impl: Implementation, _: Results) -> None:
         on_host = impl.backend.on_host

@@ -1,7 +1,5 @@
 """A problem is a short recipe for a case. Its repr is all that is needed to make it again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from math import prod

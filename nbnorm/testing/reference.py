@@ -1,7 +1,5 @@
 """Batch norm in plain float64 NumPy. It shares no code with any back end, and is their judge."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

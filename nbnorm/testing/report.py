@@ -1,7 +1,5 @@
 """The sum of a run's verdicts."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from math import prod

@@ -1,7 +1,5 @@
 """The tolerance, widened by what rounding may cost an honest batch norm: see docs/accuracy.md."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal

@@ -1,7 +1,5 @@
 """Which problems a run may draw, and may shrink to."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ Hypothesis shrinks only inside the run that drew a problem, and only a fault tha
 A run of `nbnorm fuzz` goes on after a fault, and the fault may be a race.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, replace
 

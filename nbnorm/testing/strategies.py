@@ -5,8 +5,6 @@ among more than 100: Hypothesis would mix in literals from whichever modules are
 seed would no longer fix the problems.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count

@@ -1,7 +1,5 @@
 """Copies between host and GPU that keep an array's strides and alignment."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

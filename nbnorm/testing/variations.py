@@ -1,7 +1,5 @@
 """Changes to a case whose effect on the results is known."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

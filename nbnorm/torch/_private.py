@@ -3,8 +3,6 @@
 A fallback is slower, or answers so that torch's own code runs. It never changes a result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 from operator import itemgetter

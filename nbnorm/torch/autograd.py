@@ -1,7 +1,5 @@
 """`nbnorm.batch_norm` and its backward as one node of torch's autograd."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -5,8 +5,6 @@ mode may be present in one run only. So torch's batch norm shows the checkpoint 
 and the weight, and keeps the rest to itself: a few values for each channel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

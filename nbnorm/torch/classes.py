@@ -1,7 +1,5 @@
 """The class that a layer has once it is converted, and the one that it had before."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -3,8 +3,6 @@
 Only a layer's class changes, so whatever refers to the layer or its tensors stays valid.
 """
 
-from __future__ import annotations
-
 import logging
 import warnings
 from typing import Any, TypeVar

@@ -4,8 +4,6 @@ A fused forward lies in its module's `__dict__` and refers to that module. `copy
 `DataParallel` copy the `__dict__` as it is, but look their methods up on the instance.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Which calls our kernels take. The rest go to torch's own batch norm."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

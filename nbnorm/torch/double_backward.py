@@ -1,7 +1,5 @@
 """The backward in torch's operators, which unlike our kernels can be differentiated and batched."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

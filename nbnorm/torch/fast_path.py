@@ -4,8 +4,6 @@ A call whose tensors look like an earlier one's skips describing them. Like torc
 does not look for overlap between its arguments.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

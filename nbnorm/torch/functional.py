@@ -1,7 +1,5 @@
 """`torch.nn.functional.batch_norm` on our kernels."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

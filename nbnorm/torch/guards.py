@@ -1,7 +1,5 @@
 """Conditions that are gathered once and tested on every call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any

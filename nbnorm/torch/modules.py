@@ -1,7 +1,5 @@
 """torch's batch norm layers, with our forward and no state of their own."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Our kernels as custom operators, which a compiled graph can hold."""
 
-from __future__ import annotations
-
 import hashlib
 from functools import partial
 from pathlib import Path

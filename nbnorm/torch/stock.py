@@ -1,7 +1,5 @@
 """Whether torch's code is still torch's. Our kernels stand in for that, not for a user's patch."""
 
-from __future__ import annotations
-
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 

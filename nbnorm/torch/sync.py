@@ -1,7 +1,5 @@
 """`torch.nn.SyncBatchNorm` on our kernels."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any, NamedTuple, NoReturn
 

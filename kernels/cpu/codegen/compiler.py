@@ -1,7 +1,5 @@
 """From CPU kernel source to a function that runs without the GIL, through the disk cache."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from functools import cache as remember

@@ -1,7 +1,5 @@
 """The declarations in both `intrinsics` modules as Numba intrinsics for the CPU."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from inspect import isfunction

@@ -1,7 +1,5 @@
 """A variant is everything that changes a CPU kernel's machine code. This lists them all."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import product
 from typing import Any, NamedTuple

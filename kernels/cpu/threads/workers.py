@@ -1,7 +1,5 @@
 """Starts the threads that serve a work queue."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """From a variant to a cubin, with or without a GPU. Only a cache miss imports this, and Numba."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A variant's machine code: from the disk cache, or else from the compiler."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module

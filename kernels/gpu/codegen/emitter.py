@@ -1,7 +1,5 @@
 """Turns a function that writes instructions into a Numba intrinsic. `ptx` has them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

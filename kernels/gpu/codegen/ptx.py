@@ -1,7 +1,5 @@
 """The declarations in both `intrinsics` modules as Numba intrinsics. Only this file has PTX."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import cache

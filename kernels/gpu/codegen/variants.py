@@ -1,7 +1,5 @@
 """Every GPU kernel, and every variant that they compile to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import product
 from typing import Any, get_args

@@ -1,7 +1,5 @@
 """Host code: the grid, block and tiling of the NCHW kernels."""
 
-from __future__ import annotations
-
 from math import gcd
 
 from ..block.geometry import Planes

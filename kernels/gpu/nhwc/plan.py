@@ -1,7 +1,5 @@
 """Host code: the grid, block and tiling of the NHWC kernels. A block is `across` by `down`."""
 
-from __future__ import annotations
-
 from math import gcd, isqrt
 
 from ...formulas.structs import Coefficients, Moments

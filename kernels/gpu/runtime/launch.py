@@ -3,8 +3,6 @@
 CuPy has no binding for that call, which programmatic dependent launch needs.
 """
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Loads cubins and launches them, on the call's stream."""
 
-from __future__ import annotations
-
 from ctypes import byref, c_int, c_void_p
 from functools import cache
 from typing import Protocol

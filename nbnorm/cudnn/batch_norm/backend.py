@@ -1,7 +1,5 @@
 """cuDNN as a back end: which jobs it takes, and in which mode."""
 
-from __future__ import annotations
-
 from typing import Literal, get_args
 
 from ...kernels import checks

@@ -4,8 +4,6 @@ The caller sees to what cuDNN does not check: that per-channel arrays are of the
 and that every address is 16-byte aligned. A misaligned one can kill the CUDA context.
 """
 
-from __future__ import annotations
-
 from ctypes import addressof, byref, c_double, c_float, c_int, c_size_t
 from functools import lru_cache
 from math import isqrt

@@ -1,7 +1,5 @@
 """Adapts a job that cuDNN's back end has taken to what its batch norm calls need."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any, NamedTuple
 

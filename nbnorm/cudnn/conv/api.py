@@ -1,7 +1,5 @@
 """Convolution, as deep learning means it (the filter is not flipped), and its two gradients."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import replace

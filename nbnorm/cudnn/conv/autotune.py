@@ -1,7 +1,5 @@
 """Chooses a convolution's plan, by the heuristic or by timing, and remembers the choice."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable

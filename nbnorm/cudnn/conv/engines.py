@@ -4,8 +4,6 @@ Unlike the deprecated convolution calls, this API says of each engine whether it
 is deterministic, or rounds its input.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Recurrent networks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Literal
 

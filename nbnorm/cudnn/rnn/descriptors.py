@@ -1,7 +1,5 @@
 """An RNN, and one batch of its sequences, as cuDNN's descriptors."""
 
-from __future__ import annotations
-
 from ctypes import byref, c_double, c_int, c_size_t
 
 from ...kernels.dtypes import FLOAT16

@@ -1,7 +1,5 @@
 """cuDNN's RNN calls, on arrays that have been checked."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

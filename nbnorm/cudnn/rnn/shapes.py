@@ -1,7 +1,5 @@
 """An RNN's sizes, and the shapes that follow from them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

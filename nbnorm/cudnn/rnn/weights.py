@@ -1,7 +1,5 @@
 """Where each of PyTorch's parameters lies in cuDNN's flat array of weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from ctypes import byref, c_void_p
 from math import prod

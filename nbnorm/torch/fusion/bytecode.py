@@ -4,8 +4,6 @@ Each listed instruction either moves values about or asks the value itself what 
 stand-in can record or refuse it. `is` asks nobody, so its operand is checked here.
 """
 
-from __future__ import annotations
-
 import dis
 from types import CodeType, FrameType
 from typing import Any, NamedTuple

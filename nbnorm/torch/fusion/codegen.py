@@ -4,8 +4,6 @@ fx's own source does not always mean the same as the graph: `b = a; b += 1` chan
 `(-2) ** x` loses its brackets, and a child named "in" is a syntax error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The forward of a module whose batch norms are fused with what follows them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import wraps

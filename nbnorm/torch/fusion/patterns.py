@@ -1,7 +1,5 @@
 """Finds batch norm, then perhaps an add, then an activation in a graph, and runs them as one."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass

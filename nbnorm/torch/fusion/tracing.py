@@ -5,8 +5,6 @@ Here the forward sees only its input, its children, its methods, torch's functio
 scalar attributes. Each is read without running any code and leaves a guard. Anything else raises.
 """
 
-from __future__ import annotations
-
 import inspect
 from types import FunctionType, ModuleType
 from typing import Any
