@@ -94,7 +94,7 @@ def measure(shape: tuple[int, ...], dtype: str, layout: str) -> dict[str, Any]:
     inputs = rotating_inputs(shape, dtype, layout)
     calls = {name: [arguments(name, *pair) for pair in inputs] for name in KERNELS}
     for name in KERNELS:
-        check(name, calls[name][0], dtype)
+        check(name, calls[name][0], dtype, getattr(kernels, name))
     times = {"copy": device_microseconds(lambda x, delta: x * 1, inputs)}
     times |= {name: device_microseconds(getattr(kernels, name), calls[name]) for name in KERNELS}
     nbytes = math.prod(shape) * inputs[0][0].element_size()
@@ -116,10 +116,10 @@ def arguments(name: str, x: Any, delta: Any) -> tuple[Any, ...]:
     return tuple(tensors[each] if each in tensors else per_filter(each) for each in names)
 
 
-def check(name: str, given: tuple[Any, ...], dtype: str) -> None:
+def check(name: str, given: tuple[Any, ...], dtype: str, kernel: Callable[..., Any]) -> None:
     exact = KERNELS[name][1](*(array.double() for array in given))
     copies = [array.clone() for array in given]
-    result = getattr(kernels, name)(*copies)
+    result = kernel(*copies)
     result = copies[IN_PLACE[name]] if name in IN_PLACE else result
     tolerance = TOLERANCE[str(result.dtype).removeprefix("torch.")]
     error = (result.reshape(exact.shape) - exact).abs().max().item()

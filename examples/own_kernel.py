@@ -1,12 +1,12 @@
 """Layer norm as a numba.cuda kernel of your own, made of nbnorm's device functions.
 
-It needs a GPU. From a checkout: python -m examples.own_kernel
+From a checkout: python -m examples.own_kernel. With no GPU, set NUMBA_ENABLE_CUDASIM=1.
 """
 
 from typing import Any
 
 import numpy as np
-from numba import cuda
+from numba import config, cuda
 
 from nbnorm.kernels.device import block_reduce, merge_moments, moments_of, no_moments
 
@@ -34,8 +34,9 @@ def in_float64(x: Any) -> Any:
 
 def main() -> None:
     if not cuda.is_available():
-        raise SystemExit("This example needs an NVIDIA GPU.")
-    x = np.random.default_rng(0).normal(1e6, 1, (512, 1000)).astype(np.float32)
+        raise SystemExit("This example needs an NVIDIA GPU, or NUMBA_ENABLE_CUDASIM=1.")
+    rows = 4 if config.ENABLE_CUDASIM else 512  # the simulator takes a while for each block
+    x = np.random.default_rng(0).normal(1e6, 1, (rows, 1000)).astype(np.float32)
     y = cuda.device_array_like(x)
     layer_norm[len(x), THREADS](cuda.to_device(x), y)
     error = np.abs(y.copy_to_host() - in_float64(x)).max()

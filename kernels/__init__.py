@@ -1,6 +1,7 @@
 """The compute behind nbnorm, and Darknet's ten functions by name.
 
-    gpu/, cpu/    the kernels; formulas/ is the device code that they share
+    plain.py      Darknet's ten as ordinary @cuda.jit kernels: start here
+    gpu/, cpu/    the tuned kernels; formulas/ is the device code that they share
     passes.py     batch norm as four passes; darknet.py makes its ten functions of the same
     pipeline/     how a call is planned, cached and run
     tensor/       any library's array, stream and allocator; jit/ specializes and caches kernels

@@ -25,50 +25,194 @@ TENSORS = "x", "x_norm", "delta"
 
 
 def fast_mean(x: Any, *, out: Any = None) -> Any:
-    """sum(x) / m, for each filter."""
+    """Return sum(x) / m, for each filter.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, with m values for each filter.
+        out: where the result goes, with one value for each filter. By default it is new.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> fast_mean(x).tolist()
+        [2.0, 20.0]
+
+    The plain kernel is `nbnorm.kernels.plain.fast_mean_kernel`. The tuned one is `moments`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     return _run(_mean, "out", {"x": x, "out": out})
 
 
 def fast_variance(x: Any, mean: Any, *, ddof: int = 1, out: Any = None) -> Any:
-    """sum((x - mean)**2) / (m - ddof), for each filter."""
+    """Return sum((x - mean)**2) / (m - ddof), for each filter.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, with m values for each filter.
+        mean: one value for each filter.
+        ddof: 1, as in Darknet, or 0 for the variance that other frameworks normalize with.
+        out: where the result goes, with one value for each filter. By default it is new.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> fast_variance(x, np.array([2.0, 20])).tolist()
+        [2.0, 200.0]
+
+    The plain kernel is `nbnorm.kernels.plain.fast_variance_kernel`. The tuned one is `moments`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     return _run(_variance, "out", {"x": x, "mean": mean, "out": out}, ddof=ddof)
 
 
 def normalize(x: Any, mean: Any, variance: Any, *, eps: float = 1e-5) -> None:
-    """x = (x - mean) / sqrt(variance + eps), in place."""
+    """x = (x - mean) / sqrt(variance + eps), in place.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, which is overwritten.
+        mean, variance: one value for each filter.
+        eps: added to the variance, inside the root.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> normalize(x, np.array([2.0, 20]), np.array([1.0, 4]), eps=0)
+        >>> x.tolist()
+        [[-1.0, -5.0], [1.0, 5.0]]
+
+    The plain kernel is `nbnorm.kernels.plain.normalize_kernel`. The tuned one is `normalize`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     _run(_affine, "x", {"x": x, "mean": mean, "variance": variance}, eps)
 
 
 def scale_bias(x: Any, scales: Any) -> None:
-    """x *= scales, in place."""
+    """x *= scales, in place.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, which is overwritten.
+        scales: one value for each filter.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> scale_bias(x, np.array([2.0, -1]))
+        >>> x.tolist()
+        [[2.0, -10.0], [6.0, -30.0]]
+
+    The plain kernel is `nbnorm.kernels.plain.scale_bias_kernel`. The tuned one is `normalize`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     _run(_affine, "x", {"x": x, "scales": scales})
 
 
 def add_bias(x: Any, biases: Any) -> None:
-    """x += biases, in place."""
+    """x += biases, in place.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, which is overwritten.
+        biases: one value for each filter.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> add_bias(x, np.array([2.0, -1]))
+        >>> x.tolist()
+        [[3.0, 9.0], [5.0, 29.0]]
+
+    The plain kernel is `nbnorm.kernels.plain.add_bias_kernel`. The tuned one is `normalize`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     _run(_affine, "x", {"x": x, "biases": biases})
 
 
 def backward_bias(bias_updates: Any, delta: Any) -> None:
-    """bias_updates += sum(delta)."""
+    """bias_updates += sum(delta), for each filter.
+
+    Args:
+        bias_updates: one value for each filter, which is added to.
+        delta: a (batch, filters, ...) array of floats: the gradient.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> delta = np.array([[1.0, 2], [3, 4]])
+        >>> updates = np.zeros(2)
+        >>> backward_bias(updates, delta)
+        >>> updates.tolist()
+        [4.0, 6.0]
+
+    The plain kernel is `nbnorm.kernels.plain.backward_bias_kernel`. The tuned one is `moments`, in
+    kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     _run(_bias_updates, "bias_updates", {"delta": delta, "bias_updates": bias_updates})
 
 
 def backward_scale(x_norm: Any, delta: Any, scale_updates: Any) -> None:
-    """scale_updates += sum(delta * x_norm)."""
+    """scale_updates += sum(delta * x_norm), for each filter.
+
+    Args:
+        x_norm: x as `normalize` left it, in delta's shape and dtype.
+        delta: a (batch, filters, ...) array of floats: the gradient.
+        scale_updates: one value for each filter, which is added to.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> delta = np.array([[1.0, 2], [3, 4]])
+        >>> updates = np.zeros(2)
+        >>> backward_scale(np.array([[-1.0, -1], [1, 1]]), delta, updates)
+        >>> updates.tolist()
+        [2.0, 2.0]
+
+    The plain kernel is `nbnorm.kernels.plain.backward_scale_kernel`. The tuned one is
+    `gradient_sums`, in kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     given = {"x_norm": x_norm, "delta": delta, "scale_updates": scale_updates}
     _run(_scale_updates, "scale_updates", given)
 
 
 def fast_mean_delta(delta: Any, variance: Any, *, eps: float = 1e-5, out: Any = None) -> Any:
-    """-sum(delta) / sqrt(variance + eps), for each filter."""
+    """Return -sum(delta) / sqrt(variance + eps), for each filter.
+
+    Args:
+        delta: a (batch, filters, ...) array of floats: the gradient.
+        variance: one value for each filter.
+        eps: added to the variance, inside the root.
+        out: where the result goes, with one value for each filter. By default it is new.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> delta = np.array([[1.0, 2], [3, 4]])
+        >>> fast_mean_delta(delta, np.array([1.0, 4]), eps=0).tolist()
+        [-4.0, -3.0]
+
+    The plain kernel is `nbnorm.kernels.plain.fast_mean_delta_kernel`. The tuned one is `moments`,
+    in kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     return _run(_mean_delta, "out", {"delta": delta, "variance": variance, "out": out}, eps)
 
 
 def fast_variance_delta(
     x: Any, delta: Any, mean: Any, variance: Any, *, eps: float = 1e-5, out: Any = None
 ) -> Any:
-    """-sum(delta * (x - mean)) / 2 / (variance + eps)**1.5, for each filter."""
+    """Return -sum(delta * (x - mean)) / 2 / (variance + eps)**1.5, for each filter.
+
+    Args:
+        x: a (batch, filters, ...) array of floats, with m values for each filter.
+        delta: the gradient, in x's shape and dtype.
+        mean, variance: one value for each filter.
+        eps: added to the variance, inside the root.
+        out: where the result goes, with one value for each filter. By default it is new.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> delta = np.array([[1.0, 2], [3, 4]])
+        >>> mean, variance = np.array([2.0, 20]), np.array([1.0, 4])
+        >>> fast_variance_delta(x, delta, mean, variance, eps=0).tolist()
+        [-1.0, -1.25]
+
+    The plain kernel is `nbnorm.kernels.plain.fast_variance_delta_kernel`. The tuned one is
+    `gradient_sums`, in kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
+    """
     given = {"x": x, "delta": delta, "mean": mean, "variance": variance, "out": out}
     return _run(_variance_delta, "out", given, eps)
 
@@ -85,7 +229,23 @@ def normalize_delta(
 ) -> None:
     """delta = delta / sqrt(variance + eps) + (2 variance_delta (x - mean) + mean_delta) / m.
 
-    It works in place.
+    Args:
+        x: a (batch, filters, ...) array of floats, with m values for each filter.
+        mean, variance, mean_delta, variance_delta: one value for each filter.
+        delta: the gradient, in x's shape and dtype. It is overwritten with the gradient of x.
+        eps: added to the variance, inside the root.
+
+    Example:
+        >>> import numpy as np  # on a GPU: import cupy as np
+        >>> x = np.array([[1.0, 10], [3, 30]])
+        >>> delta = np.array([[1.0, 2], [3, 4]])
+        >>> mean, ones = np.array([2.0, 20]), np.ones(2)
+        >>> normalize_delta(x, mean, ones, 2 * ones, ones, delta, eps=0)
+        >>> delta.tolist()
+        [[1.0, -7.0], [5.0, 15.0]]
+
+    The plain kernel is `nbnorm.kernels.plain.normalize_delta_kernel`. The tuned one is
+    `input_gradient`, in kernels/gpu/nchw/multipass.py and kernels/gpu/nhwc/multipass.py.
     """
     given = {"x": x, "delta": delta, "mean": mean, "variance": variance}
     given |= {"mean_delta": mean_delta, "variance_delta": variance_delta}

@@ -45,8 +45,8 @@ def batch_norm(
         negative_slope: leaky ReLU's slope below 0.
         residual: an array like x. It goes with no activation, ReLU or leaky ReLU.
         out: where y goes. It may be x itself.
-        backend: "auto", "cuda", "cudnn", "cpu", an `nbnorm.cudnn.Backend`, or a tuple of those
-            to try in order.
+        backend: "auto", "cuda", "cudnn", "cpu", "plain", an `nbnorm.cudnn.Backend`, or a tuple of
+            those to try in order.
 
     Raises:
         ValueError, TypeError: a bad argument. Nothing has been written.

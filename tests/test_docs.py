@@ -25,7 +25,11 @@ def examples():
     for page in PAGES:
         earlier = []
         for number, block in enumerate(blocks(page, "python"), start=1):
-            marks = [pytest.mark.gpu] if re.search("^import cupy", block, re.MULTILINE) else []
+            marks = (
+                [pytest.mark.gpu]
+                if re.search("^import cupy|^from numba import cuda", block, re.MULTILINE)
+                else []
+            )
             marks += [pytest.mark.cudnn] if "import cudnn" in block else []
             yield pytest.param([*earlier, block], id=f"{page.name}-{number}", marks=marks)
             on_gpu = re.sub("^.*# on a GPU: ", "", block, flags=re.MULTILINE)
@@ -43,6 +47,16 @@ def test_an_example(sources, tmp_path, monkeypatch):
             pytest.importorskip("torch")
         exec(source, variables)
     assert len(variables) > 1
+
+
+@pytest.mark.parametrize(
+    "block", blocks(ROOT / "docs/kernels.md", "py"), ids=lambda b: b.split()[1]
+)
+def test_an_excerpt_is_the_real_source(block):
+    """Its first line names the file. The others come from there in order, with `...` for gaps."""
+    title, *lines = block.splitlines()
+    source = (line.strip() for line in (ROOT / title.split()[1]).read_text().splitlines())
+    assert all(line.strip() in source for line in lines if line.strip() != "...")
 
 
 SIGNATURES = [

@@ -14,8 +14,9 @@ def test_batch_norm_learns_the_digits_faster(device):
     assert accuracy > 80
 
 
-@pytest.mark.gpu
-def test_a_kernel_of_ones_own():
-    done = python("-m", "examples.own_kernel")
+@pytest.mark.compiler
+@pytest.mark.parametrize("simulated", [1, pytest.param(0, marks=pytest.mark.gpu)])
+def test_a_kernel_of_ones_own(simulated):
+    done = python("-m", "examples.own_kernel", NUMBA_ENABLE_CUDASIM=simulated)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) < 2e-5

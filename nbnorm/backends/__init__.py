@@ -12,13 +12,15 @@ from ..protocol import Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
 from .cudnn import CudnnBackend
+from .plain import PlainBackend
 
-__all__ = ["BY_NAME", "Backend", "Choice", "run"]
+__all__ = ["BY_NAME", "Backend", "Choice", "CudaBackend", "PlainBackend", "run"]
 
 Choice = str | Backend | Sequence[str | Backend]
 
 BY_NAME: dict[str, Backend] = {
-    backend.name: backend for backend in (CudaBackend(), CudnnBackend(), CpuBackend())
+    backend.name: backend
+    for backend in (CudaBackend(), CudnnBackend(), CpuBackend(), PlainBackend())
 }
 
 

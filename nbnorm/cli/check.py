@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..backends import BY_NAME, Backend
+from ..backends.darknet import DarknetBackend
 from ..cudnn.batch_norm.backend import CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
 from ..testing.cases import Case, worst_shares
-from ..testing.darknet_backend import DarknetBackend
 from ..testing.tolerances import ErrorBound
 from ..testing.transfer import LAYOUTS
 from . import networks

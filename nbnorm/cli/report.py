@@ -16,7 +16,7 @@ HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of tolerance", "tim
 LEGEND = (
     "error: the largest difference from float64. of tolerance: the worst error of any output, "
     "gradient or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
-    "steps: Darknet's ten kernels, one after another."
+    "plain, steps: Darknet's ten kernels in a row, plain and tuned."
 )
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ..backends import BY_NAME, Backend
 from ..backends.cuda import CudaBackend
+from ..backends.darknet import DarknetBackend
 from ..kernels.errors import BackendError
 from ..kernels.gpu.policy import Policy
-from .darknet_backend import DarknetBackend
 from .rounding import Tolerance
 
 
@@ -25,6 +25,8 @@ class Implementation:
 
 
 def _entered(backend: Backend) -> Implementation:
+    if isinstance(backend, DarknetBackend):  # it fuses nothing
+        return Implementation(backend, may_refuse=True)
     if backend.peer:
         return Implementation(backend, "one_pass", may_refuse=True, repeatable=False)
     return Implementation(
@@ -36,8 +38,7 @@ def _entered(backend: Backend) -> Implementation:
 # Of two with one name, the first that is present takes part.
 IMPLEMENTATIONS = (
     *map(_entered, BY_NAME.values()),
-    Implementation(DarknetBackend(on_host=False), may_refuse=True),
-    Implementation(DarknetBackend(on_host=True), may_refuse=True),
+    *(_entered(DarknetBackend(on_host)) for on_host in (False, True)),
 )
 NAMES = list(dict.fromkeys(impl.name for impl in IMPLEMENTATIONS))
 

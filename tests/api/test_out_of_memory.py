@@ -10,10 +10,10 @@ import pytest
 
 import nbnorm
 from nbnorm import darknet
+from nbnorm.backends.darknet import DarknetBackend
 from nbnorm.backends.sync import SyncBackend
 from nbnorm.devices import host_copy
 from nbnorm.testing.cases import Case
-from nbnorm.testing.darknet_backend import DarknetBackend
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 
 from ..stress.workload import TwinRanks

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
+from nbnorm.backends.darknet import DarknetBackend
 from nbnorm.kernels import passes
 from nbnorm.kernels.formulas import activations
 from nbnorm.kernels.tensor.array import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
-from nbnorm.testing.darknet_backend import DarknetBackend
 from nbnorm.testing.implementations import Implementation, present
 from nbnorm.testing.parity import Parity
 from nbnorm.testing.rounding import Standard

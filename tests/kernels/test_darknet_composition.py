@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import nbnorm
 from nbnorm import kernels
+from nbnorm.backends.darknet import DarknetBackend
 from nbnorm.testing.cases import Case
-from nbnorm.testing.darknet_backend import DarknetBackend
 from nbnorm.testing.tolerances import ErrorBound
 from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
 

@@ -1,5 +1,6 @@
 """Each of Darknet's kernels against float64: on the CPU, in the simulator and on a GPU."""
 
+import doctest
 import inspect
 import shutil
 from contextlib import nullcontext
@@ -262,3 +263,14 @@ def test_importing_them_loads_no_compiler():
         "print(sorted({'numba', 'cupy', 'ml_dtypes', 'torch'} & sys.modules.keys()))"
     )
     assert python("-c", script).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("kernel", ARGUMENTS)
+def test_help_has_the_arguments_and_an_example_that_runs(kernel):
+    function = getattr(kernels, kernel)
+    listed = function.__doc__.partition("Args:")[2].partition("Example:")[0]
+    assert all(name in listed for name in inspect.signature(function).parameters)
+    assert f"plain.{kernel}_kernel" in function.__doc__
+    (example,) = doctest.DocTestFinder().find(function)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert (failed, tried > 2) == (0, True)

@@ -1,5 +1,7 @@
 """A variant's machine code: from the disk cache, or else from the compiler."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -34,7 +36,16 @@ def load_compiler() -> Any:
     return uninterrupted(_load_compiler)
 
 
+def simulating() -> bool:
+    """Is `numba.cuda` Numba's simulator? Numba is asked only if it has been imported."""
+    if "numba" in sys.modules:
+        return bool(import_module("numba").config.ENABLE_CUDASIM)
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
 def _load_compiler() -> Any:
+    if simulating():
+        raise BackendError("the tuned kernels must be compiled; unset NUMBA_ENABLE_CUDASIM")
     with _loading_the_compiler():
         compiler = import_module(f"{__package__}.compiler")
         compiler.load_numba()

@@ -1,5 +1,6 @@
 """Darknet's kernels, composed into a whole batch norm, so that they can be checked like one."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..protocol import Backend
 
 
 class DarknetBackend(Backend):
-    """An implementation for `check` and `fuzz`, for host arrays or for device arrays.
+    """The tuned ten, as `steps` in `check` and `fuzz`, for host arrays or for device arrays.
 
     What lies between two steps is rounded to its array's type. To stay within tolerance, the
     steps run on a copy of x in float32 or float64 from which a first mean has been subtracted.
@@ -34,32 +35,43 @@ class DarknetBackend(Backend):
         self.on_host = on_host
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        _admit(plan, job, job.residual)
+        _check_options(job, job.residual)
+        self.admit(plan, job)
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        _admit(plan, job, job.dresidual)
+        _check_options(job, job.dresidual)
+        self.admit(plan, job)
         plan.call(self._backward, job)
+
+    def admit(self, plan: PlanBuilder, job: Forward | Backward) -> None:
+        check_size(plan.device, job.view, job.training)
+
+    def run(self, ctx: ExecutionContext, name: str, *arrays: Any, **options: Any) -> None:
+        """One of the ten, by the arguments of its tuned function."""
+        getattr(kernels, name)(*arrays, **options)
 
     def _forward(self, ctx: ExecutionContext, job: Forward) -> None:
         with ctx.computing() as xp, np.errstate(all="ignore"):
-            arrays = _Views(ctx, job)
+            arrays, run = _Views(ctx, job), partial(self.run, ctx)
             y = arrays.widened(job.x)
             if job.training:
-                mean = _wide(kernels.fast_mean(y))
-                kernels.add_bias(y, mean * -1.0)
-                mean_low = _wide(kernels.fast_mean(y))
-                variance = kernels.fast_variance(y, mean_low, ddof=0, out=xp.empty(mean.shape))
+                mean = xp.empty(job.view.channels, y.dtype)
+                run("fast_mean", y, out=mean)
+                mean, (mean_low, variance) = _wide(mean), xp.empty((2, job.view.channels))
+                run("add_bias", y, mean * -1.0)
+                run("fast_mean", y, out=mean_low)
+                run("fast_variance", y, mean_low, out=variance, ddof=0)
             else:
                 exact, variance = arrays.float64(job.running_mean), arrays.float64(job.running_var)
                 mean = _wide(exact.astype(y.dtype))
                 mean_low = exact + mean * -1.0
-                kernels.add_bias(y, mean * -1.0)
-            kernels.normalize(y, mean_low, variance, eps=job.eps)
+                run("add_bias", y, mean * -1.0)
+            run("normalize", y, mean_low, variance, eps=job.eps)
             if job.weight is not None:
-                kernels.scale_bias(y, arrays.flat(job.weight))
+                run("scale_bias", y, arrays.float64(job.weight))
             if job.bias is not None:
-                kernels.add_bias(y, arrays.flat(job.bias))
+                run("add_bias", y, arrays.float64(job.bias))
 
             arrays.saved(MEAN)[...], arrays.saved(MEAN_LOW)[...] = mean, mean_low
             arrays.saved(INVSTD)[...] = (variance + job.eps) ** -0.5
@@ -73,23 +85,26 @@ class DarknetBackend(Backend):
 
     def _backward(self, ctx: ExecutionContext, job: Backward) -> None:
         with ctx.computing() as xp, np.errstate(all="ignore"):
-            arrays = _Views(ctx, job)
+            arrays, run = _Views(ctx, job), partial(self.run, ctx)
             x, delta = arrays.widened(job.x), arrays.widened(job.dy)
-            kernels.add_bias(x, _wide(arrays.saved(MEAN)) * -1.0)
-            mean, variance = arrays.saved(MEAN_LOW), _wide(arrays.saved(INVSTD)) ** -2.0
+            run("add_bias", x, _wide(arrays.saved(MEAN)) * -1.0)
+            mean, weight, invstd = (_wide(arrays.saved(row)) for row in (MEAN_LOW, WEIGHT, INVSTD))
+            variance = invstd**-2.0
             x_norm = x.copy()
-            kernels.normalize(x_norm, mean, variance, eps=0)  # this variance includes eps
+            run("normalize", x_norm, mean, variance, eps=0.0)  # this variance includes eps
 
             dweight, dbias, mean_delta, variance_delta = xp.zeros((4, job.view.channels))
-            kernels.backward_bias(dbias, delta)
-            kernels.backward_scale(x_norm, delta, dweight)
-            kernels.scale_bias(delta, arrays.saved(WEIGHT))
+            run("backward_bias", dbias, delta)
+            run("backward_scale", x_norm, delta, dweight)
+            run("scale_bias", delta, weight)
             if job.training:
-                kernels.fast_mean_delta(delta, variance, eps=0, out=mean_delta)
-                kernels.fast_variance_delta(x, delta, mean, variance, eps=0, out=variance_delta)
-                kernels.normalize_delta(x, mean, variance, mean_delta, variance_delta, delta, eps=0)
+                run("fast_mean_delta", delta, variance, eps=0.0, out=mean_delta)
+                run("fast_variance_delta", x, delta, mean, variance, eps=0.0, out=variance_delta)
+                run(
+                    "normalize_delta", x, mean, variance, mean_delta, variance_delta, delta, eps=0.0
+                )
             else:
-                kernels.scale_bias(delta, arrays.saved(INVSTD))
+                run("scale_bias", delta, invstd)
 
             arrays.tensor(job.dx)[...] = delta
             for target, gradient in ((job.dweight, dweight), (job.dbias, dbias)):
@@ -126,14 +141,13 @@ def _wide(values: Any) -> Any:
     return values.astype(float, copy=False)
 
 
-def _admit(plan: PlanBuilder, job: Forward | Backward, residual: Array | None) -> None:
+def _check_options(job: Forward | Backward, residual: Array | None) -> None:
     if residual is not None or job.activation.kind != IDENTITY:
         raise BackendError("Darknet's kernels fuse no activation or residual; use backend='auto'")
     if job.training and job.ddof:
         raise BackendError(
             f"Darknet's gradient is exact for ddof=0 only, got {job.ddof}; use backend='auto'"
         )
-    check_size(plan.device, job.view, job.training)
 
 
 def _tracked(job: Forward, arrays: _Views, mean: Any, variance: Any) -> list[tuple[Any, Any]]:

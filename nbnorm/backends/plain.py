@@ -1,0 +1,68 @@
+"""The plain `@cuda.jit` kernels, launched one after another."""
+
+from functools import cache
+from typing import Any
+
+from ..kernels.dispatch import cpu_passes
+from ..kernels.gpu.codegen.cubins import load_compiler, simulating
+from ..kernels.jit.fork_lock import uninterrupted
+from ..kernels.tensor.context import ExecutionContext
+from ..protocol import require_gpu
+from .darknet import DarknetBackend
+
+ELEMENTWISE = "normalize", "scale_bias", "add_bias", "normalize_delta"
+FEWEST_BLOCKS = 128  # Numba warns of a smaller grid, and a block with no work ends at once
+
+
+class PlainBackend(DarknetBackend):
+    """Under NUMBA_ENABLE_CUDASIM=1 it takes host arrays instead."""
+
+    name = "plain"
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def on_host(self) -> bool:  # type: ignore[override]
+        return simulating()
+
+    def require(self) -> None:
+        if self.on_host:
+            cpu_passes()
+        else:
+            require_gpu()
+            load_compiler()
+
+    def admit(self, *_: Any) -> None:
+        """The kernels take any size."""
+        self.require()
+
+    def run(self, ctx: ExecutionContext, name: str, *arrays: Any, **options: Any) -> None:
+        cuda, kernels = uninterrupted(_load)
+        kernel, scalars = getattr(kernels, f"{name}_kernel"), dict(options)
+        arrays += (scalars.pop("out"),) if "out" in scalars else ()
+        if self.on_host:  # more threads would only be slower
+            kernel[1, 1](*arrays, *scalars.values())
+            return
+        # They are already in order on this stream, so Numba need not wait for it.
+        arrays = tuple(cuda.as_cuda_array(array, sync=False) for array in arrays)
+        grid = launch_shape(name, max((array.shape for array in arrays), key=len))
+        kernel[*grid, cuda.external_stream(ctx.stream.ptr)](*arrays, *scalars.values())
+
+
+def launch_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Blocks and threads that suit a tensor of shape (batch, filters, spatial)."""
+    batch, filters, spatial = shape
+    if name in ELEMENTWISE:
+        return max(-(-batch // 16) * -(-filters * spatial // 256), FEWEST_BLOCKS), 256
+    threads = 1024 if filters < 512 else 256
+    return max(filters, FEWEST_BLOCKS), threads
+
+
+@cache
+def _load() -> tuple[Any, Any]:
+    from numba import cuda
+
+    from ..kernels import plain
+
+    return cuda, plain
