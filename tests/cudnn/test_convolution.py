@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbnorm import BackendError, cudnn
-from nbnorm.cudnn.conv import autotune
+from nbnorm.cudnn.conv import autotune as tuner
 from nbnorm.testing.tolerances import TOLERANCE
 from nbnorm.testing.transfer import LAYOUTS, channels_last, stored_like, to_device, to_host
 
@@ -152,28 +152,28 @@ def test_an_empty_batch():
 @pytest.mark.parametrize("tensor_cores", ["auto", "never"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_deterministic(dtype, tensor_cores, monkeypatch):
-    monkeypatch.delattr(autotune, "_fastest_first")  # timing must play no part
+    monkeypatch.delattr(tuner, "_fastest_first")  # timing must play no part
     options = {"deterministic": True, "autotune": True, "tensor_cores": tensor_cores}
     first, arrays = check(WIDE, dtype, **options), [to_device(a) for a in WIDE.arrays(dtype)]
     for _ in range(5):
-        autotune._CHOSEN.plans.clear()
+        tuner._CHOSEN.plans.clear()
         assert_same_bits(first, fetched(launch(WIDE, *arrays, **options)))
 
 
 @pytest.mark.parametrize("limit", [0, 2**20])
 def test_autotune_keeps_to_the_limit_and_remembers(limit, monkeypatch):
-    autotune._CHOSEN.plans.clear()
+    tuner._CHOSEN.plans.clear()
     check(WIDE, "float16", autotune=True, workspace_limit=limit)
-    assert [plan.workspace_bytes <= limit for plan in autotune._CHOSEN.plans.values()] == [True] * 3
-    monkeypatch.delattr(autotune, "plans")
+    assert [plan.workspace_bytes <= limit for plan in tuner._CHOSEN.plans.values()] == [True] * 3
+    monkeypatch.delattr(tuner, "plans")
     check(WIDE, "float16", autotune=True, workspace_limit=limit)
 
 
 def test_old_choices_are_forgotten(monkeypatch):
-    autotune._CHOSEN.plans.clear()
-    monkeypatch.setattr(autotune, "MOST_REMEMBERED", 2)
+    tuner._CHOSEN.plans.clear()
+    monkeypatch.setattr(tuner, "MOST_REMEMBERED", 2)
     check(SMALL, "float32")
-    assert len(autotune._CHOSEN.plans) == 2
+    assert len(tuner._CHOSEN.plans) == 2
 
 
 def test_threads_on_streams_of_their_own(cupy):

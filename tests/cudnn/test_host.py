@@ -13,7 +13,8 @@ import pytest
 from nbnorm import BackendError, cudnn
 from nbnorm.cudnn import arguments, library
 from nbnorm.cudnn.conv import api as convolution
-from nbnorm.cudnn.conv import autotune, engines
+from nbnorm.cudnn.conv import autotune as tuner
+from nbnorm.cudnn.conv import engines
 from nbnorm.cudnn.conv.engines import FALLBACK, RECOMMENDED
 from nbnorm.cudnn.rnn import api, passes
 from nbnorm.cudnn.rnn.weights import Slot
@@ -51,8 +52,8 @@ def fake(monkeypatch):
     monkeypatch.setattr(library, "_search", lambda: loaded)
     monkeypatch.setitem(context._CONTEXTS, "numpy", ExecutionContext)
     monkeypatch.setattr(arguments, "on_one_gpu", lambda arrays: None)
-    monkeypatch.setattr(autotune, "_milliseconds", milliseconds)
-    monkeypatch.setattr(autotune, "_CHOSEN", autotune._Chosen())
+    monkeypatch.setattr(tuner, "_milliseconds", milliseconds)
+    monkeypatch.setattr(tuner, "_CHOSEN", tuner._Chosen())
     loaded.handle(ExecutionContext(context.HOST))
     gc.disable()
     yield binary
@@ -104,7 +105,7 @@ def test_a_failure_in_any_call_leaves_no_descriptor(fake, autotune):
     handle, fake.calls = set(fake.alive), 0
     chosen(fake, autotune=autotune)
     for failing in range(1, fake.calls + 1):
-        autotune._CHOSEN.plans.clear()
+        tuner._CHOSEN.plans.clear()
         assert set(fake.alive) == handle
         fake.calls, fake.failing = 0, failing
         with suppress(BackendError, library.CudnnError):

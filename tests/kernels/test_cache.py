@@ -21,12 +21,12 @@ CPU_KERNEL = """
 import numpy as np
 from kernels.formulas.batch_norm import count_batch
 from kernels.cpu.codegen.compiler import compiled
-from kernels.cpu.codegen.variants import step_variant
+from kernels.cpu.codegen.variants import finalizer_variant
 from kernels.dtypes import FLOAT32
 from numba.core import event
 count, scratch = np.array(41), np.empty(4, np.float32)
 with event.install_recorder("numba:compile") as compilations:
-    kernel = compiled(step_variant(count_batch, FLOAT32))
+    kernel = compiled(finalizer_variant(count_batch, FLOAT32))
 kernel.entry_point(0, 1, scratch.ctypes.data, count.ctypes.data)
 print(count, bool(compilations.buffer))
 """

@@ -23,7 +23,7 @@ class Planner(Simulator):
         self.run = lambda launch, memory: listed.append(launch)
 
 
-@pytest.mark.parametrize("card", [H100, T4], ids=["H100", "T4"])
+@pytest.mark.parametrize("props", [H100, T4], ids=["H100", "T4"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_workload_reaches_every_kernel(dtype, props):
     launches = []

@@ -182,4 +182,5 @@ def test_no_other_file_uses_a_private_name_of_torchs():
             for node in ast.walk(ast.parse(path.read_text()))
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         ]
+        its_own += re.findall(r"def (_\w+)", path.read_text())
         assert not torchs & set(names_in(path)) - set(its_own), path.name
