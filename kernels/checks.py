@@ -104,7 +104,7 @@ def finite(value: Any, name: str, least: float = -math.inf) -> float:
 
 
 def activation(name: Any, negative_slope: Any, after_residual: bool) -> Activation:
-    if name is None and type(negative_slope) is float:
+    if name is None and type(negative_slope) is float and math.isfinite(negative_slope):
         return NO_ACTIVATION
     known = activations(finite(negative_slope, "negative_slope"))
     if after_residual:

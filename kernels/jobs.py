@@ -9,7 +9,7 @@ from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major
 
 
 class Statistics(NamedTuple):
-    """The per-channel values that a forward leaves for its backward: `records.MEAN` and so on."""
+    """The per-channel values that a forward leaves for its backward: `structs.MEAN` and so on."""
 
     array: Array
     view: ReductionView

@@ -59,7 +59,9 @@ class Passes(ABC):
     def backward(self, job: Backward) -> None:
         x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
         if job.dresidual is not None and job.activation.kind != IDENTITY and not job.reserve:
-            raise BackendError("after a residual and an activation it must run the forward too")
+            raise BackendError(
+                "after a residual and an activation, the backward needs its own forward"
+            )
         fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), backward_params(job)
         if job.training and self._persistent("backward", (x, dy, dx), fusion, params):
             return
@@ -75,7 +77,7 @@ class Passes(ABC):
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
 
     def count_batch(self, job: Forward) -> None:
-        """Last, if the running statistics read the count. Otherwise `update_running` counts."""
+        """With momentum=None every channel reads the counter, so a last launch raises it."""
         if job.counter is not None and job.momentum is None:
             self._each(batch_norm.count_batch, 1, job.counter.address)
 

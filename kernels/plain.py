@@ -3,13 +3,14 @@
     fast_mean_kernel[blocks, threads](x, mean)
 
 A tensor is a float32 or float64 array of shape (batch, filters, spatial), with m = batch * spatial
-values for each filter. Every other array has shape (filters,). As in CUDA C, no shape is checked.
+values for each filter; `delta` is Darknet's word for a gradient. Every other array has shape
+(filters,). As in CUDA C, no shape is checked.
 
-Any 1-D grid and block give the right result. For speed, give a reduction one block for each
-filter, and an elementwise kernel one thread for every 16 elements or so.
+Any 1-D grid and block give the right result. For speed, give a reduction one block for each filter,
+and an elementwise kernel one thread for every 16 elements or so.
 
-Sums and deviations are in float64, which costs little beside the memory traffic. With no GPU, set
-NUMBA_ENABLE_CUDASIM=1 and keep the arrays and the launches small.
+Sums and deviations are in float64, which on a data-centre card costs little beside the memory
+traffic. With no GPU, set NUMBA_ENABLE_CUDASIM=1 and keep the arrays and the launches small.
 """
 
 import math
@@ -39,7 +40,7 @@ MOST_THREADS = 1024  # in a block
 BOUNDS = {} if config.ENABLE_CUDASIM else {"launch_bounds": MOST_THREADS}
 
 if not hasattr(np, "row_stack") and not config.ENABLE_CUDASIM:
-    # NumPy 2.5 has removed a name that numba-cuda 0.30 looks up while it loads.
+    # Only for compatibility: NumPy 2.5 has removed a name that numba-cuda 0.30 needs to load.
     vars(np)["row_stack"] = np.vstack
     try:
         import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
@@ -48,7 +49,7 @@ if not hasattr(np, "row_stack") and not config.ENABLE_CUDASIM:
 
 
 @cuda.jit(device=True)
-def share(rows: int, columns: int, thread: int, threads: int) -> tuple[range, range]:
+def share(rows: int, columns: int, thread: int, threads: int) -> tuple[slice, range]:
     """The rows and the columns of a matrix that one thread of many takes.
 
     Neighbouring threads take neighbouring columns, so that their accesses coalesce. If there are
@@ -56,18 +57,20 @@ def share(rows: int, columns: int, thread: int, threads: int) -> tuple[range, ra
     """
     across = max(min(columns, threads), 1)
     down = threads // across
-    row, column = thread // across, thread % across
-    return range(row, rows if row < down else 0, down), range(column, columns, across)
+    rows_each = (rows + down - 1) // down
+    first = thread // across * rows_each  # for the threads left over, past the last row
+    # A loop over a slice steps a pointer, where x[b, f, i] would multiply out each address.
+    return slice(first, first + rows_each), range(thread % across, columns, across)
 
 
 @cuda.jit(device=True)
-def block_share(x: Array) -> tuple[range, range]:
+def block_share(x: Array) -> tuple[slice, range]:
     """For a block that has one filter: this thread's samples, and its positions in each."""
     return share(x.shape[0], x.shape[2], cuda.threadIdx.x, cuda.blockDim.x)
 
 
 @cuda.jit(device=True)
-def grid_share(x: Array) -> tuple[range, range]:
+def grid_share(x: Array) -> tuple[slice, range]:
     """For a grid that has all of x: this thread's samples, and its elements in each."""
     return share(x.shape[0], x.shape[1] * x.shape[2], cuda.grid(1), cuda.gridsize(1))
 
@@ -107,7 +110,8 @@ def invstd(variance: Any, eps: float) -> Any:
     return np.float64(1) / math.sqrt(np.float64(variance) + eps)
 
 
-# The reductions. A block owns a filter, and a thread some of its values.
+# The reductions. A block owns a filter, and a thread some of its values. Neighbouring threads
+# differ in the position i, so every load of the inner loop coalesces.
 
 
 @cuda.jit(**BOUNDS)
@@ -117,8 +121,8 @@ def fast_mean_kernel(x: Array, mean: Array) -> None:
     for f in block_filters(x):
         total = np.float64(0)
         for i in positions:
-            for b in samples:
-                total += x[b, f, i]
+            for value in x[samples, f, i]:
+                total += value
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             mean[f] = total / count(x)
@@ -131,9 +135,8 @@ def fast_variance_kernel(x: Array, mean: Array, variance: Array, ddof: int) -> N
     for f in block_filters(x):
         total, centre = np.float64(0), np.float64(mean[f])
         for i in positions:
-            for b in samples:
-                deviation = x[b, f, i] - centre
-                total += deviation * deviation
+            for value in x[samples, f, i]:
+                total += (value - centre) * (value - centre)
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             variance[f] = total / (count(x) - ddof)
@@ -146,8 +149,8 @@ def backward_bias_kernel(bias_updates: Array, delta: Array) -> None:
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for b in samples:
-                total += delta[b, f, i]
+            for value in delta[samples, f, i]:
+                total += value
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             bias_updates[f] += total
@@ -160,8 +163,8 @@ def backward_scale_kernel(x_norm: Array, delta: Array, scale_updates: Array) -> 
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for b in samples:
-                total += np.float64(delta[b, f, i]) * x_norm[b, f, i]
+            for d, value in zip(delta[samples, f, i], x_norm[samples, f, i]):
+                total += np.float64(d) * value
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             scale_updates[f] += total
@@ -174,8 +177,8 @@ def fast_mean_delta_kernel(delta: Array, variance: Array, mean_delta: Array, eps
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for b in samples:
-                total += delta[b, f, i]
+            for value in delta[samples, f, i]:
+                total += value
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             mean_delta[f] = -total * invstd(variance[f], eps)
@@ -190,8 +193,8 @@ def fast_variance_delta_kernel(
     for f in block_filters(x):
         total, centre = np.float64(0), np.float64(mean[f])
         for i in positions:
-            for b in samples:
-                total += delta[b, f, i] * (x[b, f, i] - centre)
+            for d, value in zip(delta[samples, f, i], x[samples, f, i]):
+                total += d * (value - centre)
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             variance_delta[f] = -total / 2 * invstd(variance[f], eps) ** 3
@@ -207,8 +210,9 @@ def normalize_kernel(x: Array, mean: Array, variance: Array, eps: float) -> None
     for element in elements:
         f, i = divmod(element, x.shape[2])
         centre, scale = np.float64(mean[f]), invstd(variance[f], eps)
-        for b in samples:
-            x[b, f, i] = (x[b, f, i] - centre) * scale
+        values = x[samples, f, i]
+        for b in range(len(values)):
+            values[b] = (values[b] - centre) * scale
 
 
 @cuda.jit(**BOUNDS)
@@ -217,8 +221,9 @@ def scale_bias_kernel(x: Array, scales: Array) -> None:
     samples, elements = grid_share(x)
     for element in elements:
         f, i = divmod(element, x.shape[2])
-        for b in samples:
-            x[b, f, i] *= scales[f]
+        values, scale = x[samples, f, i], scales[f]
+        for b in range(len(values)):
+            values[b] *= scale
 
 
 @cuda.jit(**BOUNDS)
@@ -227,8 +232,9 @@ def add_bias_kernel(x: Array, biases: Array) -> None:
     samples, elements = grid_share(x)
     for element in elements:
         f, i = divmod(element, x.shape[2])
-        for b in samples:
-            x[b, f, i] += biases[f]
+        values, bias = x[samples, f, i], biases[f]
+        for b in range(len(values)):
+            values[b] += bias
 
 
 @cuda.jit(**BOUNDS)
@@ -248,5 +254,6 @@ def normalize_delta_kernel(
         centre, scale = np.float64(mean[f]), invstd(variance[f], eps)
         slope = 2 * np.float64(variance_delta[f]) / count(x)
         shift = np.float64(mean_delta[f]) / count(x)
-        for b in samples:
-            delta[b, f, i] = delta[b, f, i] * scale + (x[b, f, i] - centre) * slope + shift
+        values, deltas = x[samples, f, i], delta[samples, f, i]
+        for b in range(len(values)):
+            deltas[b] = deltas[b] * scale + (values[b] - centre) * slope + shift

@@ -20,6 +20,12 @@ ARRAYS = "x", "out", "weight", "bias", "running_mean", "running_var", COUNTER, "
 GRADIENTS = "dx", "dweight", "dbias", "dresidual"
 
 
+class _Once(float):
+    """An option that no later call will have, so its plan must not push others from the cache."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+
 def run_forward(
     given: tuple[Any, ...], options: tuple[Any, ...], choice: Choice
 ) -> tuple[Any, Saved, Executable]:
@@ -33,7 +39,7 @@ def run_forward(
     if counter is not None and counter.device == HOST:  # a planner cannot read it
         seen = checks.count(counter, COUNTER, x)
         if options[1] is None and x.device != HOST:
-            options = options[0], 1 / (seen + 1), *options[2:]
+            options = options[0], _Once(1 / (seen + 1)), *options[2:]
     backend, results, executable = backends.run(choice, plan_forward, arrays, options)
     reserve = {name: results[name] for name in backend.reserve if name in results}
     saved = Saved(x, results["statistics"], executable.plan.metadata, reserve, backend.name, choice)

@@ -200,7 +200,7 @@ def _available(path: Path, device: Device) -> Path:
 
 
 def _copy(source: Array, layout: TensorLayout, like: Array | None = None) -> Array:
-    """A new array of a dense form, of the library of `like` or else of `source`."""
+    """A new array of a dense layout, of the library of `like` or else of `source`."""
     with context_of(like or source, (source,)) as ctx:
         copy = ctx.empty(layout)
         if layout.size and laid_out_alike(source.layout, layout):  # then it is a plain memcpy

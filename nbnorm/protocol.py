@@ -6,6 +6,7 @@ from .kernels.dispatch import cpu_passes
 from .kernels.errors import BackendError
 from .kernels.gpu.codegen.cubins import OLDEST_ARCH, cubin, load_compiler
 from .kernels.gpu.codegen.variants import CLEAR_PARTIALS
+from .kernels.gpu.runtime.launcher import arch_of
 from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.tensor.array import HOST, import_cupy
@@ -62,7 +63,7 @@ def require_gpu() -> None:
 
 def current_arch() -> int:
     """Of the current GPU. Raises BackendError if it is too old for our kernels."""
-    arch = int(import_cupy().cuda.Device().compute_capability)
+    arch = arch_of(import_cupy().cuda.runtime.getDevice())
     if arch < OLDEST_ARCH:
         raise BackendError(f"the GPU is too old: it is sm_{arch}, and sm_{OLDEST_ARCH} is needed")
     return arch

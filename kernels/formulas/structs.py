@@ -19,14 +19,21 @@ class Moments(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """What the backward needs to know about some values of one channel."""
+    """What the backward needs to know about some values of one channel.
+
+    With a fused activation, dy here is dz: the gradient at the activation's input.
+    """
 
     dy: Acc
     dy_deviation: Acc  # the sum of dy * (x - saved mean)
 
 
 class Coefficients(NamedTuple):
-    """What an elementwise pass needs to know about a channel; see `moments.normalized`."""
+    """What an elementwise pass needs to know about a channel.
+
+    forward:   y = (x - centre) * scale + shift
+    backward:  dx = (dz - shift - (x - centre) * slope) * scale
+    """
 
     centre: Acc
     scale: Acc
@@ -85,6 +92,7 @@ class Running(NamedTuple):
     variance: Parameter
     inv_dof: float  # 1 / (count - running_ddof)
     momentum: float
+    # num_batches_tracked is in at most one of these two.
     counter: Address  # if not 0, the address of the batches seen so far, which sets the momentum
     tally: Address  # if not 0, the address of a count that nothing reads, for channel 0 to raise
 

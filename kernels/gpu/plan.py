@@ -1,4 +1,4 @@
-"""Launch policy: pure functions from a shape and the device's properties to kernels and grids."""
+"""Chooses kernels and grids: pure functions of a shape and the device's properties."""
 
 from math import gcd
 

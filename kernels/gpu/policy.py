@@ -1,4 +1,4 @@
-"""What a launch plan is made from and made of, and the sums that every planner does."""
+"""What a launch plan is made from and made of, and the arithmetic that the planners share."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -16,7 +16,7 @@ class CacheWarning(RuntimeWarning):
 
 def cache_root() -> Path:
     if chosen := os.environ.get("NBNORM_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nbnorm")
 
 

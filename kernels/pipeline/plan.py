@@ -136,7 +136,7 @@ class PlanBuilder:
 
 
 def bind(value: Any, slots: list[Any]) -> Any:
-    """Replace each Pointer with an address, given addresses, or each Operand given arrays."""
+    """With addresses as `slots`, resolve the Pointers in `value`; with arrays, the Operands."""
     if type(value) is Pointer:
         return slots[value.slot] + value.offset
     if type(value) is Operand:

@@ -1,6 +1,7 @@
 """Runs a call by its plan, and caches plans: planning costs several times what launching does."""
 
 import threading
+from numbers import Number
 from typing import Any
 
 from ..errors import LaunchTooLarge
@@ -20,7 +21,7 @@ class Executable:
         self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
 
     def run(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """Returns the arguments and the allocations, by name. The first argument sets the place."""
+        """Returns the arguments and the allocations by name. The first sets the context."""
         plan, results = self.plan, arrays.copy()
         mutated = {name: arrays[name] for name in plan.mutated}
         with context_of(next(iter(arrays.values())), arrays.values(), mutated) as ctx:
@@ -78,6 +79,13 @@ def _executable(problem: Problem) -> Executable:
         found, hashable = None, False
     if found is None:
         found = Executable(problem)
-        if hashable:
+        if hashable and not _can_change(problem.options):
             _CACHE.add(problem, found)
     return found
+
+
+def _can_change(option: Any) -> bool:
+    """A torch scalar serves as an integer, but it is hashed by its identity."""
+    if isinstance(option, tuple):
+        return any(map(_can_change, option))
+    return hasattr(type(option), "__index__") and not isinstance(option, Number)

@@ -1,4 +1,4 @@
-"""A NumPy, CuPy, torch or other CUDA array as an address, a form and a device."""
+"""A NumPy, CuPy, torch or other CUDA array as an address, a layout and a device."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Array:
     stream: Any = None  # the one that a foreign array is ready on
 
     def seen_as(self, layout: TensorLayout, offset: int = 0) -> Array:
-        """The same memory in another form, from `offset` bytes on."""
+        """The same memory in another layout, from `offset` bytes on."""
         return Array(
             *(self.native, self.library, self.address + offset, layout, self.device, self.writable),
             *(self.storage, self.offset + offset, self.foreign, self.stream),
@@ -96,7 +96,7 @@ def as_array(value: Any, name: str) -> Array:
 
 def _require_memory(array: Array, name: str) -> None:
     needed = array.offset + array.layout.span[1]
-    held = array.storage.nbytes() if array.address else 0
+    held = array.storage.nbytes() if array.address != array.offset else 0  # null, if it is fake
     if held < needed and array.layout.size:
         raise ValueError(
             f"{name} must have {needed} bytes of storage, got {held}; was it freed or offloaded?"
@@ -104,7 +104,7 @@ def _require_memory(array: Array, name: str) -> None:
 
 
 def numpy_view(array: Array) -> np.ndarray[Any, Any]:
-    """The array's address and form as NumPy's. For device memory: only to compare addresses."""
+    """The array's address and layout as NumPy's. For device memory: only to compare addresses."""
     layout = array.layout
     interface = {
         "version": 3,

@@ -60,7 +60,8 @@ class ExecutionContext(ABC):
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._changed and error[0] is None:
+        # Our own errors come before any write, but Ctrl-C may come after one.
+        if self._changed and not isinstance(error[1], Exception):
             sys.modules["torch"].autograd.graph.increment_version(self._changed)
         try:  # after an error too: copies may be queued, and the caller may go on with a capture
             if self.device != HOST:
@@ -86,7 +87,7 @@ class ExecutionContext(ABC):
 
     @abstractmethod
     def empty(self, layout: TensorLayout) -> Array:
-        """A new array of a dense form."""
+        """A new array of a dense layout."""
 
     @abstractmethod
     def native_view(self, array: Array) -> Any:
@@ -123,7 +124,7 @@ class ExecutionContext(ABC):
 
     @contextmanager
     def computing(self) -> Iterator[Any]:
-        """Yields NumPy or CuPy, set to work on this place's stream."""
+        """Yields NumPy or CuPy, set to work on the call's stream."""
         if self.device == HOST:
             yield np
         else:
@@ -193,6 +194,8 @@ class TorchContext(ExecutionContext):
             dtype=getattr(torch, layout.dtype.name),
             device="cpu" if self.device == HOST else self.device,
         )
+        if type(native) is not torch.Tensor:
+            raise TypeError(f"a dispatch mode made the result a {type(native).__name__}; leave it")
         if self.device == HOST:
             advise_huge_pages(native.data_ptr(), layout.span[1])
         storage = native.untyped_storage()

@@ -44,7 +44,7 @@ def tensor_layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Dtype
 
 
 def dense_layout(shape: tuple[int, ...], order: Sequence[int], dtype: Dtype) -> TensorLayout:
-    """The dense form whose axes lie in `order`, which may leave out axes of length 1."""
+    """The dense layout whose axes lie in `order`, which may leave out axes of length 1."""
     strides, step = [0] * len(shape), dtype.itemsize
     for axis in reversed(order):
         strides[axis] = step
@@ -72,8 +72,8 @@ class ReductionView:
     outer: int
     channels: int
     inner: int
-    working: TensorLayout  # the form that the kernels read and write
-    result: TensorLayout  # the form of y and dx
+    working: TensorLayout  # the layout that the kernels read and write
+    result: TensorLayout  # the layout of y and dx
     channel_shape: tuple[int, ...]
     channel_order: tuple[int, ...]  # the axes of channel_shape as the kernels number them
     channels_permuted: bool  # that order is not C order

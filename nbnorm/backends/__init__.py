@@ -27,7 +27,7 @@ BY_NAME: dict[str, Backend] = {
 def run(
     choice: Choice, planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]
 ) -> tuple[Backend, dict[str, Array], Executable]:
-    """Run the call on the first back end that takes it. That is the planner's first option."""
+    """Run the call on the first back end that takes it. The planner gets that as an option."""
     listed = choice if isinstance(choice, tuple | list) else (choice,)
     if not listed:
         raise ValueError("backend must name at least one back end, got an empty sequence")

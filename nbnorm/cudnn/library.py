@@ -109,7 +109,7 @@ class Library:
         return f" ({text.value.decode(errors='replace').strip()})" if text.value else ""
 
     def handle(self, ctx: ExecutionContext) -> int:
-        """This thread's handle for the place's device, set to its stream."""
+        """This thread's handle for the call's device, set to its stream."""
         handles = vars(self._threads)
         key = str(ctx.device)
         if key not in handles:

@@ -53,9 +53,9 @@ class Plan(NamedTuple):
     scalar: bool = False
     threads: int | None = None
     blocks: int | None = None
-    lanes: int | None = None
-    teams: int | None = None
-    held: int | None = None
+    lanes: int | None = None  # tile_vectors
+    teams: int | None = None  # groups
+    held: int | None = None  # cached
 
 
 def policy_of(plan: Plan) -> policy.Policy:

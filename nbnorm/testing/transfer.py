@@ -40,7 +40,7 @@ def aligned_bytes(count: int, lead: int = 0) -> Any:
 
 
 def view_like(model: Any, memory: Any, offset: int) -> Any:
-    """Host or device bytes in the form of `model`, with its first element at `offset`."""
+    """Host or device bytes in the layout of `model`, with its first element at `offset`."""
     if isinstance(memory, np.ndarray):
         return np.ndarray(model.shape, model.dtype, memory, offset, model.strides)
     return import_cupy().ndarray(model.shape, model.dtype, memory.data + offset, model.strides)

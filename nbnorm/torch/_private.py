@@ -148,8 +148,8 @@ def constant_when_compiled(function: Function) -> Function:
 BatchNormBase: Any = _find("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)
 REPLICATE = "_replicate_for_data_parallel"
 CALL_METHODS = ("__call__", "_call_impl")  # between `module(x)` and its forward
-CHILDREN = "_modules"
-REGISTRIES = (CHILDREN, "_parameters", "_buffers")  # where `Module.__getattr__` looks
+CHILDREN, BUFFER_TABLE = "_modules", "_buffers"
+REGISTRIES = (CHILDREN, "_parameters", BUFFER_TABLE)  # where `Module.__getattr__` looks
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)  # in `torch.nn.modules.module`
 CALL_OVERRIDES = ("forward", "_call_impl", "_compiled_call_impl")  # on an instance

@@ -1,5 +1,6 @@
 """`nbnorm.batch_norm` and its backward as one node of torch's autograd."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,10 +23,13 @@ Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
 
 
 class Metadata:
-    """What a backward needs to know of its forward. Calls that share a plan share one."""
+    """What a backward needs to know of its forward. It is hashed by identity, for speed."""
 
-    def __init__(self, settings: Settings, options: Options) -> None:
-        self.settings, (self.activation, self.negative_slope) = settings, options[3:]
+    def __init__(self, settings: Settings, activation: str | None, negative_slope: float) -> None:
+        self.settings, self.activation, self.negative_slope = settings, activation, negative_slope
+
+
+_shared_metadata = lru_cache(maxsize=1024)(Metadata)  # the backward's plans are found by it
 
 
 def normalize(tensors: Tensors, options: Options) -> Tensor | None:
@@ -66,7 +70,7 @@ def _forward(tensors: Tensors, options: Options) -> tuple[dict[str, Tensor], Met
     y, saved, executable = run_forward(
         (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
     )
-    metadata = Metadata(saved._settings, options)
+    metadata = _shared_metadata(saved._settings, activation, slope)
     fast_path.keep(tensors, options, executable, metadata)
     reserve = {name: array.native for name, array in saved._reserve.items()}
     return {"y": y, "statistics": saved._statistics.native, **reserve}, metadata

@@ -21,7 +21,12 @@ class _Save(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.like = x.dtype, x.device
         return x.new_empty(0)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return torch.empty(0, dtype=ctx.like[0], device=ctx.like[1])
 
 
 def checkpointed(x: Any) -> bool:

@@ -54,7 +54,9 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     kind: Any = type(module)
     recipe = kind.__reduce_ex__(module, protocol)
     if isinstance(recipe, str) or len(recipe) < 3 or not isinstance(recipe[2], dict):
-        return recipe
+        unfused = object.__new__(kind)  # we cannot strip a state of the class's own making
+        vars(unfused).update(_stripped(vars(module), module))
+        return kind.__reduce_ex__(unfused, protocol)
     make, arguments, state, *rest = recipe
     kind = type(state["forward"]) if _is_own(state.get("forward"), module) else None
     return _rebuild, (make, arguments, kind), _stripped(state, module), *rest

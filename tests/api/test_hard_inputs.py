@@ -134,8 +134,12 @@ def test_an_axis_past_a_grid_limit(runner, lay_out, shape, training):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("last", [False, True])
-def test_more_than_2_to_the_31_elements(cupy, last):
+def test_more_than_2_to_the_31_elements(cupy):
+    for last in (False, True):  # one after the other, since each takes over 20 GB
+        check_more_than_2_to_the_31_elements(cupy, last)
+
+
+def check_more_than_2_to_the_31_elements(cupy, last):
     """69 copies of one sample and a different last one: two samples give the exact answer."""
     shape = (70, 32, 100, 100, 100)
     x, dy = (cupy.empty((70, 10**6, 32) if last else (70, 32, 10**6), "float16") for _ in range(2))

@@ -260,15 +260,9 @@ def test_memory_beyond_the_results_does_not_grow_with_the_tensor(cupy, layout, p
             step(x, x, None, None, channel_axis=1 if layout == "nchw" else -1)
         return sum(asked) - 2 * x.nbytes
 
-    card = gpu(cupy.cuda.Device().id).card
+    card = gpu(cupy.cuda.Device().id).props
     bound = 16 * card.multiprocessors * card.blocks_per_sm * 32  # channels x blocks x a record
     assert max(extra_bytes(batch) for batch in (16, 256, 4096, 16384)) < bound
-
-
-def test_cooperative_launches_can_be_turned_off(cupy, monkeypatch, case):
-    monkeypatch.setenv("NBNORM_COOPERATIVE", "0")
-    assert not gpu(cupy.cuda.Device().id).card.cooperative
-    assert case.bars()["dx"].worst(step(*on_device(case))["dx"].get()) <= 1
 
 
 def test_a_second_process_does_not_import_numba():

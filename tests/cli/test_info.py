@@ -12,10 +12,10 @@ from types import SimpleNamespace as Fake
 major, minor = map(int, sys.argv[1].split("."))
 card = dict(name=b"Card", major=major, minor=minor, multiProcessorCount=8, totalGlobalMem=2**33)
 runtime = Fake(
-    getDeviceCount=lambda: 1, getDeviceProperties=lambda _: card, driverGetVersion=lambda: 13000
+    getDeviceCount=lambda: 1, getDeviceProperties=lambda _: card, driverGetVersion=lambda: 13000,
+    getDevice=lambda: 0, deviceGetAttribute=lambda which, _: {75: major, 76: minor}[which],
 )
-device = Fake(compute_capability=f"{major}{minor}")
-sys.modules["cupy"] = Fake(cuda=Fake(runtime=runtime, Device=lambda: device))
+sys.modules["cupy"] = Fake(cuda=Fake(runtime=runtime))
 sys.modules.update(dict.fromkeys(sys.argv[2:]))
 from nbnorm.cli import main
 sys.exit(main(["info", "--json"]))

@@ -197,7 +197,7 @@ def test_fused_relu(dtype, residual):
     case.dy[np.abs(case.forward().z) < 0.05] = 0
     CUDNN.check(case)
     if residual:
-        with pytest.raises(nbnorm.BackendError, match="must run the forward too"):
+        with pytest.raises(nbnorm.BackendError, match="needs its own forward"):
             CUDNN.run(case, backward="cuda")
     else:
         CUDNN.check(case, backward="cuda")

@@ -104,3 +104,21 @@ def test_a_cooperative_launch_that_does_not_fit_gives_way_to_passes():
         simulator.launches.clear()
         Runner(simulator).check(case)
         assert len(simulator.launches) == (6 if simulator.crowded else 2)
+
+
+def test_cooperative_launches_can_be_turned_off(backend_with, planned, monkeypatch):
+    runner, case = Runner(backend_with(NCHW_GROUPS)), Case.around(varied((33, 5, 16, 16)))
+    for allowed in (True, False, True):
+        monkeypatch.setenv("NBNORM_COOPERATIVE", str(int(allowed)))
+        runner.check(case)
+    plans = [problem.plan() for problem in planned.copy()]
+    waits = [any(getattr(step, "cooperative", False) for step in plan.steps) for plan in plans]
+    assert waits == [True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["ddof", "channel_axis"])
+def test_an_option_that_changes_in_place_is_read_again(torch, name):
+    x, option = varied((4, 3, 5)), torch.tensor(1)
+    nbnorm.batch_norm(x, **{name: option})
+    option += 1
+    assert np.array_equal(*(nbnorm.batch_norm(x, **{name: each})[0] for each in (option, 2)))

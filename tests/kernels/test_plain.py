@@ -119,6 +119,8 @@ def test_past_two_to_the_31_elements(cupy):
     assert [x[0, 0, 0].get(), *x[0, 1, -2:].get()] == [1, 2, 2**20 + 2]
     kernel_of("fast_mean")[2, 1024](x, per_filter)
     np.testing.assert_allclose(per_filter.get(), [1, 2 + 2**20 / x.shape[2]], rtol=1e-6)
+    del x
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)

@@ -62,9 +62,9 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
                 assert slot * geometry.multiplier >> geometry.shift == slot // geometry.slots
         elif isinstance(geometry, ChannelTiles):
             across, down = planned.block
-            assert geometry.channels <= threads
+            assert geometry.channels_per_tile <= threads
             assert -(-down // 2) * across <= COLUMN_THREADS
-            assert geometry.total * geometry.channels >= shape.channels
+            assert geometry.tile_count * geometry.channels_per_tile >= shape.channels
             assert grid_x * grid_y <= props.multiprocessors
             assert planned.shared_bytes < props.shared_per_block
             assert_rows_are_covered(geometry.rows, planned, shape)

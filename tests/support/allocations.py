@@ -26,10 +26,11 @@ def before_each_allocation(device, notify):
         stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name), size_of)))
 
     with ExitStack() as stack:
-        watch(NumPyContext, "empty", lambda _, form: form.span[1])
+        watch(NumPyContext, "empty", lambda _, layout: layout.span[1])
         if torch := sys.modules.get("torch"):
             watch(torch, "empty_strided", lambda *_: None)
-            watch(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: None)
+        if fast_path := sys.modules.get("nbnorm.torch.fast_path"):
+            watch(fast_path, "empty_on_cuda", lambda *_: None)
         if device == "cuda":
             cuda = import_cupy().cuda
             stack.enter_context(cuda.using_allocator(watched(cuda.get_allocator(), int)))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import nbnorm
 from nbnorm.kernels.cpu.passes import CpuPasses
 from nbnorm.kernels.errors import LaunchTooLarge
 
@@ -135,3 +136,24 @@ def test_the_fast_path_follows_new_tensors(card, training, momentum):
         layers = [kind(6, momentum=momentum).train(training) for kind in kinds]
         torch.testing.assert_close(*(step(layer, x, dy) for layer in layers))
     assert card.repeats == 4
+
+
+def test_a_view_of_a_tensor_with_no_memory_is_refused():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    x = torch.randn(8, 4)
+    with pytest.raises(ValueError, match="bytes of storage, got 0"):
+        torch.func.functionalize(lambda x: nbnorm.batch_norm(x[1:])[0])(x)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensor"):
+        nbnorm.batch_norm(x)
+
+
+def test_a_write_that_ends_in_ctrl_c_bumps_the_version(no_plans, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(CpuPasses, "load", lambda *_: interrupted)
+    x = torch.zeros(4, 3)
+    with pytest.raises(KeyboardInterrupt):
+        nbnorm.kernels.add_bias(x, torch.ones(3))
+    assert x._version == 1

@@ -319,3 +319,85 @@ def test_a_patched_synchronised_forward_runs():
     layer = ours.convert(nn.SyncBatchNorm(4))
     with mock.patch.object(nn.SyncBatchNorm, "forward", lambda self, x: x * 0):
         assert not layer(torch.randn(5, 4)).any()
+
+
+class Acting(nn.Module):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def forward(self, x):
+        self.action()
+        return x
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda model: setattr(type(model), "shift", 2),
+        lambda model: setattr(model, "shift", 2),
+        lambda model: model.bn.register_forward_hook(lambda *_: None),
+        lambda model: setattr(model.act, "forward", torch.tanh),
+    ],
+    ids=["class attribute", "attribute that is reset", "hook", "forward"],
+)
+def test_a_change_by_a_child_is_caught_at_once(action):
+    class Shifted(Block):
+        shift = 1
+
+        def forward(self, x):
+            return self.last(self.act(self.bn(self.first(x))) + self.shift)
+
+    model = Shifted()
+    model.first = Acting(lambda: action(model))
+    model.last = Acting(lambda: vars(model).pop("shift", None))
+    with pytest.raises(RuntimeError, match="changed during its forward"):
+        ours.convert(model, fuse=True)(torch.randn(5, 4))
+
+
+@pytest.mark.parametrize("shortcut", ["plain", "tied", "acting"])
+def test_a_layer_is_not_moved_past_what_could_touch_it(shortcut):
+    class Residual(Block):
+        def forward(self, x):
+            return self.act(self.bn(self.first(x)) + self.side(x))
+
+    def outcome(convert):
+        torch.manual_seed(0)
+        model = Residual()
+        model.first, model.side = nn.Linear(4, 4), nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
+        convert(model)(torch.randn(5, 4))
+        if shortcut == "tied":
+            model.side[0].running_mean = model.bn.running_mean
+        elif shortcut == "acting":
+            model.side = Acting(model.bn.eval)
+        return model, model(torch.randn(5, 4))
+
+    (model, got), (stock, want) = map(outcome, (lambda m: ours.convert(m, fuse=True), lambda m: m))
+    torch.testing.assert_close((got, model.state_dict()), (want, stock.state_dict()))
+    assert on_our_kernels(got)
+    assert (got.grad_fn.name() == "NbnormBatchNormBackward") == (shortcut == "plain")
+
+
+def test_a_copy_through_a_state_of_its_own_runs_its_own_children():
+    class Packed(Block):
+        def __getstate__(self):
+            return 1, dict(vars(self))
+
+        def __setstate__(self, state):
+            vars(self).update(state[1])
+
+    model = ours.convert(Packed(), fuse=True)
+    twin = copy.copy(model)
+    twin._modules = copy.deepcopy(model._modules)
+    twin(torch.randn(5, 4))
+    assert (model.bn.num_batches_tracked, twin.bn.num_batches_tracked) == (0, 1)
+
+
+def test_forward_mode_inside_a_checkpoint():
+    from torch.utils.checkpoint import checkpoint
+
+    x, dual = torch.randn(5, 4), torch.autograd.forward_ad
+    with dual.dual_level():
+        given = dual.make_dual(x, x.flip(0))
+        ys = [checkpoint(m, given, use_reentrant=False) for m in (ours.convert(Block()), Block())]
+        torch.testing.assert_close(*(dual.unpack_dual(y).tangent for y in ys))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite.binding import parse_assembly
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
@@ -20,6 +21,7 @@ from ...jit.specialize import Specializer
 from .llvm import INTRINSICS
 from .variants import Variant
 
+PROBE = "define i64 @f(i64 %a) {\n %b = mul i64 %a, 5\n ret i64 %b\n}"
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
 
 
@@ -74,5 +76,7 @@ class _DiskCache(NullCache):  # type: ignore[misc]
         cache.keep(self._path(result.codegen), dumps(result._reduce()))
 
     def _path(self, codegen: Any) -> Any:
-        host = codegen.magic_tuple(), sys.version, np.__version__, __package__
+        # Numba fixes its code generator's level at its first use, and only the output shows it.
+        level = codegen._tm.emit_assembly(parse_assembly(PROBE))
+        host = codegen.magic_tuple(), level, sys.version, np.__version__, __package__
         return cache.folder("cpu", (host, toolchain.for_cpu())) / f"{self._name}.bin"

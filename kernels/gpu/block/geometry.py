@@ -46,7 +46,7 @@ class ChannelTiles(NamedTuple):
     """`Rows`, cut into tiles of whole channels."""
 
     rows: Rows
-    total: int  # of tiles
-    channels: int  # in a tile
-    repeats: int  # columns for each channel: 1 for NHWC data whose rows are whole vectors
-    cached: int  # how many of a thread's rows, the last, shared memory has room for
+    tile_count: int
+    channels_per_tile: int
+    columns_per_channel: int  # 1 for NHWC data whose rows are whole vectors
+    cached_rows: int  # how many of a thread's rows, the last, shared memory has room for

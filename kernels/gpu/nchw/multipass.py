@@ -1,6 +1,6 @@
 """The four passes for NCHW data. No block waits for another, so they run at any size.
 
-Blocks along x of the grid share a channel's pieces, and those along y share the channels. `tiling`
+Blocks along x of the grid share a channel's pieces, and those along y share the channels. tiling.py
 says what a piece and a tile are.
 """
 
@@ -21,7 +21,7 @@ from ..block.intrinsics import (
     registers,
 )
 from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
-from ..block.pdl import pdl_wait_then_launch
+from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import block_reduce
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
@@ -37,7 +37,7 @@ def moments(x: Address, partials: Partials, planes: Planes) -> None:
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
     locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
     prefetch_tile(x, refs)
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         anchor, total = first_value(x, planes, channel), no_moments()
         for piece in range32(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
@@ -60,7 +60,7 @@ def gradient_sums(
     """
     refs = registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         forward, total = recompute_forward(channel, means, fusion), no_sums()
         for piece in range32(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):

@@ -34,7 +34,7 @@ from ..block.intrinsics import (
     registers,
 )
 from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
-from ..block.pdl import pdl_wait_then_launch
+from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import group_reduce
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
@@ -61,7 +61,7 @@ def forward(
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
     locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
     prefetch_tile(x, refs)
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(refs, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, refs, ld_cs)
@@ -104,7 +104,7 @@ def backward(
     locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
     prefetch_tile(x, refs)
     prefetch_tile(dy, refs)
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
         locate_tile(refs, planes, channel, cuda.blockIdx.x)
         load_tile(xs, x, refs, ld_cs)

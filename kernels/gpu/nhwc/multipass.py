@@ -1,6 +1,6 @@
 """The four passes for NHWC data. No block waits for another, so they run at any size.
 
-In each, a block owns one channel tile (blockIdx.x) and a share of its rows (blockIdx.y). `tiling`
+In each, a block owns one channel tile (blockIdx.x) and a share of its rows (blockIdx.y). tiling.py
 describes the matrix.
 """
 
@@ -29,7 +29,7 @@ from ..block.intrinsics import (
     unrolled,
 )
 from ..block.load_store import load_tile, masked_out, store_gradients, store_outputs
-from ..block.pdl import pdl_wait_then_launch
+from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import Combine, reduce_columns, swizzle, thread_in_block
 from ..kernel import kernel
 from .tiling import (
@@ -53,7 +53,7 @@ def moments(x: Address, partials: Partials, rows: Rows) -> None:
     totals, own_rows = registers(VEC_SIZE, no_moments()), locate_rows(rows, cuda.blockIdx.x)
     prefetch_row_tile(x, own_rows, 0)
     prefetch_row_tile(x, own_rows, 1)
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for row_tile in range32(0, rows.row_tiles, 1):
         locate_row_tile(refs, own_rows, row_tile)
         load_tile(xs, x, refs, ld_cg)
@@ -75,7 +75,7 @@ def gradient_sums(
     totals, forward = registers(VEC_SIZE, no_sums()), registers(VEC_SIZE, no_coefficients())
     locate_channels(channels, rows, cuda.blockIdx.x)
     own_rows = locate_rows(rows, cuda.blockIdx.x)
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     for j in unrolled(VEC_SIZE):
         forward[j] = recompute_forward(channels[j], means, fusion)
     for row_tile in range32(0, rows.row_tiles, 1):

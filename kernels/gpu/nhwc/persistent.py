@@ -1,15 +1,19 @@
 """Training in one launch for NHWC data: persistent kernels, whose data waits on the chip.
 
-`tiling` describes the matrix. A block group is the blocks with one blockIdx.x. It takes one channel
-tile at a time, in three phases: reduce the rows, exchange the blocks' totals, write the rows. A
-block takes an SM to itself, and blocks wait for one another, so the launch is cooperative.
+tiling.py describes the matrix. A block group is the blocks with one blockIdx.x. It takes one
+channel tile at a time, in three phases: reduce the rows, exchange the blocks' totals, write the
+rows.
+
+The grid has at most one block for each SM, and is launched cooperatively if a group has several, so
+all are resident. A group's blocks take the same tiles in the same order, publish before they poll,
+and never reuse a slot of `partials`. So none waits for ever.
 
 A thread reads its row tiles from the last to the first, and writes them from the first to the last.
 In between they wait here:
 
-    row tile 0                 in registers, since it was read last
-    the last `cached` rows     in dynamic shared memory
-    any rows between           nowhere: they are read again, newest first, mostly from the L2 cache
+    row tile 0               in registers, since it was read last
+    the last `cached_rows`   in dynamic shared memory
+    any rows between         nowhere: they are read again, most recent first, mostly from L2
 """
 
 from typing import Any
@@ -57,7 +61,7 @@ from ..block.intrinsics import (
     unrolled,
 )
 from ..block.load_store import load_ref, load_tile, masked_out, store_gradients, store_outputs
-from ..block.pdl import pdl_wait_then_launch
+from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import (
     Combine,
     group_reduce_columns,
@@ -102,8 +106,8 @@ def forward(
     rows = tiling.rows
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
     prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
-    pdl_wait_then_launch()
-    for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
+    pdl_wait_then_release()
+    for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
         own_rows = locate_rows(rows, channel_tile)
         totals = registers(VEC_SIZE, no_moments())
         for tiles_below in range32(0, rows.row_tiles, 1):
@@ -134,7 +138,7 @@ def forward(
                 prefetch_row_tile(fusion.residual, own_rows, row_tile + 2)
             store_outputs(y, xs, refs, coeffs, fusion)
     if cuda.blockIdx.y == 0:  # left until now, so that its dependent loads hold up no group
-        for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
+        for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
             channel = own_channel(tiling, channel_tile)
             if channel >= 0:
                 update_running(channel, saved_moments(channel, params.saved), params.running)
@@ -168,12 +172,12 @@ def backward(
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
     prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
     prefetch_row_tile(dy, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
-    pdl_wait_then_launch()
-    for channel_tile in range32(cuda.blockIdx.x, tiling.total, cuda.gridDim.x):
-        channels, forward = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, no_coefficients())
+    pdl_wait_then_release()
+    for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
+        channels, fwd_coeffs = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, no_coefficients())
         locate_channels(channels, rows, channel_tile)
         for j in unrolled(VEC_SIZE):
-            forward[j] = recompute_forward(channels[j], params.saved.address, fusion)
+            fwd_coeffs[j] = recompute_forward(channels[j], params.saved.address, fusion)
         own_rows = locate_rows(rows, channel_tile)
         totals = registers(VEC_SIZE, no_sums())
         for tiles_below in range32(0, rows.row_tiles, 1):
@@ -181,7 +185,7 @@ def backward(
             locate_row_tile(refs, own_rows, row_tile)
             load_row_tile(xs, x, refs, row_tile, tiling)
             load_row_tile(dys, dy, refs, row_tile, tiling)
-            add_tile_sums(totals, xs, dys, refs, forward, fusion)
+            add_tile_sums(totals, xs, dys, refs, fwd_coeffs, fusion)
             cache_row_tile(xs, refs, row_tile, tiling, X)
             cache_row_tile(dys, refs, row_tile, tiling, DY)
         channel = own_channel(tiling, channel_tile)
@@ -193,17 +197,18 @@ def backward(
         if channel >= 0 and cuda.blockIdx.y == 0:
             write_parameter_gradients(channel, total, statistics, params)
 
-        # The centre and scale are equal and the slope is unused, so this only frees registers.
+        # Both sets hold the same centre and scale, and the forward's slope is unused. So this
+        # changes no result, but it frees registers.
         for j in unrolled(VEC_SIZE):
-            forward[j] = Coefficients(
-                coeffs[j].centre, coeffs[j].scale, forward[j].shift, coeffs[j].slope
+            fwd_coeffs[j] = Coefficients(
+                coeffs[j].centre, coeffs[j].scale, fwd_coeffs[j].shift, coeffs[j].slope
             )
         for row_tile in range32(0, rows.row_tiles, 1):
             locate_row_tile(refs, own_rows, row_tile)
             if row_tile:  # tile 0 is still in registers
                 reload_row_tile(xs, x, refs, row_tile, tiling, X)
                 reload_row_tile(dys, dy, refs, row_tile, tiling, DY)
-            store_gradients(dx, xs, dys, refs, coeffs, forward, fusion)
+            store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)
 
 
 def load_row_tile(
@@ -218,12 +223,12 @@ def load_row_tile(
 
 def first_cached(tiling: ChannelTiles) -> int:
     """The first of a thread's rows that wait in shared memory."""
-    return i32(tiling.rows.iterations - tiling.cached)
+    return i32(tiling.rows.iterations - tiling.cached_rows)
 
 
 def smem_offset(slot: int, tiling: ChannelTiles, which: int) -> int:
     """Where, in vectors, this thread keeps its cached row number `slot` of X or DY."""
-    return i32((which * tiling.cached + slot) * threads_in_block() + thread_in_block())
+    return i32((which * tiling.cached_rows + slot) * threads_in_block() + thread_in_block())
 
 
 def cache_row_tile(
@@ -255,8 +260,8 @@ def reload_row_tile(
 
 def own_channel(tiling: ChannelTiles, channel_tile: int) -> int:
     """The channel that this thread finalizes: one each for the block's first threads, else -1."""
-    channel = i32(channel_tile * tiling.channels + thread_in_block())
-    mine = thread_in_block() < tiling.channels and channel < tiling.rows.channels
+    channel = i32(channel_tile * tiling.channels_per_tile + thread_in_block())
+    mine = thread_in_block() < tiling.channels_per_tile and channel < tiling.rows.channels
     return channel if mine else i32(-1)
 
 
@@ -270,16 +275,17 @@ def channel_total(
 ) -> Any:
     """From each thread's column totals to the group's total for its `own_channel`. All call.
 
-    The lower half of the block adds into the upper half. That writes a matrix with a column for
-    each channel, which is reduced in shared memory, and then across the group's blocks.
+    Threads with threadIdx.y >= half hand their totals to the first half. That writes a matrix with
+    a column for each channel, which is reduced in shared memory, and then across the group's
+    blocks.
     """
     smem = shared(SMEM_RECORDS, empty)
     half = i32((cuda.blockDim.y + 1) // 2)
-    upper, first_of_lower = cuda.threadIdx.y < half, i32(half * cuda.blockDim.x)
-    # Shared memory has room for half of the threads, so the others hand over their totals first.
-    if not upper:
+    first_half, second_half_start = cuda.threadIdx.y < half, i32(half * cuda.blockDim.x)
+    # Shared memory has room for half of the threads' totals, hence the first step.
+    if not first_half:
         for j in unrolled(VEC_SIZE):
-            smem[swizzle((thread_in_block() - first_of_lower) * VEC_SIZE + j)] = totals[j]
+            smem[swizzle((thread_in_block() - second_half_start) * VEC_SIZE + j)] = totals[j]
     cuda.syncthreads()
     if cuda.threadIdx.y + half < cuda.blockDim.y:
         for j in unrolled(VEC_SIZE):
@@ -287,15 +293,21 @@ def channel_total(
     cuda.syncthreads()
 
     channels, repeats = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
-    locate_columns(channels, repeats, cuda.threadIdx.x, tiling.rows.inner, tiling.channels)
-    if upper:
+    locate_columns(channels, repeats, cuda.threadIdx.x, tiling.rows.inner, tiling.channels_per_tile)
+    if first_half:
         for j in unrolled(VEC_SIZE):
-            row = cuda.threadIdx.y * tiling.repeats + repeats[j]
-            smem[swizzle(row * tiling.channels + channels[j])] = totals[j]
-    reduce_columns(smem, i32(half * tiling.repeats), i32(tiling.channels), combine, empty)
+            row = cuda.threadIdx.y * tiling.columns_per_channel + repeats[j]
+            smem[swizzle(row * tiling.channels_per_tile + channels[j])] = totals[j]
+    reduce_columns(
+        smem, i32(half * tiling.columns_per_channel), i32(tiling.channels_per_tile), combine, empty
+    )
     if cuda.gridDim.y > 1:
-        group_reduce_columns(smem, i32(tiling.channels), combine, empty, partials, channel_tile)
-    return smem[swizzle(thread_in_block())] if thread_in_block() < tiling.channels else empty
+        group_reduce_columns(
+            smem, i32(tiling.channels_per_tile), combine, empty, partials, channel_tile
+        )
+    return (
+        smem[swizzle(thread_in_block())] if thread_in_block() < tiling.channels_per_tile else empty
+    )
 
 
 def share_coefficients(
@@ -303,10 +315,10 @@ def share_coefficients(
 ) -> None:
     """Broadcast each channel's coefficients to the threads that own its columns. All call."""
     table = shared(TILE_CHANNELS, of_own_channel)
-    if thread_in_block() < tiling.channels:
+    if thread_in_block() < tiling.channels_per_tile:
         table[swizzle(thread_in_block())] = of_own_channel
     channels, unused = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
-    locate_columns(channels, unused, cuda.threadIdx.x, tiling.rows.inner, tiling.channels)
+    locate_columns(channels, unused, cuda.threadIdx.x, tiling.rows.inner, tiling.channels_per_tile)
     cuda.syncthreads()
     for j in unrolled(VEC_SIZE):
         coeffs[j] = table[swizzle(channels[j])]

@@ -102,6 +102,7 @@ def plan_nhwc_persistent(
     tiles, channels = ceil_div(vectors, across), across * shape.width // repeats
 
     variant = kernel.variant(shape.dtype, "vector", shape.fused)
+    # The bytes to keep for each vector: x's, and in the backward dy's too.
     cell, per_thread = VECTOR_BYTES * (1 if kernel.reduces is Moments else 2), variant.vectors
     room = _room_for_rows(kernel, shape, props)
     # As many tiles at once as the chip holds, counting the share of the L2 cache that was best on

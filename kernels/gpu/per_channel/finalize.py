@@ -17,7 +17,7 @@ from ..block.intrinsics import (
     shared,
     unrolled,
 )
-from ..block.pdl import pdl_wait_then_launch
+from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import Combine, reduce_columns, reduce_registers, swizzle, thread_in_block
 from ..kernel import kernel
 
@@ -50,7 +50,7 @@ def each_channel(channels: int, coefficients: Address, params: Any) -> None:
     does.
     """
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    pdl_wait_then_launch()
+    pdl_wait_then_release()
     if channel < channels:
         store_record(coefficients, channel, finalizer(channel, params))
 

@@ -1,4 +1,4 @@
-"""A launch, and the same as the driver's cuLaunchKernelEx takes it.
+"""A launch, and its packed form for the driver's cuLaunchKernelEx.
 
 CuPy has no binding for that call, which programmatic dependent launch needs.
 """

@@ -31,9 +31,7 @@ class Gpu:
     def __init__(self, device: int) -> None:
         self._cuda, self._device = import_cupy().cuda, device
         properties = self._cuda.Device(device).attributes
-        # CuPy's `compute_capability` would replace the thread's context.
-        major, minor = (self._cuda.runtime.deviceGetAttribute(each, device) for each in CAPABILITY)
-        arch = 10 * major + minor
+        arch = arch_of(device)
         if arch < OLDEST_ARCH:
             raise BackendError(f"the cuda back end needs sm_{OLDEST_ARCH} or later, got sm_{arch}")
         self.props = DeviceProps(
@@ -71,6 +69,12 @@ class Gpu:
             room = self.props.shared_per_block - static.value
             check(cuda.cuKernelSetAttribute(MOST_DYNAMIC_SHARED, room, kernel, self._device))
         return kernel.value or 0
+
+
+def arch_of(device: int) -> int:
+    """CuPy's `compute_capability` would replace the thread's context, or fail on a full GPU."""
+    major, minor = (import_cupy().cuda.runtime.deviceGetAttribute(a, device) for a in CAPABILITY)
+    return 10 * major + minor
 
 
 @cache

@@ -39,7 +39,7 @@ def admit(view: ReductionView, mode: int, training: bool) -> None:
 
 
 class Normalization:
-    """One problem in one mode, ready to be called on the place's stream."""
+    """One problem in one mode, ready to be called on the call's stream."""
 
     def __init__(
         self, ctx: ExecutionContext, view: ReductionView, mode: int, fused: int = PLAIN

@@ -76,7 +76,7 @@ def geometry_of(
 
 
 def is_channels_last(*layouts: TensorLayout) -> bool:
-    """As the first form says whose order shows: one channel, or one position, fits both."""
+    """As the first layout says whose order shows: one channel, or one position, fits both."""
     for layout in layouts:
         if 1 in layout.order and max(layout.order) > 1:
             return layout.order[-1] == 1

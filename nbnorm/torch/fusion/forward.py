@@ -35,7 +35,9 @@ class Plan:
         except Untraceable as error:
             self.obstacle = str(error)
         else:
-            self.chains = Fuser(graph, module, guards, observers).fuse()
+            fuser = Fuser(graph, module, guards, observers)
+            self.chains = fuser.fuse()
+            fuser.check_after_user_code(self._check)
             self._forward = function_of(graph, module)
         self.holds, self.unobserved = guards.compile(), observers.compile()
         self._held = late.compile()
@@ -43,11 +45,15 @@ class Plan:
     def run(self, x: Any) -> Any:
         y = self._forward(self.chains, x)
         if not self._held():
+            self._check()
+        return y
+
+    def _check(self) -> None:
+        if not (self._held() and self.unobserved()):
             raise RuntimeError(
-                f"an attribute of a fused {type(self.module).__name__} changed during its forward, "
+                f"an attribute or hook of a fused {type(self.module).__name__} changed during its forward, "
                 "which had been traced with the old value; convert it without fuse=True"
             )
-        return y
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy traces again when it is first called
@@ -76,6 +82,8 @@ def _plan_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 class FusedForward(Bound):
     """Set as a module's `forward`, so that the module keeps its class. Pickles name it."""
+
+    __name__ = "forward"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__

@@ -10,7 +10,16 @@ import torch
 from torch import fx, nn
 
 from ...kernels.formulas.activations import activations
-from .._private import CALL_METHODS, CALL_OVERRIDES, CHILDREN, GLOBAL_HOOKS, HOOKS
+from .._private import (
+    BUFFER_TABLE,
+    CALL_METHODS,
+    CALL_OVERRIDES,
+    CHILDREN,
+    GLOBAL_HOOKS,
+    HOOKS,
+    BatchNormBase,
+)
+from ..copies import Bound
 from ..guards import Guards
 from ..modules import STOCK_CLASSES, OnOurKernels
 from ..stock import stays_stock
@@ -87,6 +96,14 @@ class Fuser:
                 chains.append(chain)
         return chains
 
+    def check_after_user_code(self, check: Callable[[], None]) -> None:
+        """A child of the user's making may change what the rest of the graph relies on."""
+        for node in list(self._graph.nodes):
+            child = self._child(node)
+            if child is not None and not all(map(_is_torchs, child.modules())):
+                with self._graph.inserting_after(node):
+                    self._graph.call_function(check)
+
     def _child(self, node: Any) -> Any:
         is_call = isinstance(node, fx.Node) and node.op == "call_module"
         return self._children[node.target] if is_call else None
@@ -147,9 +164,20 @@ class Fuser:
                 children = list(getattr(module, CHILDREN).values())
                 self._guards.require(f"list({{}}.{CHILDREN}.values()) == {{}}", module, children)
                 self._require_no_hooks(module)
-                if module is self._child(layer):
+                if not self._leaves_alone(module, self._child(layer)):
                     return False
         return True
+
+    def _leaves_alone(self, module: nn.Module, layer: nn.Module) -> bool:
+        """It runs only torch's code, on buffers of its own."""
+        kind = self._guards.class_of(module)
+        if module is layer or not _is_torchs(module):
+            return False
+        self._observers.require("isinstance({}.__dict__.get('forward'), {})", module, Bound | None)
+        if not isinstance(module, BatchNormBase):
+            return stays_stock(self._guards, kind, "forward", *CALL_METHODS)
+        self._observers.require("{}({}, {})", _apart, module, layer)
+        return _apart(module, layer)
 
     def _is_unpatched(self, module: nn.Module) -> bool:
         """Does calling it do what torch wrote for its class?"""
@@ -175,6 +203,15 @@ class Fuser:
     def _require_no_hooks(self, module: nn.Module) -> None:
         for name in HOOKS:
             self._observers.require(f"not {{}}.{name}", module)
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module) in STOCK_CLASSES or type(module).__module__.startswith("torch.nn.modules.")
+
+
+def _apart(first: nn.Module, second: nn.Module) -> bool:
+    theirs = {id(buffer) for buffer in getattr(second, BUFFER_TABLE).values() if buffer is not None}
+    return theirs.isdisjoint(map(id, getattr(first, BUFFER_TABLE).values()))
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:

@@ -96,6 +96,8 @@ class _Tracer:
         if self._guards.member(self.kind, "__getattribute__") is not MISSING:
             raise Untraceable("it has a __getattribute__ of its own")
         value = shared = self._guards.member(self.kind, name)
+        if len(self.graph.nodes) > 1:
+            self._late.member(self.kind, name)
         if shared is not MISSING and type(shared) not in (*SCALARS, FunctionType):
             raise Untraceable(f"it reads self.{name}, a {type(shared).__name__}")
         if (own := self._entry("__dict__", name)) is not MISSING:
