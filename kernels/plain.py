@@ -163,8 +163,9 @@ def backward_scale_kernel(x_norm: Array, delta: Array, scale_updates: Array) -> 
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for d, value in zip(delta[samples, f, i], x_norm[samples, f, i]):
-                total += np.float64(d) * value
+            values, deltas = x_norm[samples, f, i], delta[samples, f, i]
+            for b in range(len(values)):
+                total += np.float64(deltas[b]) * values[b]
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             scale_updates[f] += total
@@ -193,8 +194,9 @@ def fast_variance_delta_kernel(
     for f in block_filters(x):
         total, centre = np.float64(0), np.float64(mean[f])
         for i in positions:
-            for d, value in zip(delta[samples, f, i], x[samples, f, i]):
-                total += d * (value - centre)
+            values, deltas = x[samples, f, i], delta[samples, f, i]
+            for b in range(len(values)):
+                total += deltas[b] * (values[b] - centre)
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             variance_delta[f] = -total / 2 * invstd(variance[f], eps) ** 3

@@ -109,6 +109,15 @@ def test_code_made_by_an_altered_compiler_is_not_served(compiles, tmp_path, firs
     assert compiles(tmp_path)
 
 
+def test_a_code_generator_that_was_set_up_under_another_level_is_not_served(tmp_path):
+    first = (
+        "import os; os.environ['NUMBA_OPT'] = '0'; import numba; numba.njit(lambda: 1)()\n"
+        "del os.environ['NUMBA_OPT']; numba.njit(lambda: 2)()"
+    )
+    for script in (first + CPU_KERNEL, CPU_KERNEL):
+        assert python("-c", script, NBNORM_CACHE_DIR=tmp_path).stdout.split() == ["42", "True"]
+
+
 def test_what_does_not_change_the_code_shares_it(compiles, tmp_path):
     compiles(tmp_path, first="import numba.core.registry", NUMBA_NUM_THREADS=3)
     assert not compiles(tmp_path, NUMBA_CACHE_DIR=tmp_path, NBNORM_NUM_THREADS=2)

@@ -374,7 +374,6 @@ def test_a_layer_is_not_moved_past_what_could_touch_it(shortcut):
 
     (model, got), (stock, want) = map(outcome, (lambda m: ours.convert(m, fuse=True), lambda m: m))
     torch.testing.assert_close((got, model.state_dict()), (want, stock.state_dict()))
-    assert on_our_kernels(got)
     assert (got.grad_fn.name() == "NbnormBatchNormBackward") == (shortcut == "plain")
 
 

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: from sm_90 on, a kernel may start before the one ahead ends.
 
-So every block calls `pdl_wait`, or `pdl_wait_then_release`, before it touches memory. A prefetch may
-come first, since the L2 cache is never stale.
+So every block calls `pdl_wait`, or `pdl_wait_then_release`, before it touches memory. A prefetch
+may come first, since the L2 cache is never stale.
 """
 
 from .intrinsics import pdl_launch_dependents, pdl_wait

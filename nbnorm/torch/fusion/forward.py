@@ -51,8 +51,8 @@ class Plan:
     def _check(self) -> None:
         if not (self._held() and self.unobserved()):
             raise RuntimeError(
-                f"an attribute or hook of a fused {type(self.module).__name__} changed during its forward, "
-                "which had been traced with the old value; convert it without fuse=True"
+                f"an attribute or hook of a fused {type(self.module).__name__} changed during its "
+                "forward, which had been traced with the old value; convert it without fuse=True"
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
