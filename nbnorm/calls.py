@@ -17,7 +17,7 @@ from .results import Saved, Settings, layout_or_none
 
 COUNTER = "num_batches_tracked"
 ARRAYS = "x", "out", "weight", "bias", "running_mean", "running_var", COUNTER, "residual"
-GRADIENTS = "dx", "dweight", "dbias", "dresidual"
+_OPTIONAL = list(enumerate(ARRAYS))[1:]
 
 
 class _Once(float):
@@ -30,18 +30,20 @@ def run_forward(
     given: tuple[Any, ...], options: tuple[Any, ...], choice: Choice
 ) -> tuple[Any, Saved, Executable]:
     """`given` holds the `ARRAYS`, and `options` those of `plan_forward`."""
-    arrays = {
-        name: as_array(value, name)
-        for name, value in zip(ARRAYS, given, strict=True)
-        if value is not None or name == "x"
-    }
-    x, counter = arrays["x"], arrays.get(COUNTER)
+    arrays = {"x": (x := as_array(given[0], "x"))}
+    for index, name in _OPTIONAL:
+        if given[index] is not None:
+            arrays[name] = as_array(given[index], name)
+    counter = arrays.get(COUNTER)
     if counter is not None and counter.device == HOST:  # a planner cannot read it
         seen = checks.count(counter, COUNTER, x)
         if options[1] is None and x.device != HOST:
             options = options[0], _Once(1 / (seen + 1)), *options[2:]
     backend, results, executable = backends.run(choice, plan_forward, arrays, options)
-    reserve = {name: results[name] for name in backend.reserve if name in results}
+    reserve = {}
+    for name in backend.reserve:
+        if name in results:
+            reserve[name] = results[name]
     saved = Saved(x, results["statistics"], executable.plan.metadata, reserve, backend.name, choice)
     return results["y"].native if given[1] is None else given[1], saved, executable
 
@@ -49,17 +51,21 @@ def run_forward(
 def run_backward(
     dy: Any, saved: Saved, out: Any, choice: Choice | None
 ) -> tuple[dict[str, Any], Executable]:
-    """Returns the `GRADIENTS` by name."""
+    """Returns the gradients by name."""
     arrays = {"x": saved._x, "saved": saved._statistics, **saved._reserve}
     for name, array in arrays.items():
-        array.locate(f"the forward's {name}")
+        if array.storage is not None:
+            array.locate(f"the forward's {name}")
     arrays["dy"] = as_array(dy, "dy")
     if out is not None:
         arrays["out"] = as_array(out, "out")
     choice = saved._choice if choice is None else choice
     _, results, executable = backends.run(choice, plan_backward, arrays, (saved._settings,))
-    gradients = {name: results[name].native if name in results else None for name in GRADIENTS}
-    return gradients if out is None else gradients | {"dx": out}, executable
+    gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None}
+    for name in gradients:
+        if name in results:
+            gradients[name] = results[name].native
+    return gradients, executable
 
 
 def plan_forward(

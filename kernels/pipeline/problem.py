@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from ..tensor.array import Array
@@ -21,7 +22,7 @@ class Problem(NamedTuple):
     planner: Planner
     options: tuple[Any, ...]
     option_types: tuple[type, ...]  # 1, 1.0 and True are equal, but the checks tell them apart
-    arrays: tuple[tuple[str, str, TensorLayout, int, bool, int], ...]  # see `problem_of`
+    arrays: tuple[tuple[str, str, TensorLayout, int, bool, int], ...]  # see `describe`
     overlaps: tuple[Overlap, ...]
     cooperative: bool  # blocks may wait for one another
 
@@ -39,28 +40,28 @@ class Problem(NamedTuple):
         return builder.build(metadata)
 
 
-def problem_of(planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]) -> Problem:
-    described = []
-    spans: list[tuple[int, int, int, Array]] = []
+def describe(
+    planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], list[int]]:
+    """A `Problem`'s fields, as a plain tuple because every call makes one, and the addresses."""
+    described, addresses, spans = [], [], []
     for name, array in arrays.items():
         address, layout = array.address, array.layout
         described.append((name, array.library, layout, array.device, array.writable, address & 15))
+        addresses.append(address)
         low, high = layout.span
-        spans.append((address + low, address + high, len(spans), array))
+        spans.append((address + low, address + high))
     spans.sort()
-    overlaps: list[Overlap] = []
+    overlaps: tuple[Overlap, ...] = ()
     reached = 0
-    for position, (start, stop, slot, array) in enumerate(spans):
+    for start, stop in spans:
         if start < reached:  # seldom, so only now is each pair looked at
-            overlaps += [
-                (other_slot, slot, array.starts_at(other))
-                for _, other_stop, other_slot, other in spans[:position]
-                if start < other_stop and array.overlaps(other)
-            ]
-        if stop > reached:
-            reached = stop
+            pairs = combinations(enumerate(arrays.values()), 2)
+            overlaps = tuple((i, j, a.starts_at(b)) for (i, a), (j, b) in pairs if a.overlaps(b))
+            break
+        reached = stop
     types = tuple(map(type, options))
-    return Problem(planner, options, types, tuple(described), tuple(overlaps), may_cooperate())
+    return (planner, options, types, tuple(described), overlaps, may_cooperate()), addresses
 
 
 def may_cooperate() -> bool:

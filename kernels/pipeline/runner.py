@@ -8,7 +8,7 @@ from ..errors import LaunchTooLarge
 from ..tensor.array import Array
 from ..tensor.context import context_of
 from .plan import HostCall, bind
-from .problem import Planner, Problem, problem_of
+from .problem import Planner, Problem, describe
 
 MOST_PLANS = 1024  # for each thread
 
@@ -20,10 +20,10 @@ class Executable:
         self.problem, self.plan = problem, problem.plan()
         self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
 
-    def run(self, arrays: dict[str, Array]) -> dict[str, Array]:
+    def run(self, arrays: dict[str, Array], addresses: list[int]) -> dict[str, Array]:
         """Returns the arguments and the allocations by name. The first sets the context."""
         plan, results = self.plan, arrays.copy()
-        mutated = {name: arrays[name] for name in plan.mutated}
+        mutated = {name: arrays[name] for name in plan.mutated} if plan.mutated else None
         with context_of(next(iter(arrays.values())), arrays.values(), mutated) as ctx:
             # Loading and allocating may fail, so they come before anything is written.
             if not self.steps:
@@ -32,8 +32,8 @@ class Executable:
                     for step in plan.steps
                 ]
             for name, layout, output in plan.allocations:
-                results[name] = ctx.empty(layout) if output else ctx.temporary(layout)
-            addresses = [array.address for array in results.values()]
+                results[name] = array = ctx.empty(layout) if output else ctx.temporary(layout)
+                addresses.append(array.address)
             stream = 0 if ctx.stream is None else ctx.stream.ptr
             for step in self.steps:
                 if type(step) is HostCall:
@@ -63,24 +63,24 @@ def run(
     planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...] = ()
 ) -> tuple[dict[str, Array], Executable]:
     """The arguments and the allocations by name, and what ran."""
-    problem = problem_of(planner, arrays, options)
-    executable = _executable(problem)
+    fields, addresses = describe(planner, arrays, options)
+    executable = _executable(fields)
     try:
-        return executable.run(arrays), executable
+        return executable.run(arrays, addresses), executable
     except LaunchTooLarge:  # only a launch finds out that its stream has part of the GPU
-        executable = _executable(problem._replace(cooperative=False))
-    return executable.run(arrays), executable
+        executable = _executable(executable.problem._replace(cooperative=False))
+    return executable.run(arrays, addresses[: len(arrays)]), executable
 
 
-def _executable(problem: Problem) -> Executable:
+def _executable(fields: tuple[Any, ...]) -> Executable:
     try:
-        found, hashable = _CACHE.plans.get(problem), True
+        found, hashable = _CACHE.plans.get(fields), True
     except (TypeError, ValueError):  # an option that cannot be hashed or compared, such as a list
         found, hashable = None, False
     if found is None:
-        found = Executable(problem)
-        if hashable and not _can_change(problem.options):
-            _CACHE.add(problem, found)
+        found = Executable(Problem(*fields))
+        if hashable and not _can_change(found.problem.options):
+            _CACHE.add(fields, found)
     return found
 
 

@@ -40,11 +40,10 @@ class ExecutionContext(ABC):
     ) -> None:
         self.device = device
         self.temporaries: list[Array] = []
-        self._borrowed = [
-            array
-            for array in uses
-            if array and (array.foreign or array.library != self.library) and array.device != HOST
-        ]
+        self._borrowed, library = [], self.library
+        for array in uses:
+            if array and (array.foreign or array.library != library) and array.device != HOST:
+                self._borrowed.append(array)
         self._changed = _changed_tensors(writes) if writes else []
 
     def __enter__(self) -> ExecutionContext:
@@ -97,13 +96,9 @@ class ExecutionContext(ABC):
         return _cuda().get_current_stream()
 
     def temporary(self, layout: TensorLayout) -> Array:
-        array = self._raw(layout)
-        self.temporaries.append(array)
-        return array
-
-    def _raw(self, layout: TensorLayout) -> Array:
         """Like `empty`, but the memory need not be an array of this library."""
-        return self.empty(layout)
+        self.temporaries.append(array := self.empty(layout))
+        return array
 
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, 16-byte aligned, for this call alone."""
@@ -173,14 +168,16 @@ class CuPyContext(ExecutionContext):
     def native_view(self, array: Array) -> Any:
         return self.wrap(array)
 
-    def _raw(self, layout: TensorLayout) -> Array:
+    def temporary(self, layout: TensorLayout) -> Array:
         memory = _cuda().alloc(layout.span[1])
-        return Array(memory, "cupy", memory.ptr, layout, self.device)
+        self.temporaries.append(array := Array(memory, "cupy", memory.ptr, layout, self.device))
+        return array
 
     def _keep_for_queued_work(self) -> None:
-        if self.temporaries and self.capturing():
+        if self.temporaries and borrowed.is_capturing(self.stream):
             hold_for_graph(self.stream.ptr, self.temporaries.copy())
-        super()._keep_for_queued_work()
+        if self._borrowed:
+            super()._keep_for_queued_work()
 
 
 class TorchContext(ExecutionContext):

@@ -17,6 +17,7 @@ from .plain import PlainBackend
 __all__ = ["BY_NAME", "Backend", "Choice", "CudaBackend", "PlainBackend", "run"]
 
 Choice = str | Backend | Sequence[str | Backend]
+_MANY = tuple, list
 
 BY_NAME: dict[str, Backend] = {
     backend.name: backend
@@ -28,13 +29,15 @@ def run(
     choice: Choice, planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]
 ) -> tuple[Backend, dict[str, Array], Executable]:
     """Run the call on the first back end that takes it. The planner gets that as an option."""
-    listed = choice if isinstance(choice, tuple | list) else (choice,)
+    x = arrays["x"]
+    listed = [_one(each, x) for each in choice] if isinstance(choice, _MANY) else [_one(choice, x)]
     if not listed:
         raise ValueError("backend must name at least one back end, got an empty sequence")
     refusals = []
-    for backend in [_one(entry, arrays["x"]) for entry in listed]:
+    for backend in listed:
         try:
-            return backend, *runner.run(planner, arrays, (backend, *options))
+            results, executable = runner.run(planner, arrays, (backend,) + options)  # noqa: RUF005
+            return backend, results, executable
         except BackendError as error:
             refusals.append(f"the {backend.name} back end cannot run this: {error}")
     raise BackendError("\n".join(refusals))
