@@ -7,7 +7,7 @@ values for each filter; `delta` is Darknet's word for a gradient. Every other ar
 (filters,). As in CUDA C, no shape is checked.
 
 Any 1-D grid and block give the right result. For speed, give a reduction one block for each filter,
-and an elementwise kernel one thread for every 16 elements or so.
+and an elementwise kernel one thread for every dozen elements or so.
 
 Sums and deviations are in float64, which on a data-centre card costs little beside the memory
 traffic. With no GPU, set NUMBA_ENABLE_CUDASIM=1 and keep the arrays and the launches small.
@@ -58,9 +58,10 @@ def share(rows: int, columns: int, thread: int, threads: int) -> tuple[slice, ra
     across = max(min(columns, threads), 1)
     down = threads // across
     rows_each = (rows + down - 1) // down
-    first = thread // across * rows_each  # for the threads left over, past the last row
+    layer, column = divmod(thread, across)
+    first = layer * rows_each  # for the threads left over, past the last row
     # A loop over a slice steps a pointer, where x[b, f, i] would multiply out each address.
-    return slice(first, first + rows_each), range(thread % across, columns, across)
+    return slice(first, first + rows_each), range(column, columns, across)
 
 
 @cuda.jit(device=True)
@@ -79,6 +80,18 @@ def grid_share(x: Array) -> tuple[slice, range]:
 def block_filters(x: Array) -> range:
     """The filters that this block reduces: one, if there are blocks enough."""
     return range(cuda.blockIdx.x, x.shape[1], cuda.gridDim.x)
+
+
+@cuda.jit(device=True)
+def thread_sum(values: Array) -> Any:
+    """Eight at a time, so that their loads are in flight together."""
+    total, whole = np.float64(0), len(values) // 8 * 8
+    for start in range(0, whole, 8):
+        for k in range(8):
+            total += values[start + k]
+    for b in range(whole, len(values)):
+        total += values[b]
+    return total
 
 
 @cuda.jit(device=True)
@@ -121,8 +134,7 @@ def fast_mean_kernel(x: Array, mean: Array) -> None:
     for f in block_filters(x):
         total = np.float64(0)
         for i in positions:
-            for value in x[samples, f, i]:
-                total += value
+            total += thread_sum(x[samples, f, i])
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             mean[f] = total / count(x)
@@ -149,8 +161,7 @@ def backward_bias_kernel(bias_updates: Array, delta: Array) -> None:
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for value in delta[samples, f, i]:
-                total += value
+            total += thread_sum(delta[samples, f, i])
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             bias_updates[f] += total
@@ -178,8 +189,7 @@ def fast_mean_delta_kernel(delta: Array, variance: Array, mean_delta: Array, eps
     for f in block_filters(delta):
         total = np.float64(0)
         for i in positions:
-            for value in delta[samples, f, i]:
-                total += value
+            total += thread_sum(delta[samples, f, i])
         total = block_sum(total)
         if cuda.threadIdx.x == 0:
             mean_delta[f] = -total * invstd(variance[f], eps)

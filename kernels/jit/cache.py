@@ -1,5 +1,6 @@
 """Compiled code on disk. It only ever saves time: what cannot be read or written is compiled."""
 
+import fnmatch
 import hashlib
 import os
 import tempfile
@@ -67,16 +68,23 @@ def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _stamps() -> dict[Path, tuple[int, int]]:
-    found = {path: path.stat() for path in sorted(PACKAGE.rglob("[!.]*.py"))}
-    return {path: (status.st_mtime_ns, status.st_size) for path, status in found.items()}
+def _stamps() -> dict[str, tuple[int, int]]:
+    """By path within the package. Pathlib's search would add milliseconds to a first call."""
+    found = {}
+    for parent, folders, names in os.walk(PACKAGE):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for name in fnmatch.filter(names, "[!.]*.py"):
+            status = os.stat(path := os.path.join(parent, name))
+            found[path[len(str(PACKAGE)) + 1 :]] = status.st_mtime_ns, status.st_size
+    return found
 
 
 def _source_digest() -> str:
     """Changes with any source file of this package, and not with where the package lies."""
     digest = hashlib.sha256()
-    for path in _STAMPS:
-        digest.update(path.relative_to(PACKAGE).as_posix().encode() + b"\0" + path.read_bytes())
+    for path in sorted(_STAMPS):
+        with open(os.path.join(PACKAGE, path), "rb") as source:
+            digest.update(path.replace(os.sep, "/").encode() + b"\0" + source.read())
     return digest.hexdigest()[:16]
 
 

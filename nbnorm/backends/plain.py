@@ -11,6 +11,8 @@ from ..protocol import require_gpu
 from .darknet import DarknetBackend
 
 ELEMENTWISE = "normalize", "scale_bias", "add_bias", "normalize_delta"
+# The best on an H100: more threads would spend their time on setting up.
+SAMPLES_EACH, REDUCING_THREADS = 13, 2**17
 FEWEST_BLOCKS = 128  # Numba warns of a smaller grid, and a block with no work ends at once
 
 
@@ -54,9 +56,9 @@ def launch_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
     """Blocks and threads that suit a tensor of shape (batch, filters, spatial)."""
     batch, filters, spatial = shape
     if name in ELEMENTWISE:
-        return max(-(-batch // 16) * -(-filters * spatial // 256), FEWEST_BLOCKS), 256
-    threads = 1024 if filters < 512 else 256
-    return max(filters, FEWEST_BLOCKS), threads
+        return max(-(-batch // SAMPLES_EACH) * -(-filters * spatial // 256), FEWEST_BLOCKS), 256
+    warps = min(max(REDUCING_THREADS // filters // 32, 4), 32)
+    return max(filters, FEWEST_BLOCKS), 32 * warps
 
 
 @cache
