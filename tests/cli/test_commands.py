@@ -31,7 +31,7 @@ def test_check_reports_every_back_end_or_why_it_is_missing(capsys):
     status, report = check(capsys, "--shape", "4,6,7,7", "--shape", "33x5", "--dtype", "bfloat16")
     assert (status, report["ok"]) == (0, True)
     present = {row["backend"] for row in report["results"]}
-    assert present | set(report["missing"]) == {"cuda", "cudnn", "cpu", "steps"}
+    assert present | set(report["missing"]) == {"cuda", "cudnn", "cpu", "plain", "steps"}
     assert len(report["results"]) == 4 * len(present)
     for row in report["results"]:
         assert (row["status"], row["dtype"]) == ("ok", "bfloat16")
