@@ -87,8 +87,9 @@ def thread_sum(values: Array) -> Any:
     """Eight at a time, so that their loads are in flight together."""
     total, whole = np.float64(0), len(values) // 8 * 8
     for start in range(0, whole, 8):
+        eight = values[start : start + 8]
         for k in range(8):
-            total += values[start + k]
+            total += eight[k]
     for b in range(whole, len(values)):
         total += values[b]
     return total

@@ -40,7 +40,7 @@ class PlainBackend(DarknetBackend):
         self.require()
 
     def run(self, ctx: ExecutionContext, name: str, *arrays: Any, **options: Any) -> None:
-        cuda, kernels = uninterrupted(_load)
+        cuda, kernels = _load()
         kernel, scalars = getattr(kernels, f"{name}_kernel"), dict(options)
         arrays += (scalars.pop("out"),) if "out" in scalars else ()
         if self.on_host:  # more threads would only be slower
@@ -63,6 +63,10 @@ def launch_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
 
 @cache
 def _load() -> tuple[Any, Any]:
+    return uninterrupted(_import)
+
+
+def _import() -> tuple[Any, Any]:
     from numba import cuda
 
     from ..kernels import plain

@@ -137,11 +137,11 @@ def compiled_targets(package):
     return [target for target in targets if "nbnorm" in target]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its is_exporting() is true when compiling")
 def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):
     package = without("compiler._is_exporting_flag")
     vars(sys.modules["nbnorm.newer._private"]).update(torch=torch)  # dynamo must know it
-    assert compiled_targets(package)
+    # In older ones is_exporting() is true when compiling, so the layer steps aside.
+    assert compiled_targets(package) or torch.__version__ < "2.13"
 
 
 def test_a_compiled_operators_name_changes_with_its_source(tmp_path):

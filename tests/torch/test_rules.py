@@ -8,6 +8,7 @@ import nbnorm
 from nbnorm.kernels.cpu.passes import CpuPasses
 from nbnorm.kernels.errors import LaunchTooLarge
 
+from ..api.test_out_of_memory import Attempt, assert_survives
 from ..support import forget_plans
 from .test_layers import SHAPE, ours, step
 
@@ -136,6 +137,18 @@ def test_the_fast_path_follows_new_tensors(card, training, momentum):
         layers = [kind(6, momentum=momentum).train(training) for kind in kinds]
         torch.testing.assert_close(*(step(layer, x, dy) for layer in layers))
     assert card.repeats == 4
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_failed_allocation_on_the_fast_path_writes_nothing(card, momentum):
+    x = torch.randn(SHAPE)
+
+    def prepare():
+        layer = ours.BatchNorm2d(6, momentum=momentum)
+        return Attempt(lambda: [layer(x).detach()], layer.buffers)
+
+    assert_survives("cpu", prepare)
+    assert card.repeats
 
 
 def test_a_view_of_a_tensor_with_no_memory_is_refused():
