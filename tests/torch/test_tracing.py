@@ -396,7 +396,10 @@ def test_forward_mode_inside_a_checkpoint():
     from torch.utils.checkpoint import checkpoint
 
     x, dual = torch.randn(5, 4), torch.autograd.forward_ad
+
+    def tangent(model):  # older checkpoints take no dual argument, so it is made inside
+        return dual.unpack_dual(model(dual.make_dual(x, x.flip(0)))).tangent
+
     with dual.dual_level():
-        given = dual.make_dual(x, x.flip(0))
-        ys = [checkpoint(m, given, use_reentrant=False) for m in (ours.convert(Block()), Block())]
-        torch.testing.assert_close(*(dual.unpack_dual(y).tangent for y in ys))
+        models = ours.convert(Block()), Block()
+        torch.testing.assert_close(*(checkpoint(tangent, m, use_reentrant=False) for m in models))
