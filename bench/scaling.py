@@ -27,9 +27,7 @@ def case_of(batch: int, layout: str) -> Case:
 def main() -> None:
     missing = missing_backends()
     print(f"Forward plus backward on float32 samples of {SAMPLE}, in microseconds\n")
-    print(
-        markdown([["Back end", "ReductionView", f"Batch {BATCH}", f"Batch {10 * BATCH}", "Ratio"]])
-    )
+    print(markdown([["Back end", "Layout", f"Batch {BATCH}", f"Batch {10 * BATCH}", "Ratio"]]))
     for layout in LAYOUTS:
         cases = case_of(BATCH, layout), case_of(10 * BATCH, layout)
         for name, backend in BY_NAME.items():

@@ -26,7 +26,10 @@ def check_size(device: int, view: ReductionView, reduces: bool) -> None:
     """Raise BackendError if a tensor is too large for the kernels: planning a pass finds out."""
     if view.working.size:
         passes = native_passes(PlanBuilder(device), view, ())
-        passes.moments(0) if reduces else passes.normalize(0, 0, 0)
+        if reduces:
+            passes.moments(0)
+        else:
+            passes.normalize(0, 0, 0)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .formulas.activations import Activation
+from .formulas.activations import IDENTITY, Activation
 from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
 from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major
@@ -48,6 +48,10 @@ class Forward(NamedTuple):
     activation: Activation
     residual: Array | None
 
+    @property
+    def fused(self) -> bool:
+        return self.residual is not None or self.activation.kind != IDENTITY
+
 
 class Backward(NamedTuple):
     view: ReductionView
@@ -63,3 +67,7 @@ class Backward(NamedTuple):
     activation: Activation
     dresidual: Array | None
     reserve: dict[str, Array]  # what this back end's own forward left, if it ran that
+
+    @property
+    def fused(self) -> bool:
+        return self.dresidual is not None or self.activation.kind != IDENTITY

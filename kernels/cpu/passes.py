@@ -57,7 +57,7 @@ def _power_of_two_in(number: int) -> int:
 
 
 class Launch(NamedTuple):
-    """The kernel is called on ranges of `grain` items that together cover `count`."""
+    """The kernel is called on ranges of `grain` items that together cover all `items`."""
 
     variant: Variant
     items: int

@@ -11,9 +11,7 @@ from .structs import Acc, Address
 # What a variant can fuse. One for "activation" also runs with none.
 Fused = Literal["plain", "activation", "residual"]
 
-acc_t = constant(
-    "acc_t"
-)  # the accumulator type, in which all arithmetic is done: np.float32 or np.float64
+acc_t = constant("acc_t")  # the accumulator type, for all arithmetic: np.float32 or np.float64
 SMALLEST_NORMAL = constant("SMALLEST_NORMAL")
 FUSED = constant("FUSED")  # there may be an activation or a residual
 RESIDUAL = constant("RESIDUAL")  # there is a residual

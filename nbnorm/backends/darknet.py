@@ -8,7 +8,6 @@ import numpy as np
 from .. import kernels
 from ..kernels.dispatch import check_size
 from ..kernels.errors import BackendError
-from ..kernels.formulas.activations import IDENTITY
 from ..kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from ..kernels.jobs import Backward, Forward
 from ..kernels.pipeline.plan import PlanBuilder
@@ -35,12 +34,12 @@ class DarknetBackend(Backend):
         self.on_host = on_host
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        _check_options(job, job.residual)
+        _check_options(job)
         self.admit(plan, job)
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        _check_options(job, job.dresidual)
+        _check_options(job)
         self.admit(plan, job)
         plan.call(self._backward, job)
 
@@ -141,8 +140,8 @@ def _wide(values: Any) -> Any:
     return values.astype(float, copy=False)
 
 
-def _check_options(job: Forward | Backward, residual: Array | None) -> None:
-    if residual is not None or job.activation.kind != IDENTITY:
+def _check_options(job: Forward | Backward) -> None:
+    if job.fused:
         raise BackendError("Darknet's kernels fuse no activation or residual; use backend='auto'")
     if job.training and job.ddof:
         raise BackendError(

@@ -41,15 +41,22 @@ class PlainBackend(DarknetBackend):
 
     def run(self, ctx: ExecutionContext, name: str, *arrays: Any, **options: Any) -> None:
         cuda, kernels = _load()
-        kernel, scalars = getattr(kernels, f"{name}_kernel"), dict(options)
-        arrays += (scalars.pop("out"),) if "out" in scalars else ()
+        kernel = getattr(kernels, f"{name}_kernel")
+        arrays, scalars = by_position(*arrays, **options)
         if self.on_host:  # more threads would only be slower
-            kernel[1, 1](*arrays, *scalars.values())
+            kernel[1, 1](*arrays, *scalars)
             return
         # They are already in order on this stream, so Numba need not wait for it.
         arrays = tuple(cuda.as_cuda_array(array, sync=False) for array in arrays)
         grid = launch_shape(name, max((array.shape for array in arrays), key=len))
-        kernel[*grid, cuda.external_stream(ctx.stream.ptr)](*arrays, *scalars.values())
+        kernel[*grid, cuda.external_stream(ctx.stream.ptr)](*arrays, *scalars)
+
+
+def by_position(
+    *arrays: Any, out: Any = None, **scalars: Any
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """A tuned function's arguments as its plain kernel takes them: arrays, then scalars."""
+    return arrays if out is None else (*arrays, out), tuple(scalars.values())
 
 
 def launch_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:

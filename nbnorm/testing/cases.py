@@ -20,7 +20,7 @@ from .tolerances import (
 )
 from .transfer import stored_like, to_device, to_host
 
-Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bounds` uses
+Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
 
 
 @dataclass(frozen=True)

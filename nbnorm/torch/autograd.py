@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 
 from ..calls import ARRAYS, run_backward, run_forward
 from ..kernels.passes import MASK
+from ..kernels.pipeline.runner import MOST_PLANS
 from ..kernels.tensor.array import as_array
 from ..kernels.tensor.context import element_strides
 from ..kernels.tensor.layout import laid_out_alike
@@ -29,7 +30,7 @@ class Metadata:
         self.settings, self.activation, self.negative_slope = settings, activation, negative_slope
 
 
-_shared_metadata = lru_cache(maxsize=1024)(Metadata)  # the backward's plans are found by it
+_shared_metadata = lru_cache(maxsize=MOST_PLANS)(Metadata)  # the backward's plans are found by it
 
 
 def normalize(tensors: Tensors, options: Options) -> Tensor | None:

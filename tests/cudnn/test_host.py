@@ -35,7 +35,7 @@ def fake(monkeypatch):
     loaded, workspaces = library.Library(binary), weakref.WeakValueDictionary()
     binary.most_workspace = 0
 
-    class ExecutionContext(context.NumPyContext):
+    class CountingContext(context.NumPyContext):
         stream = SimpleNamespace(ptr=0)
 
         def scratch(self, nbytes):
@@ -50,11 +50,11 @@ def fake(monkeypatch):
         return binary.launched[-1].milliseconds
 
     monkeypatch.setattr(library, "_search", lambda: loaded)
-    monkeypatch.setitem(context._CONTEXTS, "numpy", ExecutionContext)
+    monkeypatch.setitem(context._CONTEXTS, "numpy", CountingContext)
     monkeypatch.setattr(arguments, "on_one_gpu", lambda arrays: None)
     monkeypatch.setattr(tuner, "_milliseconds", milliseconds)
     monkeypatch.setattr(tuner, "_CHOSEN", tuner._Chosen())
-    loaded.handle(ExecutionContext(context.HOST))
+    loaded.handle(CountingContext(context.HOST))
     gc.disable()
     yield binary
     gc.enable()

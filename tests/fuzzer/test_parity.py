@@ -206,7 +206,7 @@ def test_a_wider_tolerance_explains_a_loss_and_counts_it():
     assert (report.findings, accuracy.past_the_bar, accuracy.ill_conditioned) == ([], 2, 1)
 
 
-def test_replay_without_functions_judges_the_back_ends(monkeypatch):
+def test_replay_without_functions_judges_the_back_ends(monkeypatch, no_plans):
     replay(PROBLEM, backends=["cpu"])
     monkeypatch.setattr(CpuBackend, "backward", lambda *_: None)
     forget_plans()
@@ -214,7 +214,6 @@ def test_replay_without_functions_judges_the_back_ends(monkeypatch):
         replay(PROBLEM, backends=["cpu"])
     with pytest.raises(type(failure.value)):
         exec(failure.value.finding.script, {})
-    forget_plans()
 
 
 FUSIONS = [(name, False) for name in activations.NAMES]

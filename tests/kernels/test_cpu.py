@@ -172,7 +172,7 @@ SMALL_PLANES = [(32, 601, 5, 5), (2, 5003, 1, 31), (1, 9001, 3, 3), (70, 1031, 2
     [{}, {"training": False}, {"activation": "silu"}, {"activation": "relu", "residual": True}],
     ids=["plain", "inference", "silu", "residual"],
 )
-def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, options):
+def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, no_plans, shape, options):
     case, results = Case.around(varied(shape), **options), []
     for threads in (1, 5):
         monkeypatch.setattr(passes, "thread_count", lambda threads=threads: threads)
@@ -183,10 +183,9 @@ def test_small_planes_are_right_in_any_number_of_threads(monkeypatch, shape, opt
 
 
 @pytest.mark.parametrize("shape", [(32, 2048, 5, 5), (2, 100000, 1, 31)], ids=str)
-def test_small_planes_are_shared_out_by_channel(monkeypatch, shape):
+def test_small_planes_are_shared_out_by_channel(monkeypatch, no_plans, shape):
     plans, plan = [], passes.plan
     monkeypatch.setattr(passes, "plan", lambda layout: plans.append(plan(layout)) or plans[-1])
-    forget_plans()
     nbnorm.batch_norm(np.zeros(shape, np.float32))
     ((_, parts, blocks, _),) = plans
     assert parts == 1

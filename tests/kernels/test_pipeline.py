@@ -15,17 +15,16 @@ from nbnorm.testing.transfer import LAYOUTS, to_host
 
 from ..simulator import Simulator, standing_in
 from ..stress.workload import TwinRanks
-from ..support import Runner, forget_plans, unaligned, varied
+from ..support import Runner, unaligned, varied
 from ..support.allocations import before_each_allocation
 from .test_plans import NCHW_GROUPS, PLANS
 
 
 @pytest.fixture
-def planned(monkeypatch):
+def planned(monkeypatch, no_plans):
     """Each problem that reaches a planner."""
     problems, plan = [], Problem.plan
     monkeypatch.setattr(Problem, "plan", lambda self: problems.append(self) or plan(self))
-    forget_plans()
     return problems
 
 

@@ -6,6 +6,7 @@ from types import FunctionType, SimpleNamespace
 import numpy as np
 
 from nbnorm.backends import PlainBackend
+from nbnorm.backends.plain import by_position
 
 from .machine import Machine, _dim
 
@@ -43,8 +44,8 @@ class PlainMachine(Machine):
 class SimulatedPlain(PlainBackend):
     on_host = True
 
-    def run(self, ctx, name, *arrays, out=None, **scalars):
+    def run(self, ctx, name, *arrays, **options):
         from nbnorm.kernels import plain
 
-        arguments = *arrays, *([] if out is None else [out]), *scalars.values()
-        PlainMachine(getattr(plain, f"{name}_kernel"), 2, 4, arguments).run()
+        arrays, scalars = by_position(*arrays, **options)
+        PlainMachine(getattr(plain, f"{name}_kernel"), 2, 4, (*arrays, *scalars)).run()

@@ -38,7 +38,7 @@ def share(array, sizes, rank):
 
 
 def assert_make_up_the_whole(case, ranks):
-    """`ranks` has each rank's results, by the names that `Case.bounds` uses."""
+    """`ranks` has each rank's results, by the names that `Case.bars` uses."""
     whole = {}
     for name in ranks[0]:
         parts = [results[name] for results in ranks]

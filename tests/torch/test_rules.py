@@ -9,14 +9,13 @@ from nbnorm.kernels.cpu.passes import CpuPasses
 from nbnorm.kernels.errors import LaunchTooLarge
 
 from ..api.test_out_of_memory import Attempt, assert_survives
-from ..support import forget_plans
 from .test_layers import SHAPE, ours, step
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, no_plans):
     """Passes the CPU off as a GPU, so that its plans take the fast path."""
     from nbnorm.torch import fast_path
 
@@ -48,9 +47,7 @@ def card(monkeypatch):
     monkeypatch.setattr(fast_path, "current_device", lambda: -1)
     monkeypatch.setattr(fast_path, "current_stream", lambda device: 0)
     monkeypatch.setattr(fast_path, "empty_on_cuda", empty)
-    forget_plans()
-    yield card
-    forget_plans()
+    return card
 
 
 @pytest.fixture

@@ -31,12 +31,8 @@ def compiled(variant: Variant) -> CompileResult:
 
 
 def _compile(variant: Variant) -> CompileResult:
-    kernel, dtype, name, finalizer = (
-        variant.kernel,
-        FLOATS[variant.dtype],
-        variant.name,
-        variant.finalizer,
-    )
+    kernel, finalizer = variant.kernel, variant.finalizer
+    dtype, name = FLOATS[variant.dtype], variant.name
 
     def jit(copy: Any, **options: Any) -> Any:
         copy.__qualname__ = f"{name}.{copy.__name__}"  # or variants' symbols could collide

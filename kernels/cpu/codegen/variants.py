@@ -38,9 +38,9 @@ def finalizer_variant(finalizer: Any, dtype: Dtype) -> Variant:
 
 def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
     variants = []
-    for dtype, view in product(dtypes, (nchw, nhwc)):
-        fusing = view.gradient_sums, view.normalize, view.input_gradient
-        variants.append(Variant(view.moments, dtype.name))
+    for dtype, layout in product(dtypes, (nchw, nhwc)):
+        fusing = layout.gradient_sums, layout.normalize, layout.input_gradient
+        variants.append(Variant(layout.moments, dtype.name))
         variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
     return list(dict.fromkeys(variants))

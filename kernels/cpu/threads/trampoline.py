@@ -20,7 +20,7 @@ class Entry:
 
     def __init__(self, kernel: CompileResult) -> None:
         fields = _flatten(kernel.signature.args[2:], types.BaseTuple)
-        self._view = Struct("".join("d" if kind == types.float64 else "q" for kind in fields))
+        self._struct = Struct("".join("d" if kind == types.float64 else "q" for kind in fields))
         with global_compiler_lock:
             self._library = kernel.target_context.codegen().create_library("entry")
             name = f"entry.{id(self._library)}"
@@ -28,7 +28,7 @@ class Entry:
             self.address: int = self._library.get_pointer_to_function(name)
 
     def pack(self, arguments: tuple[Any, ...]) -> array[int]:
-        return array("q", self._view.pack(*_flatten(arguments, tuple)))
+        return array("q", self._struct.pack(*_flatten(arguments, tuple)))
 
 
 def _flatten(values: Iterable[Any], nested: Any) -> Iterator[Any]:

@@ -22,9 +22,7 @@ ITEMSIZE = constant("ITEMSIZE")
 VEC_SIZE = constant("VEC_SIZE")  # elements in a vector
 VEC_BYTES = constant("VEC_BYTES")  # VEC_SIZE * ITEMSIZE
 SMEM_RECORDS = constant("SMEM_RECORDS")  # COLUMN_THREADS * VEC_SIZE
-VECS_PER_THREAD = constant(
-    "VECS_PER_THREAD"
-)  # vectors that a thread loads from a tensor before it uses the first
+VECS_PER_THREAD = constant("VECS_PER_THREAD")  # loaded from a tensor before the first is used
 POLLS = constant("POLLS")  # partials that a thread polls for at once
 RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from ...kernels import checks
 from ...kernels.errors import BackendError
-from ...kernels.formulas.activations import IDENTITY, PIECEWISE_LINEAR
+from ...kernels.formulas.activations import PIECEWISE_LINEAR
 from ...kernels.jobs import Backward, Forward
 from ...kernels.pipeline.plan import PlanBuilder
 from ...kernels.tensor.array import Array
@@ -58,11 +58,11 @@ class CudnnBackend(Backend):
         binding.admit(view, binding.MODES[self._mode(view, fused)], training)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        self.admit(job.view, job.training, _is_fused(job, job.residual))
+        self.admit(job.view, job.training, job.fused)
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        self.admit(job.view, job.training, _is_fused(job, job.dresidual))
+        self.admit(job.view, job.training, job.fused)
         if not job.training:
             raise BackendError(
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
@@ -81,12 +81,11 @@ class CudnnBackend(Backend):
         """Raises BackendError if cuDNN has none for the job."""
         if job.training and job.ddof:
             raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
-        fused = _is_fused(job, residual)
-        mode = self._mode(job.view, fused)
+        mode = self._mode(job.view, job.fused)
         if mode == "per-activation" and job.view.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = binding.PLAIN
-        if fused:
+        if job.fused:
             _check_fusable(job, mode)
             fusion = binding.ADD_RELU if residual else binding.RELU
         checked = self.check_overflow and mode == "persistent" and job.training
@@ -101,10 +100,6 @@ class CudnnBackend(Backend):
             return "spatial"
         only_the_batch = len(view.channel_shape) == len(view.working.shape) - 1
         return "per-activation" if only_the_batch else "persistent"
-
-
-def _is_fused(job: Forward | Backward, residual: Array | None) -> bool:
-    return residual is not None or job.activation.kind != IDENTITY
 
 
 def _check_fusable(job: Forward | Backward, mode: str) -> None:

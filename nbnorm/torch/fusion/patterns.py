@@ -100,7 +100,7 @@ class Fuser:
         """A child of the user's making may change what the rest of the graph relies on."""
         for node in list(self._graph.nodes):
             child = self._child(node)
-            if child is not None and not all(map(_is_torchs, child.modules())):
+            if child is not None and not all(map(_is_stock_layer, child.modules())):
                 with self._graph.inserting_after(node):
                     self._graph.call_function(check)
 
@@ -171,7 +171,7 @@ class Fuser:
     def _leaves_alone(self, module: nn.Module, layer: nn.Module) -> bool:
         """It runs only torch's code, on buffers of its own."""
         kind = self._guards.class_of(module)
-        if module is layer or not _is_torchs(module):
+        if module is layer or not _is_stock_layer(module):
             return False
         self._observers.require("isinstance({}.__dict__.get('forward'), {})", module, Bound | None)
         if not isinstance(module, BatchNormBase):
@@ -205,7 +205,7 @@ class Fuser:
             self._observers.require(f"not {{}}.{name}", module)
 
 
-def _is_torchs(module: nn.Module) -> bool:
+def _is_stock_layer(module: nn.Module) -> bool:
     return type(module) in STOCK_CLASSES or type(module).__module__.startswith("torch.nn.modules.")
 
 
