@@ -6,4 +6,4 @@ class BackendError(RuntimeError):
 
 
 class LaunchTooLarge(RuntimeError):
-    """A cooperative launch does not fit in a green context or under MPS. Nothing was written."""
+    """A cooperative launch may not fit, in a green context or under MPS. Nothing was written."""

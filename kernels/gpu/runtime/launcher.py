@@ -4,7 +4,7 @@ from ctypes import byref, c_int, c_void_p
 from functools import cache
 from typing import Protocol
 
-from ...errors import BackendError
+from ...errors import BackendError, LaunchTooLarge
 from ...pipeline.plan import Launcher, Start
 from ...tensor.array import import_cupy
 from ...tensor.driver import check, driver
@@ -15,6 +15,7 @@ from ..policy import DeviceProps
 from .launch import Launch, PackedLaunch
 
 PDL_DRIVER = 12030  # the first whose graphs can capture launches that overlap
+GREEN_DRIVER = 12040  # the first with green contexts
 STATIC_SHARED, MOST_DYNAMIC_SHARED = 1, 8  # attributes of a function
 CAPABILITY = 75, 76  # attributes of a device: major and minor
 
@@ -46,11 +47,13 @@ class Gpu:
         )
         version = self._cuda.runtime.driverGetVersion()
         self._has_pdl = arch >= PDL_ARCH and version >= PDL_DRIVER
+        self._has_green_contexts = version >= GREEN_DRIVER
         self._functions: dict[Variant, int] = {}
 
     def load(self, launch: Launch) -> Start:
         function = self._function(launch.variant)
-        return PackedLaunch(launch, function, self._has_pdl, driver().cuLaunchKernelEx).start
+        start = PackedLaunch(launch, function, self._has_pdl, driver().cuLaunchKernelEx).start
+        return _on_whole_gpu(start) if launch.cooperative and self._has_green_contexts else start
 
     def _function(self, variant: Variant) -> int:
         if variant not in self._functions:
@@ -69,6 +72,20 @@ class Gpu:
             room = self.props.shared_per_block - static.value
             check(cuda.cuKernelSetAttribute(MOST_DYNAMIC_SHARED, room, kernel, self._device))
         return kernel.value or 0
+
+
+def _on_whole_gpu(start: Start) -> Start:
+    """In a capture the driver accepts a grid too large for a green context, and replays hang."""
+    get_green_context, green = driver().cuStreamGetGreenCtx, c_void_p()
+    result = byref(green)
+
+    def checked_start(stream: int, addresses: list[int]) -> None:
+        check(get_green_context(c_void_p(stream), result))
+        if green:
+            raise LaunchTooLarge
+        start(stream, addresses)
+
+    return checked_start
 
 
 def arch_of(device: int) -> int:
