@@ -30,7 +30,7 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/jit/toolchain.py _library": "the two libraries of the compiler",
     "nbnorm/cudnn/batch_norm/calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/batch_norm/calls.py reserve": "the two arrays that one call leaves",
-    "nbnorm/cudnn/conv/autotune.py plans": "MOST_REMEMBERED",
+    "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
 }
 UNBOUNDED_DECORATOR = re.compile(r"(functools\.)?(cache|remember|lru_cache\((maxsize=)?None\))")

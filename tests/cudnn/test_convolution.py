@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbnorm import BackendError, cudnn
-from nbnorm.cudnn.conv import autotune as tuner
+from nbnorm.cudnn.graph import autotune as tuner
 from nbnorm.testing.tolerances import TOLERANCE
 from nbnorm.testing.transfer import LAYOUTS, channels_last, stored_like, to_device, to_host
 

@@ -13,9 +13,9 @@ import pytest
 from nbnorm import BackendError, cudnn
 from nbnorm.cudnn import arguments, library
 from nbnorm.cudnn.conv import api as convolution
-from nbnorm.cudnn.conv import autotune as tuner
-from nbnorm.cudnn.conv import engines
-from nbnorm.cudnn.conv.engines import FALLBACK, RECOMMENDED
+from nbnorm.cudnn.graph import autotune as tuner
+from nbnorm.cudnn.graph import engines
+from nbnorm.cudnn.graph.engines import FALLBACK, RECOMMENDED
 from nbnorm.cudnn.rnn import api, passes
 from nbnorm.cudnn.rnn.weights import Slot
 from nbnorm.devices import Device

@@ -8,7 +8,7 @@ import hypothesis
 import numpy as np
 
 from nbnorm.cudnn import library
-from nbnorm.cudnn.conv import engines
+from nbnorm.cudnn.graph import engines
 
 NOT_SUPPORTED, EXECUTION_FAILED = 3000, 5000
 

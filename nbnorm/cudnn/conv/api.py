@@ -11,9 +11,10 @@ from ...kernels.tensor.context import context_of
 from .. import arguments
 from ..arguments import Shape
 from ..buffers import readable, usable, zeroed
+from ..graph.autotune import execute
+from ..graph.engines import Rules
 from ..library import load
-from .autotune import convolve
-from .engines import Problem, Rules
+from .operation import IDS, Problem
 from .shapes import geometry_of, is_channels_last, layout_in_order, shape_argument
 
 
@@ -155,7 +156,8 @@ def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | 
         else:
             arrays = {name: readable(ctx, array, layouts[name]) for name, array in inputs.items()}
             arrays[problem.written] = target
-            convolve(ctx, problem, rules, [arrays[name].address for name in layouts])
+            addresses = (arrays[name].address for name in layouts)
+            execute(ctx, problem, rules, dict(zip(IDS, addresses, strict=True)))
         if target is not result:
             ctx.copy(result, target)
     return result

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from ctypes import byref, c_double, c_float, c_int, c_int64, c_void_p
+from collections.abc import Sequence
+from ctypes import byref, c_bool, c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple, Self
 
+from ..buffers import ALIGNMENT
 from ..library import Owned, load
+
+TENSOR = 17  # a kind of descriptor, and then its attributes
+TENSOR_ALIGNMENT, TENSOR_TYPE, TENSOR_SHAPE, TENSOR_STRIDES = range(900, 904)
+TENSOR_ID, VIRTUAL, BY_VALUE = range(906, 909)
 
 
 class Type(NamedTuple):
@@ -15,8 +21,9 @@ class Type(NamedTuple):
 
 HANDLE, POINTER, NODE = Type(0, c_void_p), Type(6, c_void_p), Type(15, c_void_p)
 INT64, FLOAT, DOUBLE = Type(3, c_int64), Type(4, c_float), Type(5, c_double)
-DATA_TYPE, CONVOLUTION_MODE = Type(1, c_int), Type(7, c_int)
-HEURISTIC_MODE, NUMERICAL_NOTE = Type(8, c_int), Type(11, c_int)
+BOOLEAN, DATA_TYPE, CONVOLUTION_MODE = Type(2, c_bool), Type(1, c_int), Type(7, c_int)
+POINTWISE_MODE, NORM_MODE, NORM_PHASE = Type(14, c_int), Type(27, c_int), Type(28, c_int)
+HEURISTIC_MODE, KNOB_TYPE, NUMERICAL_NOTE = Type(8, c_int), Type(9, c_int), Type(11, c_int)
 
 
 class Node(Owned):
@@ -34,9 +41,9 @@ class Node(Owned):
         )
         return self
 
-    def link(self, attribute: int, other: Node) -> Self:
-        self._needed.append(other)
-        return self.set(attribute, NODE, other.pointer)
+    def link(self, attribute: int, *others: Node) -> Self:
+        self._needed += others
+        return self.set(attribute, NODE, *(other.pointer for other in others))
 
     def finalize(self) -> Self:
         self._library.call("cudnnBackendFinalize", self.pointer)
@@ -64,3 +71,20 @@ class Node(Owned):
             *(self.pointer, attribute, type_.code, room, byref(count), into),
         )
         return count.value
+
+
+def tensor(
+    identifier: int, data_type: int, shape: Sequence[int], strides: Sequence[int], *flags: int
+) -> Node:
+    """Strides count elements. A VIRTUAL tensor has no memory, and one BY_VALUE is on the host."""
+    node = (
+        Node(TENSOR)
+        .set(TENSOR_TYPE, DATA_TYPE, data_type)
+        .set(TENSOR_SHAPE, INT64, *shape)
+        .set(TENSOR_STRIDES, INT64, *strides)
+        .set(TENSOR_ID, INT64, identifier)
+        .set(TENSOR_ALIGNMENT, INT64, ALIGNMENT)
+    )
+    for flag in flags:
+        node.set(flag, BOOLEAN, True)
+    return node.finalize()

@@ -1,4 +1,4 @@
-"""Chooses a convolution's plan, by the heuristic or by timing, and remembers the choice."""
+"""Chooses a problem's plan, by the heuristic or by timing, and remembers the choice."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from ...kernels.tensor.array import import_cupy
 from ...kernels.tensor.capture import hold_for_graph
 from ...kernels.tensor.context import ExecutionContext
 from ..library import load
-from .engines import FALLBACK, RECOMMENDED, Plan, Problem, Rules, plans
+from .engines import FALLBACK, RECOMMENDED, Addresses, Plan, Problem, Rules, plans
 
 MOST_REMEMBERED = 1024
 MOST_TIMED = 10
@@ -28,8 +28,8 @@ class _Chosen(threading.local):
 _CHOSEN = _Chosen()
 
 
-def convolve(ctx: ExecutionContext, problem: Problem, rules: Rules, addresses: list[int]) -> None:
-    """Launch on x, w and y, which are dense, aligned and in the problem's order."""
+def execute(ctx: ExecutionContext, problem: Problem, rules: Rules, addresses: Addresses) -> None:
+    """Launch on tensors that are dense, aligned and in the problem's order."""
     handle, key, chosen = load().handle(ctx), (ctx.device, problem, rules), _CHOSEN.plans
     if key in chosen:
         chosen.move_to_end(key)
@@ -40,14 +40,14 @@ def convolve(ctx: ExecutionContext, problem: Problem, rules: Rules, addresses: l
             chosen.popitem(last=False)
 
 
-def _launch(ctx: ExecutionContext, handle: int, plan: Plan, addresses: list[int]) -> None:
+def _launch(ctx: ExecutionContext, handle: int, plan: Plan, addresses: Addresses) -> None:
     plan.bind(handle, addresses, ctx.scratch(plan.workspace_bytes))()
     if ctx.capturing():
         hold_for_graph(ctx.stream.ptr, [plan])  # it may own the code of its kernels
 
 
 def _choose_and_launch(
-    ctx: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: list[int]
+    ctx: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: Addresses
 ) -> Plan:
     refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
     candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED, refusals)
@@ -68,7 +68,8 @@ def _choose_and_launch(
             refusals.append(str(error))
         else:
             return plan
-    raise BackendError(_no_plan(problem, rules, refusals))
+    reason = f". The last refusal: {refusals[-1]}" if refusals else ""
+    raise BackendError(problem.refusal(rules) + reason)
 
 
 def _trial(ctx: ExecutionContext) -> ExecutionContext:
@@ -77,7 +78,7 @@ def _trial(ctx: ExecutionContext) -> ExecutionContext:
 
 
 def _fastest_first(
-    ctx: ExecutionContext, handle: int, candidates: list[Plan], addresses: list[int]
+    ctx: ExecutionContext, handle: int, candidates: list[Plan], addresses: Addresses
 ) -> list[Plan]:
     workspace = ctx.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
     times = {}
@@ -96,16 +97,3 @@ def _milliseconds(ctx: ExecutionContext, launch: Callable[[], None]) -> float:
         event.record(ctx.stream)
     events[-1].synchronize()
     return min(map(cuda.get_elapsed_time, events, events[1:]))
-
-
-def _no_plan(problem: Problem, rules: Rules, refusals: list[str]) -> str:
-    order = "channels-last" if problem.channels_last else "channels-first"
-    demands = [f"workspace_limit={rules.workspace_limit}"]
-    demands += ["deterministic=True"] * rules.deterministic
-    demands += ["tensor_cores='never'"] * (not rules.tensor_cores)
-    reason = f". The last refusal: {refusals[-1]}" if refusals else ""
-    return (
-        f"cuDNN has no algorithm for this {problem.dtype.name} {order} convolution, "
-        f"{problem.geometry}, with {' and '.join(demands)}; ask for less, or try another dtype "
-        f"or memory order{reason}"
-    )
