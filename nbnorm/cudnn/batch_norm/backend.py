@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from ...kernels import checks
 from ...kernels.errors import BackendError
-from ...kernels.formulas.activations import PIECEWISE_LINEAR
+from ...kernels.formulas.activations import PIECEWISE_LINEAR, SILU
 from ...kernels.jobs import Backward, Forward
 from ...kernels.pipeline.plan import PlanBuilder
 from ...kernels.tensor.array import Array
@@ -15,7 +15,7 @@ from ..library import INSTALL, load
 from . import binding, calls
 from .calls import Setting
 
-Mode = Literal["auto", "spatial", "persistent", "per-activation"]
+Mode = Literal["auto", "spatial", "persistent", "per-activation", "graph"]
 FIRST_TO_NEED_SM_75 = 91100  # cuDNN 9.11
 MODES = get_args(Mode)
 
@@ -25,14 +25,15 @@ class CudnnBackend(Backend):
 
     Args:
         mode: one of cuDNN's, or "auto": per-activation where only the outermost axis is reduced,
-            persistent for other channels-last data, and spatial for the rest.
+            persistent for other channels-last data, and spatial for the rest. "graph" takes the
+            engines of cuDNN's graph API, which it compiles for each new shape.
         check_overflow: persistent mode can overflow on large finite input. If this is set, each
             call waits for the device, and raises BackendError if that happened.
     """
 
     name = "cudnn"
     peer = True
-    reserve = ("cudnn_reserve", "fused_y")
+    reserve = ("cudnn_reserve", "cudnn_mask", "fused_y")
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         checks.one_of(mode, "mode", MODES)
@@ -59,6 +60,8 @@ class CudnnBackend(Backend):
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
         self.admit(job.view, job.training, job.fused)
+        if self.mode == "graph":
+            self._setting(job, job.residual)  # so that it refuses while planning
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
@@ -67,6 +70,10 @@ class CudnnBackend(Backend):
             raise BackendError(
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
             )
+        if self.mode == "graph":
+            self._setting(job, job.dresidual)
+            if job.dresidual and "cudnn_mask" not in job.reserve:
+                raise BackendError("after a residual, graph mode's backward needs its own forward")
         plan.call(self._backward, job)
 
     def _forward(self, ctx: ExecutionContext, job: Forward) -> dict[str, Array]:
@@ -85,7 +92,9 @@ class CudnnBackend(Backend):
         if mode == "per-activation" and job.view.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = binding.PLAIN
-        if job.fused:
+        if mode == "graph":
+            fusion = _graph_fusion(job, residual)
+        elif job.fused:
             _check_fusable(job, mode)
             fusion = binding.ADD_RELU if residual else binding.RELU
         checked = self.check_overflow and mode == "persistent" and job.training
@@ -109,3 +118,16 @@ def _check_fusable(job: Forward | Backward, mode: str) -> None:
             "cuDNN fuses only ReLU, with or without a residual, in training on channels-last data "
             "in persistent mode; use 'cuda'"
         )
+
+
+def _graph_fusion(job: Forward | Backward, residual: Array | None) -> int:
+    if not job.fused:
+        return binding.PLAIN
+    if job.training and job.activation == (PIECEWISE_LINEAR, 0):
+        return binding.ADD_RELU if residual else binding.RELU
+    if job.training and job.activation.kind == SILU:
+        return binding.SILU
+    raise BackendError(
+        "cuDNN's graph API fuses only SiLU, and ReLU with or without a residual, in training; "
+        "use 'cuda'"
+    )

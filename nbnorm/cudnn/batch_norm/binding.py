@@ -17,8 +17,14 @@ from ..descriptors import NCHW, NHWC, relu_descriptor, tensor_descriptor
 from ..library import MOST_ELEMENTS, load
 
 PER_ACTIVATION, SPATIAL, PERSISTENT = 0, 1, 2
-MODES = {"per-activation": PER_ACTIVATION, "spatial": SPATIAL, "persistent": PERSISTENT}
 PLAIN, RELU, ADD_RELU = 0, 1, 2  # what persistent mode fuses
+GRAPH = SILU = -1  # a mode and a fusion that these calls lack, and `graph` has
+MODES = {
+    "per-activation": PER_ACTIVATION,
+    "spatial": SPATIAL,
+    "persistent": PERSISTENT,
+    "graph": GRAPH,
+}
 WAIT_FOR_THE_DEVICE = 2
 TALLEST_BATCH = {  # by mode and direction, where cuDNN refuses without saying why
     ("per-activation", "training"): 131070,
@@ -33,8 +39,8 @@ _FACTORS = {FLOAT32: (c_float(1), c_float(0)), FLOAT64: (c_double(1), c_double(0
 def admit(view: ReductionView, mode: int, training: bool) -> None:
     """Raise BackendError past a limit of size. It needs neither the library nor a device."""
     _check_size(view)
-    if view.working.size and view.outer > min(TALLEST_BATCH.values()):
-        (batch, *_), _ = _four_axes(view, mode)
+    if mode != GRAPH and view.working.size and view.outer > min(TALLEST_BATCH.values()):
+        (batch, *_), _ = four_axes(view, mode)
         _check_batch(batch, mode, training)
 
 
@@ -46,7 +52,7 @@ class Normalization:
     ) -> None:
         _check_size(view)
         dtype = view.working.dtype
-        shape, order = _four_axes(view, mode)
+        shape, order = four_axes(view, mode)
         self._ctx, self._mode, self._batch = ctx, mode, shape[0]
         self._library = load()
         self._handle = self._library.handle(ctx)
@@ -169,7 +175,7 @@ def _check_batch(batch: int, mode: int, training: bool) -> None:
 
 
 @lru_cache(maxsize=512)
-def _four_axes(view: ReductionView, mode: int) -> tuple[tuple[int, int, int, int], int]:
+def four_axes(view: ReductionView, mode: int) -> tuple[tuple[int, int, int, int], int]:
     """The problem as (N, C, H, W), and its memory order."""
     if view.inner > 1:
         return (view.outer, view.channels, *_two_factors(view.inner)), NCHW

@@ -11,11 +11,12 @@ from ...kernels.tensor.array import Array, import_cupy
 from ...kernels.tensor.context import ExecutionContext
 from ...kernels.tensor.layout import row_major
 from ..buffers import ALIGNMENT, readable
-from .binding import PLAIN, Normalization
+from .binding import GRAPH, PLAIN, Normalization
+from .graph import GraphNormalization
 
 
 class Setting(NamedTuple):
-    """`mode` and `fusion` are cuDNN's codes."""
+    """`mode` and `fusion` are the binding's codes."""
 
     mode: int
     fusion: int
@@ -32,7 +33,7 @@ def forward(ctx: ExecutionContext, job: Forward, setting: Setting) -> dict[str, 
 
 def backward(ctx: ExecutionContext, job: Backward, setting: Setting) -> None:
     call, y = _Call(ctx, job, setting), job.reserve.get("fused_y")
-    if call.fused and y is None:
+    if call.keeps_y and y is None:
         raise BackendError("cuDNN's fused backward needs cuDNN's own forward")
     call.cudnn.backward(
         call.tensor(job.x),
@@ -42,7 +43,7 @@ def backward(ctx: ExecutionContext, job: Backward, setting: Setting) -> None:
         (call.gradient(job.dweight), call.gradient(job.dbias)),
         job.eps,
         (call.saved(MEAN), call.saved(INVSTD)),
-        job.reserve.get("cudnn_reserve"),
+        job.reserve.get(call.reserve_name),
         y.address if y else 0,
         call.output(job.dresidual, in_place=False).address if job.dresidual else 0,
     )
@@ -61,12 +62,17 @@ class _Call:
         self.reserve: dict[str, Array] = {}
         self._channels = row_major((job.view.channels,), job.view.working.dtype.acc)
         self._write_backs: list[tuple[Array, Array]] = []
-        self.fused, self.checked = setting.fusion != PLAIN, setting.checked
-        self.cudnn = Normalization(ctx, job.view, setting.mode, setting.fusion)
-        if self.checked:
-            if ctx.capturing():
-                raise BackendError("check_overflow waits for the device, so it cannot be captured")
-            self.cudnn.runtime_error()  # an earlier, unchecked call may have left the flag set
+        self.by_graph, self.checked = setting.mode == GRAPH, setting.checked
+        self.keeps_y = setting.fusion != PLAIN and not self.by_graph
+        self.reserve_name = "cudnn_mask" if self.by_graph else "cudnn_reserve"
+        self.cudnn = (
+            GraphNormalization(ctx, job.view, setting.fusion)
+            if self.by_graph
+            else Normalization(ctx, job.view, setting.mode, setting.fusion)
+        )
+        if self.checked and ctx.capturing():
+            raise BackendError("check_overflow waits for the device, so it cannot be captured")
+        self._overflow()  # an earlier, unchecked call may have left the flag set
 
     def tensor(self, array: Array) -> int:
         return readable(self.ctx, array, array.layout).address
@@ -106,12 +112,17 @@ class _Call:
         return self.ctx.wrap(self._flat(per_channel))
 
     def check(self) -> None:
-        if self.checked and (flag := self.cudnn.runtime_error()):
+        if flag := self._overflow():
             raise BackendError(f"persistent mode overflowed ({flag}); use mode='spatial' or 'cuda'")
 
     def commit(self) -> None:
         for target, staged in self._write_backs:
             self.ctx.copy(target, staged)
+
+    def _overflow(self) -> str | None:
+        if self.checked and isinstance(self.cudnn, Normalization):
+            return self.cudnn.runtime_error()
+        return None
 
     def _flat(self, per_channel: Array) -> Array:
         return per_channel.seen_as(row_major(self._channels.shape, per_channel.layout.dtype))
@@ -146,7 +157,7 @@ def _train(call: _Call, job: Forward) -> None:
         call.tensor(job.residual) if job.residual else 0,
     )
     call.check()
-    kept = {"cudnn_reserve": buffer, "fused_y": y if call.fused else None}
+    kept = {call.reserve_name: buffer, "fused_y": y if call.keeps_y else None}
     call.reserve = {name: array for name, array in kept.items() if array}
 
     counter = None if job.counter is None else call.ctx.wrap(job.counter).reshape(())
@@ -172,7 +183,7 @@ def _infer(call: _Call, job: Forward) -> None:
         call.tensor(job.x),
         call.output(job.y, in_place=job.y.address == job.x.address).address,
         (call.saved(WEIGHT), call.saved(BIAS)),
-        (means.address, variances.address),
+        (means.address, call.saved(INVSTD) if call.by_graph else variances.address),
         job.eps,
     )
 

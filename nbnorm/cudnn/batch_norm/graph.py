@@ -1,0 +1,91 @@
+"""Batch norm by cuDNN's graph API, on addresses, behind the calls that `binding` has."""
+
+import sys
+from ctypes import addressof, c_float
+
+from ...kernels.dtypes import BYTE
+from ...kernels.tensor.array import Array
+from ...kernels.tensor.context import ExecutionContext
+from ...kernels.tensor.layout import ReductionView, row_major
+from ..graph.autotune import execute
+from ..graph.engines import Addresses, Rules
+from .binding import ADD_RELU, GRAPH, PLAIN, four_axes
+from .operations import Direction, Id, Problem
+
+# The heuristic's first choice: timing the engines would update the running statistics each time.
+RULES = Rules(autotune=False, deterministic=False, tensor_cores=True, workspace_limit=sys.maxsize)
+
+
+class GraphNormalization:
+    """One problem, ready to be called on the call's stream. cuDNN compiles on the first call."""
+
+    def __init__(self, ctx: ExecutionContext, view: ReductionView, fused: int = PLAIN) -> None:
+        self._ctx, self._view, self._fused = ctx, view, fused
+
+    def infer(
+        self, x: int, y: int, affine: tuple[int, int], statistics: tuple[int, int], eps: float
+    ) -> None:
+        """`statistics` are the mean and the invstd, so eps is in them already."""
+        self._launch(problem(self._view, "inference"), _common(x, affine, statistics) | {Id.Y: y})
+
+    def train(
+        self,
+        x: int,
+        y: int,
+        affine: tuple[int, int],
+        momentum: float,
+        running: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+        residual: int = 0,
+    ) -> Array | None:
+        """After a residual it returns the mask, a bit for each element, that `backward` needs."""
+        addresses, mask = _common(x, affine, saved) | {Id.Y: y}, None
+        scalars, tracks = {Id.EPS: c_float(eps)}, all(running)
+        if tracks:
+            scalars[Id.MOMENTUM] = c_float(momentum)
+            addresses[Id.OLD_MEAN], addresses[Id.OLD_VAR] = running
+            addresses[Id.NEW_MEAN], addresses[Id.NEW_VAR] = running
+        if self._fused == ADD_RELU:
+            mask = self._ctx.temporary(row_major((-(-self._view.working.size // 8),), BYTE))
+            scalars[Id.ZERO] = c_float(0)
+            addresses |= {Id.RESIDUAL: residual, Id.MASK: mask.address}
+        addresses |= {identifier: addressof(value) for identifier, value in scalars.items()}
+        self._launch(problem(self._view, "forward", self._fused, tracks), addresses)
+        return mask
+
+    def backward(
+        self,
+        x: int,
+        dy: int,
+        dx: int,
+        affine: tuple[int, int],
+        gradients: tuple[int, int],
+        eps: float,
+        saved: tuple[int, int],
+        reserve: Array | None,
+        y: int = 0,
+        dresidual: int = 0,
+    ) -> None:
+        """`reserve` is the mask. It reads neither eps nor y."""
+        addresses = _common(x, affine, saved) | {Id.DY: dy, Id.DX: dx}
+        addresses[Id.DWEIGHT], addresses[Id.DBIAS] = gradients
+        if self._fused in (PLAIN, ADD_RELU):
+            del addresses[Id.BIAS]
+        if reserve is not None:
+            addresses |= {Id.MASK: reserve.address, Id.DRESIDUAL: dresidual}
+        self._launch(problem(self._view, "backward", self._fused), addresses)
+
+    def _launch(self, problem: Problem, addresses: Addresses) -> None:
+        execute(self._ctx, problem, RULES, addresses)
+
+
+def problem(
+    view: ReductionView, direction: Direction, fused: int = PLAIN, tracks: bool = False
+) -> Problem:
+    return Problem(direction, *four_axes(view, GRAPH), view.working.dtype, fused, tracks)
+
+
+def _common(x: int, affine: tuple[int, int], statistics: tuple[int, int]) -> dict[int, int]:
+    identifiers = Id.X, Id.WEIGHT, Id.BIAS, Id.MEAN, Id.INVSTD
+    return dict(zip(identifiers, (x, *affine, *statistics), strict=True))
