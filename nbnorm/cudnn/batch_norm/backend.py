@@ -3,6 +3,7 @@
 from typing import Literal, get_args
 
 from ...kernels import checks
+from ...kernels.dtypes import FLOAT64
 from ...kernels.errors import BackendError
 from ...kernels.formulas.activations import PIECEWISE_LINEAR, SILU
 from ...kernels.jobs import Backward, Forward
@@ -11,8 +12,9 @@ from ...kernels.tensor.array import Array
 from ...kernels.tensor.context import ExecutionContext
 from ...kernels.tensor.layout import ReductionView
 from ...protocol import Backend, current_arch, require_gpu
+from ..buffers import ALIGNMENT
 from ..library import INSTALL, load
-from . import binding, calls
+from . import binding, calls, graph
 from .calls import Setting
 
 Mode = Literal["auto", "spatial", "persistent", "per-activation", "graph"]
@@ -71,9 +73,12 @@ class CudnnBackend(Backend):
                 "cuDNN has no backward for inference; pass backend='cuda' or ('cudnn', 'cuda')"
             )
         if self.mode == "graph":
-            self._setting(job, job.dresidual)
-            if job.dresidual and "cudnn_mask" not in job.reserve:
-                raise BackendError("after a residual, graph mode's backward needs its own forward")
+            fusion = self._setting(job, job.dresidual).fusion
+            if (
+                graph.problem(job.view, "backward", fusion).masked
+                and "cudnn_mask" not in job.reserve
+            ):
+                raise BackendError("this backward needs the ReLU mask of graph mode's own forward")
         plan.call(self._backward, job)
 
     def _forward(self, ctx: ExecutionContext, job: Forward) -> dict[str, Array]:
@@ -93,6 +98,7 @@ class CudnnBackend(Backend):
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = binding.PLAIN
         if mode == "graph":
+            _check_for_graph(job)
             fusion = _graph_fusion(job, residual)
         elif job.fused:
             _check_fusable(job, mode)
@@ -120,14 +126,29 @@ def _check_fusable(job: Forward | Backward, mode: str) -> None:
         )
 
 
+def _check_for_graph(job: Forward | Backward) -> None:
+    """cuDNN offers no engine for these, and does not say why."""
+    dtype, channels = job.view.working.dtype, job.view.channels
+    cure = "use another mode, or 'cuda'"
+    if not job.training:
+        raise BackendError(f"cuDNN's graph API has no engine for inference; {cure}")
+    if dtype is FLOAT64:
+        raise BackendError(f"cuDNN's graph API has no engine for float64; {cure}")
+    if channels % (vector := ALIGNMENT // dtype.itemsize):
+        raise BackendError(
+            f"cuDNN's graph API needs a multiple of {vector} channels in {dtype.name}, "
+            f"got {channels}; {cure}"
+        )
+
+
 def _graph_fusion(job: Forward | Backward, residual: Array | None) -> int:
     if not job.fused:
         return binding.PLAIN
-    if job.training and job.activation == (PIECEWISE_LINEAR, 0):
+    if job.activation == (PIECEWISE_LINEAR, 0):
         return binding.ADD_RELU if residual else binding.RELU
-    if job.training and job.activation.kind == SILU:
+    if job.activation.kind == SILU and job.view.inner == 1:
         return binding.SILU
     raise BackendError(
-        "cuDNN's graph API fuses only SiLU, and ReLU with or without a residual, in training; "
-        "use 'cuda'"
+        "cuDNN's graph API fuses only ReLU, with or without a residual, and SiLU on channels-last "
+        "data; use 'cuda'"
     )

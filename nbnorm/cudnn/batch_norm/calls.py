@@ -62,12 +62,12 @@ class _Call:
         self.reserve: dict[str, Array] = {}
         self._channels = row_major((job.view.channels,), job.view.working.dtype.acc)
         self._write_backs: list[tuple[Array, Array]] = []
-        self.by_graph, self.checked = setting.mode == GRAPH, setting.checked
-        self.keeps_y = setting.fusion != PLAIN and not self.by_graph
-        self.reserve_name = "cudnn_mask" if self.by_graph else "cudnn_reserve"
+        by_graph, self.checked = setting.mode == GRAPH, setting.checked
+        self.keeps_y = setting.fusion != PLAIN and not by_graph
+        self.reserve_name = "cudnn_mask" if by_graph else "cudnn_reserve"
         self.cudnn = (
             GraphNormalization(ctx, job.view, setting.fusion)
-            if self.by_graph
+            if by_graph
             else Normalization(ctx, job.view, setting.mode, setting.fusion)
         )
         if self.checked and ctx.capturing():
@@ -173,6 +173,7 @@ def _train(call: _Call, job: Forward) -> None:
 
 
 def _infer(call: _Call, job: Forward) -> None:
+    assert isinstance(call.cudnn, Normalization)  # graph mode has refused inference
     means, variances = call.per_channel(job.running_mean), call.per_channel(job.running_var)
     _save_parameters(call, job)
     saved = call.saved_view(MEAN), call.saved_view(INVSTD)
@@ -183,7 +184,7 @@ def _infer(call: _Call, job: Forward) -> None:
         call.tensor(job.x),
         call.output(job.y, in_place=job.y.address == job.x.address).address,
         (call.saved(WEIGHT), call.saved(BIAS)),
-        (means.address, call.saved(INVSTD) if call.by_graph else variances.address),
+        (means.address, variances.address),
         job.eps,
     )
 

@@ -22,12 +22,6 @@ class GraphNormalization:
     def __init__(self, ctx: ExecutionContext, view: ReductionView, fused: int = PLAIN) -> None:
         self._ctx, self._view, self._fused = ctx, view, fused
 
-    def infer(
-        self, x: int, y: int, affine: tuple[int, int], statistics: tuple[int, int], eps: float
-    ) -> None:
-        """`statistics` are the mean and the invstd, so eps is in them already."""
-        self._launch(problem(self._view, "inference"), _common(x, affine, statistics) | {Id.Y: y})
-
     def train(
         self,
         x: int,
@@ -39,19 +33,22 @@ class GraphNormalization:
         saved: tuple[int, int],
         residual: int = 0,
     ) -> Array | None:
-        """After a residual it returns the mask, a bit for each element, that `backward` needs."""
+        """Returns the mask, a bit for each element, if `backward` needs one."""
         addresses, mask = _common(x, affine, saved) | {Id.Y: y}, None
         scalars, tracks = {Id.EPS: c_float(eps)}, all(running)
         if tracks:
             scalars[Id.MOMENTUM] = c_float(momentum)
             addresses[Id.OLD_MEAN], addresses[Id.OLD_VAR] = running
             addresses[Id.NEW_MEAN], addresses[Id.NEW_VAR] = running
+        stated = problem(self._view, "forward", self._fused, tracks)
         if self._fused == ADD_RELU:
+            addresses[Id.RESIDUAL] = residual
+        if stated.masked:
             mask = self._ctx.temporary(row_major((-(-self._view.working.size // 8),), BYTE))
             scalars[Id.ZERO] = c_float(0)
-            addresses |= {Id.RESIDUAL: residual, Id.MASK: mask.address}
+            addresses[Id.MASK] = mask.address
         addresses |= {identifier: addressof(value) for identifier, value in scalars.items()}
-        self._launch(problem(self._view, "forward", self._fused, tracks), addresses)
+        self._launch(stated, addresses)
         return mask
 
     def backward(
@@ -70,11 +67,14 @@ class GraphNormalization:
         """`reserve` is the mask. It reads neither eps nor y."""
         addresses = _common(x, affine, saved) | {Id.DY: dy, Id.DX: dx}
         addresses[Id.DWEIGHT], addresses[Id.DBIAS] = gradients
-        if self._fused in (PLAIN, ADD_RELU):
+        stated = problem(self._view, "backward", self._fused)
+        if self._fused == PLAIN or stated.masked:
             del addresses[Id.BIAS]
-        if reserve is not None:
-            addresses |= {Id.MASK: reserve.address, Id.DRESIDUAL: dresidual}
-        self._launch(problem(self._view, "backward", self._fused), addresses)
+        if stated.masked and reserve is not None:
+            addresses[Id.MASK] = reserve.address
+        if self._fused == ADD_RELU:
+            addresses[Id.DRESIDUAL] = dresidual
+        self._launch(stated, addresses)
 
     def _launch(self, problem: Problem, addresses: Addresses) -> None:
         execute(self._ctx, problem, RULES, addresses)

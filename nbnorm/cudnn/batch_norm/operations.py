@@ -29,7 +29,7 @@ ACTIVATIONS = {RELU: 100, ADD_RELU: 100, SILU: 106}
 DERIVATIVES = {RELU: 200, SILU: 206}
 BIT = 11  # the data type of a mask
 
-Direction = Literal["inference", "forward", "backward"]
+Direction = Literal["forward", "backward"]
 
 
 class Id(IntEnum):
@@ -91,6 +91,11 @@ class Problem(NamedTuple):
     fused: int
     tracks: bool = False  # it updates running statistics
 
+    @property
+    def masked(self) -> bool:
+        """The forward saves ReLU's signs, since the backward cannot compute them again from x."""
+        return self.fused == ADD_RELU or (self.fused == RELU and self.order != NHWC)
+
     def operations(self) -> list[Node]:
         return self._backward() if self.direction == "backward" else self._forward()
 
@@ -103,25 +108,23 @@ class Problem(NamedTuple):
         )
 
     def _forward(self) -> list[Node]:
-        phase = TRAINING if self.direction == "forward" else INFERENCE
         if self.fused == PLAIN:
-            return [self._normalize(phase, Id.Y)]
-        steps, z = [self._normalize(phase, Id.NORMALIZED)], Id.NORMALIZED
+            return [self._normalize(TRAINING, Id.Y)]
+        steps, z = [self._normalize(TRAINING, Id.NORMALIZED)], Id.NORMALIZED
         if self.fused == ADD_RELU:
             steps.append(self._binary(ADD, z, Id.RESIDUAL, Id.SUM))
             z = Id.SUM
         steps.append(self._pointwise(ACTIVATIONS[self.fused], {INPUT: z, OUTPUT: Id.Y}))
-        if self.fused == ADD_RELU:
+        if self.masked:
             steps.append(self._binary(GREATER, Id.Y, Id.ZERO, Id.MASK))
         return steps
 
     def _backward(self) -> list[Node]:
-        """An activation's input is computed again from x, unless a residual went into it."""
         if self.fused == PLAIN:
             return [self._differentiate(Id.DY)]
-        if self.fused == ADD_RELU:
-            masking = self._binary(MULTIPLY, Id.DY, Id.MASK, Id.DRESIDUAL)
-            return [masking, self._differentiate(Id.DRESIDUAL)]
+        if self.masked:
+            dz = Id.DRESIDUAL if self.fused == ADD_RELU else Id.DNORMALIZED
+            return [self._binary(MULTIPLY, Id.DY, Id.MASK, dz), self._differentiate(dz)]
         tensors = {INPUT: Id.NORMALIZED, OUTPUT_GRADIENT: Id.DY, INPUT_GRADIENT: Id.DNORMALIZED}
         return [
             self._normalize(INFERENCE, Id.NORMALIZED),
@@ -163,6 +166,8 @@ class Problem(NamedTuple):
             shape = (1, shape[1], 1, 1)
         elif identifier >= Id.NORMALIZED:
             flags = [VIRTUAL]
+            if identifier == Id.DNORMALIZED:  # no engine takes it wider than dy
+                data_type = DATA_TYPES[self.dtype]
         else:
             data_type = BIT if identifier == Id.MASK else DATA_TYPES[self.dtype]
         _, c, h, w = shape
