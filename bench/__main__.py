@@ -10,7 +10,7 @@ from typing import Any, get_args
 from nbnorm.cli.display import progress_bar
 from nbnorm.cli.info import gather
 
-from .suites import DTYPES, LAYOUTS, Work, suites
+from .suites import DTYPES, ENGINES, LAYOUTS, Work, suites
 from .tables import Row, resnet_table, shapes_table
 
 PARTS = (*suites(1), "host", "cpu")
@@ -23,11 +23,19 @@ def main() -> None:
     parser.add_argument("--layout", choices=LAYOUTS, action="append")
     parser.add_argument("--work", choices=get_args(Work), action="append")
     parser.add_argument("--batch", type=int, default=128, help="ResNet-50's (default: 128)")
+    parser.add_argument(
+        "--engines",
+        type=int,
+        default=ENGINES,
+        help="how many to time from each list of cuDNN's graph API (default: %(default)s)",
+    )
     parser.add_argument("--inductor", action="store_true", help="time torch.compile too; slow")
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), help="for JSON and plots"
     )
     options = parser.parse_args()
+    if options.engines < 1:
+        parser.error(f"--engines must be 1 or more, got {options.engines}")
     results = gather()
     for reason in results["missing"].values():
         parser.error(reason)
@@ -75,7 +83,7 @@ def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
         row: Row
         for row in progress.track(rows, description="layers"):
             row |= Workload(row["shape"], row["dtype"], row["layout"], row["work"]).measure(
-                implementations
+                implementations, options.engines
             )
     return rows
 

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
 
 import nbnorm
 from nbnorm.backends import Choice
-from nbnorm.cudnn.batch_norm import binding
+from nbnorm.cudnn.batch_norm import binding, graph
+from nbnorm.cudnn.graph.engines import Plan
 from nbnorm.kernels import checks
 from nbnorm.kernels.tensor.context import context_of
 
+from . import engines
 from .suites import Work
 
 MOMENTUM, EPS = 0.1, 1e-5
+FUSIONS = {"relu": binding.RELU, "add+relu": binding.ADD_RELU, "silu": binding.SILU}
 aten = torch.ops.aten
+
+
+class NoEngineError(RuntimeError):
+    pass
 
 
 class Layer(NamedTuple):
@@ -33,6 +41,12 @@ class Implementation(ABC):
         self.layer, self.work = layer, work
         self.training, self.adds = work != "inference", work == "add+relu"
         self.rectifies = work.endswith("relu")
+        self.activation = work.removeprefix("add+") if work in FUSIONS else None
+
+    @classmethod
+    def variants(cls, layer: Layer, work: Work, x: Any, most: int) -> list[Implementation]:
+        """Its ways to do the work on tensors like x; `most` is for one that ranks many."""
+        return [cls(layer, work)]
 
     @abstractmethod
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
@@ -51,7 +65,7 @@ class Ours(Implementation):
             x,
             **self.layer._asdict(),
             training=self.training,
-            activation="relu" if self.rectifies else None,
+            activation=self.activation,
             residual=residual if self.adds else None,
             backend=self.backend,
         )
@@ -97,13 +111,12 @@ class CudnnPersistent(Implementation):
             )
         return gradients
 
-    def _prepare(self, place: Any, x: Any) -> binding.Normalization:
-        layout = checks.tensor(x, 1)[1]
-        if self.rectifies and (self.mode != binding.PERSISTENT or layout.inner > 1):
+    def _prepare(self, place: Any, x: Any) -> Any:
+        view = checks.tensor(x, 1)[1]
+        fuses = self.rectifies and self.mode == binding.PERSISTENT and view.inner == 1
+        if self.activation and not fuses:
             raise RuntimeError("it does not fuse this")
-        fusions = {"relu": binding.RELU, "add+relu": binding.ADD_RELU}
-        fusion = fusions.get(self.work, binding.PLAIN)
-        return binding.Normalization(place, layout, self.mode, fusion)
+        return binding.Normalization(place, view, self.mode, FUSIONS.get(self.work, binding.PLAIN))
 
 
 class CudnnSpatial(CudnnPersistent):
@@ -115,17 +128,50 @@ class CudnnSpatial(CudnnPersistent):
         return super().forward(x, residual)
 
 
+class CudnnGraph(CudnnPersistent):
+    """One engine of the graph API for each direction."""
+
+    def __init__(self, layer: Layer, work: Work, plans: dict[str, Plan]) -> None:
+        super().__init__(layer, work)
+        self._plans = plans
+
+    @classmethod
+    def variants(cls, layer: Layer, work: Work, x: Any, most: int) -> list[Implementation]:
+        if work == "inference":
+            raise NoEngineError("it has no engine for inference")
+        (array, view), fused = checks.tensor(x, 1), FUSIONS.get(work, binding.PLAIN)
+        problems = (
+            graph.problem(view, "forward", fused, True),
+            graph.problem(view, "backward", fused),
+        )
+        with context_of(array) as place:
+            forwards, backwards = engines.build(place, problems, most)
+        if not (forwards and backwards):
+            raise NoEngineError("it has no engine for this")
+        pairs = islice(zip(cycle(forwards), cycle(backwards)), max(len(forwards), len(backwards)))
+        return [cls(layer, work, {"forward": one, "backward": other}) for one, other in pairs]
+
+    def _prepare(self, place: Any, x: Any) -> Any:
+        fused = FUSIONS.get(self.work, binding.PLAIN)
+        return engines.OnPlans(place, checks.tensor(x, 1)[1], fused, self._plans)
+
+
 class TorchNative(Implementation):
-    """PyTorch's own kernels, with the add and the ReLU as launches of their own."""
+    """PyTorch's own kernels, with the add and the activation as launches of their own."""
 
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
         y, *state = self._normalize(x)
         y = y.add_(residual) if self.adds else y
+        if self.work == "silu":
+            return aten.silu(y), (state, y)
         return (y.relu_(), (state, y)) if self.rectifies else (y, (state, None))
 
     def backward(self, x: Any, dy: Any, state: Any) -> tuple[Any, ...]:
-        statistics, y = state
-        dz = aten.threshold_backward(dy, y, 0) if self.rectifies else dy
+        statistics, kept = state  # SiLU's input, or ReLU's output
+        if self.work == "silu":
+            dz = aten.silu_backward(dy, kept)
+        else:
+            dz = aten.threshold_backward(dy, kept, 0) if self.rectifies else dy
         return (*self._differentiate(x, dz, *statistics), dz)[: 3 + self.adds]
 
     def _normalize(self, x: Any) -> Any:
@@ -177,6 +223,7 @@ IMPLEMENTATIONS: dict[str, type[Implementation]] = {
     "nbnorm": Ours,
     "cudnn persistent": CudnnPersistent,
     "cudnn spatial": CudnnSpatial,
+    "cudnn graph": CudnnGraph,
     "cudnn by torch": CudnnByTorch,
     "torch native": TorchNative,
 }

@@ -4,6 +4,7 @@ import argparse
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.kernels.tensor.context import context_of
 
 from .darknet import EPS, KERNELS, arguments, check
-from .implementations import IMPLEMENTATIONS, Layer
+from .implementations import IMPLEMENTATIONS, Layer, NoEngineError
+from .suites import ENGINES
 from .timing import device_microseconds, rotating_inputs
 
 LAYERS = {"16 channels": (128, 16, 112, 112), "1,024 channels": (128, 1024, 14, 14)}
@@ -77,7 +79,11 @@ def ladder(shape: tuple[int, ...]) -> dict[str, float]:
         torch.testing.assert_close(forward(x.clone(), None)[0], exact.float(), rtol=0, atol=1e-4)
         return device_microseconds(forward, inputs)
 
-    cudnn = [kind(layer, "plain") for name, kind in IMPLEMENTATIONS.items() if "cudnn" in name]
+    cudnn = []
+    for name, kind in IMPLEMENTATIONS.items():
+        if "cudnn" in name:
+            with suppress(NoEngineError):  # as on a card older than sm_80
+                cudnn += kind.variants(layer, "plain", inputs[0][0], ENGINES)
     return {
         "plain kernels": timed(partial(in_a_row, plain, layer)),
         "the tuned ten": timed(partial(in_a_row, partial(getattr, nbnorm.kernels), layer)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -61,18 +63,33 @@ class Workload:
         with_state = [(x, dy, implementation.forward(x, dy)[1]) for x, dy in self.inputs]
         return forward, device_microseconds(implementation.backward, with_state)
 
-    def measure(self, implementations: dict[str, type[Implementation]]) -> dict[str, Any]:
-        """Microseconds forward and backward by implementation, and why any peer has none."""
+    def measure(
+        self, implementations: dict[str, type[Implementation]], engines: int
+    ) -> dict[str, Any]:
+        """Microseconds forward and backward by implementation, and why any peer has none.
+
+        One with several variants has, in each direction, the best time of those that are right.
+        """
         times, untimed = {"bound": self.bound()}, {}
-        for name, kind in implementations.items():
-            implementation = kind(self.layer, self.work)
+
+        @contextmanager
+        def excused(name: str) -> Iterator[None]:
             try:
-                self.check(implementation)
-                times[name] = self.time(implementation)
+                yield
             except (RuntimeError, WrongResultError) as error:
                 if name == "nbnorm":
                     raise
                 untimed[name] = str(error).splitlines()[0]
+
+        for name, kind in implementations.items():
+            variants = []
+            with excused(name):
+                variants = kind.variants(self.layer, self.work, self.inputs[0][0], engines)
+            for rank, variant in enumerate(variants):
+                with excused(name if len(variants) == 1 else f"{name} {rank}"):
+                    self.check(variant)
+                    own = self.time(variant)
+                    times[name] = tuple(map(min, own, times.get(name, own)))
         # Fresh memory is slow at first, and a high bound would flatter everyone.
         times["bound"] = tuple(map(min, times["bound"], self.bound()))
         return {"times": times, "untimed": untimed}

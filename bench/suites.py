@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 from nbnorm.cli.networks import RESNET50, YOLO, shapes
 
-Work = Literal["plain", "relu", "add+relu", "inference"]
+Work = Literal["plain", "relu", "add+relu", "silu", "inference"]
 DTYPES = ("float32", "float16", "bfloat16")  # those that networks are trained in
 LAYOUTS = ("NCHW", "NHWC")
+ENGINES = 7  # timed from each list of cuDNN's graph API, which offers some 30 and compiles each
 
 ODD_SHAPES = [
     (4096, 1024),
@@ -32,11 +33,13 @@ class Group(NamedTuple):
 
 
 SINGLE_GROUPS = [Group(dtype, layout) for dtype in ("float32", "float16") for layout in LAYOUTS]
-_FUSED: tuple[Work, ...] = ("relu", "add+relu")
+_HALVES = "float16", "bfloat16"
+_ACTIVATIONS: tuple[Work, ...] = ("relu", "silu")
 RESNET_GROUPS = [
     *SINGLE_GROUPS,
     *(Group("bfloat16", layout) for layout in LAYOUTS),
-    *(Group(dtype, "NHWC", work) for work in _FUSED for dtype in ("float16", "bfloat16")),
+    *(Group(d, order, work) for work in _ACTIVATIONS for d in _HALVES for order in LAYOUTS),
+    *(Group(dtype, "NHWC", "add+relu") for dtype in _HALVES),
     *(Group(d, order, "inference") for d in DTYPES for order in LAYOUTS),
 ]
 

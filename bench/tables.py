@@ -12,6 +12,7 @@ from nbnorm.cli.report import shape_text
 Row = dict[str, Any]
 PEERS = {
     "cuDNN, fastest mode": "cudnn",
+    "cuDNN, graph API": "cudnn graph",
     "cuDNN as PyTorch calls it": "cudnn by torch",
     "PyTorch native": "torch native",
     "Inductor": "inductor",
@@ -58,7 +59,7 @@ def resnet_table(rows: list[Row]) -> str:
                 label,
                 *(f"{time / 1e3:.2f}".replace("nan", "-") for time in times),
                 share,
-                f"{cudnn / ours:.2f}x",
+                f"{cudnn / ours:.2f}x".replace("nanx", "-"),
             ]
         )
     return markdown(lines)
