@@ -13,10 +13,10 @@ import numpy as np
 
 from ..backends import BY_NAME, Backend
 from ..backends.darknet import DarknetBackend
-from ..cudnn.batch_norm.backend import CudnnBackend
+from ..cudnn.batch_norm.backend import MODES, CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
-from ..testing.cases import Case, worst_shares
+from ..testing.cases import Case, Results, worst_shares
 from ..testing.tolerances import ErrorBound
 from ..testing.transfer import LAYOUTS
 from . import networks
@@ -63,8 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     facts = gather()
-    fastest = BY_NAME | {"cudnn": CudnnBackend("persistent")}
-    backends = [backend for name, backend in fastest.items() if name not in facts["missing"]]
+    backends = [backend for name, backend in BY_NAME.items() if name not in facts["missing"]]
     with_gpu = "cuda" not in facts["missing"]
     backends.append(DarknetBackend(on_host=not with_gpu))
     given = None if options.input is None else _given(options.input, options.channel_axis)
@@ -104,7 +103,11 @@ def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[R
 def _row(case: Case, bounds: dict[str, ErrorBound], layout: str, backend: Backend) -> Row:
     row = Row(case.x.shape, case.x.dtype.name, layout, backend.name)
     try:
-        results = case.run(backend, backend.on_host)
+        if isinstance(backend, CudnnBackend):
+            results = _in_fastest_modes(case, row)
+        else:
+            results = case.run(backend, backend.on_host)
+            row.forward_us, row.backward_us = microseconds(case, backend)
     except BackendError as error:
         if not backend.peer:
             raise
@@ -114,8 +117,24 @@ def _row(case: Case, bounds: dict[str, ErrorBound], layout: str, backend: Backen
     row.error = {name: bounds[name].largest_error(results[name]) for name in ("y", "dx")}
     if max(row.share_of_bar.values()) > 1:
         row.status = "inexact" if backend.peer else "wrong"
-    row.forward_us, row.backward_us = microseconds(case, backend)
     return row
+
+
+def _in_fastest_modes(case: Case, row: Row) -> Results:
+    """Time each of cuDNN's modes, note in `row` the fastest for each direction, and run those."""
+    times, refusals = {}, []
+    for mode in MODES:
+        try:
+            if mode != "auto":
+                times[mode] = microseconds(case, CudnnBackend(mode))
+        except BackendError as error:
+            refusals.append(str(error))
+    if not times:
+        raise BackendError(refusals[0])
+    row.forward_us, forward = min((pair[0], mode) for mode, pair in times.items())
+    row.backward_us, backward = min((pair[1], mode) for mode, pair in times.items())
+    row.modes = {"forward": forward, "backward": backward}
+    return case.run(CudnnBackend(forward), False, CudnnBackend(backward))
 
 
 def _shapes(options: argparse.Namespace, with_gpu: bool) -> list[tuple[int, ...]]:

@@ -16,6 +16,7 @@ HEADINGS = ("shape", "layout", "on", "y error", "dx error", "of tolerance", "tim
 LEGEND = (
     "error: the largest difference from float64. of tolerance: the worst error of any output, "
     "gradient or statistic, as a share of what nbnorm allows itself. time: forward plus backward. "
+    "cudnn: its fastest mode for each direction. "
     "plain, steps: Darknet's ten kernels in a row, plain and tuned."
 )
 
@@ -34,6 +35,7 @@ class Row:
     forward_us: float | None = None
     backward_us: float | None = None
     speedup_over_cudnn: float | None = None
+    modes: dict[str, str] = field(default_factory=dict)  # cuDNN's fastest, by direction
 
     @property
     def microseconds(self) -> float:

@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import pytest
 
+import nbnorm
 from nbnorm.backends import CpuBackend
 from nbnorm.cli import main
+from nbnorm.cli.check import _rows
 from nbnorm.cli.errors import UsageError
 from nbnorm.cli.inputs import load_activations
 from nbnorm.kernels.cpu.codegen.variants import all_variants as cpu_variants
@@ -38,6 +40,30 @@ def test_check_reports_every_back_end_or_why_it_is_missing(capsys):
         assert 0 < row["error"]["y"] < 0.1
         assert row["forward_us"] > 0
         assert (row["speedup_over_cudnn"] is not None) == ("cudnn" in present)
+
+
+def test_cudnn_is_judged_in_its_fastest_mode_for_each_direction(monkeypatch):
+    times, ran = {"spatial": (5, 9), "persistent": (6, 4), "graph": (3, 7)}, []
+    case = Case.around(varied((4, 8, 3)))
+    right = case.run("cpu", True)
+
+    def microseconds(_, backend):
+        if backend.mode not in times:
+            raise nbnorm.BackendError("not this one")
+        return times[backend.mode]
+
+    def run(_, forward, _on_host, backward):
+        ran.append((forward.mode, backward.mode))
+        return right
+
+    monkeypatch.setattr("nbnorm.cli.check.microseconds", microseconds)
+    monkeypatch.setattr(Case, "run", run)
+    [row] = _rows(case, ["nchw"], [nbnorm.cudnn.Backend()])
+    assert (row.status, row.forward_us, row.backward_us) == ("ok", 3, 4)
+    assert ran == [tuple(row.modes.values())] == [("graph", "persistent")]
+    times.clear()
+    [row] = _rows(case, ["nchw"], [nbnorm.cudnn.Backend()])
+    assert (row.status, row.reason) == ("refused", "not this one")
 
 
 def test_check_without_cupy_says_how_to_get_it():
