@@ -1,10 +1,11 @@
 """The back ends that `nbnorm fuzz` sets against each other, and what each one promises."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..backends import BY_NAME, Backend
 from ..backends.cuda import CudaBackend
+from ..backends.cudnn import CudnnBackend
 from ..backends.darknet import DarknetBackend
 from ..kernels.errors import BackendError
 from ..kernels.gpu.policy import Policy
@@ -18,10 +19,11 @@ class Implementation:
     may_refuse: bool = False
     repeatable: bool = True  # the same input gives the same bits
     with_policy: Callable[[Policy], Backend] | None = None
+    label: str = ""  # for a back end that takes part in a second mode
 
     @property
     def name(self) -> str:
-        return self.backend.name
+        return self.label or self.backend.name
 
 
 def _entered(backend: Backend) -> Implementation:
@@ -38,6 +40,7 @@ def _entered(backend: Backend) -> Implementation:
 # Of two with one name, the first that is present takes part.
 IMPLEMENTATIONS = (
     *map(_entered, BY_NAME.values()),
+    replace(_entered(CudnnBackend("graph")), label="cudnn-graph"),
     *(_entered(DarknetBackend(on_host)) for on_host in (False, True)),
 )
 NAMES = list(dict.fromkeys(impl.name for impl in IMPLEMENTATIONS))

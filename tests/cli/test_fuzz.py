@@ -34,7 +34,7 @@ def test_with_no_target_it_judges_every_back_end(capfd):
     status, report = as_json(capfd, "--examples 12 --dtype float32")
     assert (status, report["ok"], report["examples"], report["stopped_by"]) == (0, True, 12, None)
     judged = {row["on"] for row in report["accuracy"]} | set(report["missing"])
-    assert judged >= {"cuda", "cudnn", "cpu", "plain", "steps"}
+    assert judged >= {"cuda", "cudnn", "cudnn-graph", "cpu", "plain", "steps"}
     (cpu,) = (row for row in report["accuracy"] if row["on"] == "cpu")
     assert cpu["problems"] == 12
     assert 0 < cpu["worst"]["y"] < 1

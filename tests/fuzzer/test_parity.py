@@ -24,6 +24,7 @@ from nbnorm.testing.strategies import draw_problems
 
 from ..simulator import Simulator
 from ..support import forget_plans
+from ..support.cudnn import few_examples
 
 CPU = Implementation(CpuBackend())
 STEPS = Implementation(DarknetBackend(on_host=True), may_refuse=True)
@@ -66,6 +67,13 @@ def test_the_gpu_kernels_in_the_simulator_beside_the_cpu():
 @given(problems())
 def test_cuda_beside_cudnn_and_the_step_kernels(problem):
     assert Parity(present(["cuda", "cudnn", "steps"])[0])(problem).findings == []
+
+
+@pytest.mark.cudnn
+@few_examples(3)
+@given(problems())
+def test_cuda_beside_cudnn_in_graph_mode(problem):
+    assert Parity(present(["cuda", "cudnn-graph"])[0])(problem).findings == []
 
 
 class Tampered(CpuBackend):

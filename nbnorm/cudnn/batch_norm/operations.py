@@ -104,7 +104,8 @@ class Problem(NamedTuple):
         fusion = "" if self.fused == PLAIN else "fused "
         return (
             f"cuDNN's graph API has no engine for the {fusion}{self.direction} of {order} "
-            f"{self.dtype.name} data of shape {self.shape}; use another mode, or 'cuda'"
+            f"{self.dtype.name} data of shape {self.shape}. Its engines need sm_80 or later, "
+            "and NVRTC; use another mode, or 'cuda'"
         )
 
     def _forward(self) -> list[Node]:
