@@ -74,9 +74,14 @@ def test_options_and_odd_arrays():
 
 @needs_cudnn
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("name", FUSIONS)
-def test_fusion(name, dtype):
+@pytest.mark.parametrize("name", ["relu", "add+relu"])
+def test_relu(name, dtype):
     GRAPH.check(fused(name, "nhwc", dtype))
+
+
+@needs_cudnn
+def test_silu():
+    GRAPH.check(fused("silu", "nhwc", "float32"))
 
 
 @needs_cudnn
@@ -86,8 +91,9 @@ def test_fusion_on_channels_first_data(name):
 
 
 @needs_cudnn
-def test_a_mask_that_ends_within_a_byte():
-    GRAPH.check(fused("add+relu", "nhwc", "float32", (9, 12, 7, 7)))
+@pytest.mark.parametrize(("name", "channels"), [("relu", 12), ("add+relu", 8), ("add+relu", 24)])
+def test_relu_on_few_channels(name, channels):
+    GRAPH.check(fused(name, "nhwc", "float32", (9, channels, 7, 7)))
 
 
 @needs_cudnn
@@ -144,6 +150,9 @@ def test_the_fuzzers_properties(problem):
         ((4, 12), "bfloat16", {}, "multiple of 8 channels in bfloat16, got 12"),
         ((4, 8, 3), "float32", {"ddof": 1}, "ddof=0 only"),
         ((4, 8, 3), "float32", {"activation": "silu"}, "SiLU on channels-last"),
+        ((4, 8), "float16", {"activation": "silu"}, "rounds SiLU's gradient"),
+        ((4, 12), "float32", FUSIONS["add+relu"], "8 channels for its ReLU mask, got 12"),
+        ((4, 12, 3), "float32", FUSIONS["relu"], "8 channels for its ReLU mask, got 12"),
         ((4, 8), "float32", {"activation": "leaky_relu"}, "fuses only ReLU"),
         ((4, 8), "float32", {"residual": True}, "fuses only ReLU"),
     ],

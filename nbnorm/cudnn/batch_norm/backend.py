@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from ...kernels import checks
-from ...kernels.dtypes import FLOAT64
+from ...kernels.dtypes import FLOAT32, FLOAT64
 from ...kernels.errors import BackendError
 from ...kernels.formulas.activations import PIECEWISE_LINEAR, SILU
 from ...kernels.jobs import Backward, Forward
@@ -142,13 +142,26 @@ def _check_for_graph(job: Forward | Backward) -> None:
 
 
 def _graph_fusion(job: Forward | Backward, residual: Array | None) -> int:
+    view = job.view
     if not job.fused:
         return binding.PLAIN
     if job.activation == (PIECEWISE_LINEAR, 0):
-        return binding.ADD_RELU if residual else binding.RELU
-    if job.activation.kind == SILU and job.view.inner == 1:
-        return binding.SILU
-    raise BackendError(
-        "cuDNN's graph API fuses only ReLU, with or without a residual, and SiLU on channels-last "
-        "data; use 'cuda'"
-    )
+        fusion = binding.ADD_RELU if residual else binding.RELU
+        # cuDNN 9.19 takes such a mask in float32, and its gradients are then wrong.
+        if view.channels % 8 and graph.problem(view, "forward", fusion).masked:
+            raise BackendError(
+                "cuDNN's graph API needs a multiple of 8 channels for its ReLU mask, "
+                f"got {view.channels}; use 'cuda'"
+            )
+        return fusion
+    if job.activation.kind != SILU or view.inner > 1:
+        raise BackendError(
+            "cuDNN's graph API fuses only ReLU, with or without a residual, and SiLU on "
+            "channels-last data; use 'cuda'"
+        )
+    if view.working.dtype is not FLOAT32:
+        raise BackendError(
+            "cuDNN's graph API rounds SiLU's gradient to 16 bits before it sums dweight and dbias, "
+            "which then miss the tolerance; use float32, or 'cuda'"
+        )
+    return binding.SILU
