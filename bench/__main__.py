@@ -9,6 +9,8 @@ from typing import Any, get_args
 
 from nbnorm.cli.display import progress_bar
 from nbnorm.cli.info import gather
+from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.tensor.layout import ReductionView, dense_layout, reduction_view
 
 from .suites import DTYPES, ENGINES, LAYOUTS, Work, suites
 from .tables import Row, resnet_table, shapes_table
@@ -27,7 +29,7 @@ def main() -> None:
         "--engines",
         type=int,
         default=ENGINES,
-        help="how many to time from each list of cuDNN's graph API (default: %(default)s)",
+        help="how many of cuDNN's graph engines to time; 99 is all (default: %(default)s)",
     )
     parser.add_argument("--inductor", action="store_true", help="time torch.compile too; slow")
     parser.add_argument(
@@ -65,7 +67,8 @@ def main() -> None:
 
 
 def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
-    from .implementations import IMPLEMENTATIONS, Inductor
+    from .engines import compile_ahead
+    from .implementations import IMPLEMENTATIONS, CudnnGraph, Inductor
     from .layers import Workload
 
     filters = options.dtype, options.layout, options.work
@@ -79,13 +82,23 @@ def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
         if group.layout == "NCHW" or len(shape) > 2
     ]
     implementations = IMPLEMENTATIONS | ({"inductor": Inductor} if options.inductor else {})
+    row: Row
+    problems = []
+    for row in rows:
+        problems += CudnnGraph.problems(_view(row), row["work"])
+    compile_ahead(problems, options.engines)
     with progress_bar() as progress:
-        row: Row
         for row in progress.track(rows, description="layers"):
             row |= Workload(row["shape"], row["dtype"], row["layout"], row["work"]).measure(
                 implementations, options.engines
             )
     return rows
+
+
+def _view(row: Row) -> ReductionView:
+    axes = tuple(range(len(row["shape"])))
+    order = axes if row["layout"] == "NCHW" else (0, *axes[2:], 1)
+    return reduction_view(dense_layout(row["shape"], order, FLOATS[row["dtype"]]), (1,))
 
 
 if __name__ == "__main__":

@@ -1,24 +1,38 @@
-"""Builds the engines that cuDNN's graph API offers for a batch norm, so that each can be timed."""
+"""Builds the engines that cuDNN's graph API offers for a batch norm, so that each can be timed.
+
+It offers some 30 for each problem, and each takes half a second to compile.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-
-import cupy
+import ctypes
+import multiprocessing
+import os
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import repeat
 
 from nbnorm.cudnn.batch_norm.graph import GraphNormalization
 from nbnorm.cudnn.batch_norm.operations import Problem
+from nbnorm.cudnn.descriptors import NHWC
 from nbnorm.cudnn.graph import engines, nodes
 from nbnorm.cudnn.graph.engines import Addresses, Plan
 from nbnorm.cudnn.library import load
-from nbnorm.kernels.tensor.context import ExecutionContext
+from nbnorm.kernels.dtypes import FLOATS
+from nbnorm.kernels.errors import BackendError
+from nbnorm.kernels.tensor.context import CuPyContext, ExecutionContext
 from nbnorm.kernels.tensor.layout import ReductionView
 
 LISTS = 3, 1, engines.FALLBACK  # the heuristic's modes A and B, and its fallback
-KNOB = 7  # a kind of descriptor; then attributes
-CONFIG_KNOBS, KNOB_KIND, KNOB_VALUE, ENGINE_INDEX = 302, 600, 601, 1301
+KNOB = 7  # a kind of descriptor; then attributes, and a type of attribute
+CONFIG_KNOBS, PLAN_JSON, KNOB_KIND, KNOB_VALUE, ENGINE_INDEX = 302, 405, 600, 601, 1301
+CHAR = 24
 MOST_KNOBS = 32
+MOST_WORKERS = 16  # each has a CUDA context
+
+_COMPILED: dict[tuple[Problem, int], list[bytes]] = {}
 
 
 class OnPlans(GraphNormalization):
@@ -35,26 +49,57 @@ class OnPlans(GraphNormalization):
         plan.bind(load().handle(ctx), addresses, ctx.scratch(plan.workspace_bytes))()
 
 
-def build(ctx: ExecutionContext, problems: Sequence[Problem], most: int) -> list[list[Plan]]:
-    """For each problem, plans from the first `most` of each list. Each compiles, so all at once."""
-    handle = load().handle(ctx)
+class _Serialized(Plan):
+    """A plan that another process has compiled."""
 
-    def attempt(config: nodes.Node) -> Plan | None:
-        cupy.cuda.runtime.setDevice(ctx.device)
-        try:
-            return Plan(handle, config)
-        except RuntimeError:  # the lists include engines that do not fit
-            return None
-
-    offers = [_distinct(handle, problem, most) for problem in problems]
-    with ThreadPoolExecutor() as pool:
-        attempts = [pool.map(attempt, configs) for configs in offers]
-        return [[plan for plan in plans if plan] for plans in attempts]
+    def __init__(self, handle: int, text: bytes) -> None:
+        self._node = node = nodes.Node(engines.PLAN)
+        load().call("cudnnBackendSetAttribute", node.pointer, PLAN_JSON, CHAR, len(text), text)
+        node.set(engines.PLAN_HANDLE, nodes.HANDLE, handle).finalize()
+        [self.workspace_bytes] = node.get(engines.PLAN_WORKSPACE, nodes.INT64)
 
 
-def _distinct(handle: int, problem: Problem, most: int) -> list[nodes.Node]:
-    lists = (engines.offered(handle, problem, source)[:most] for source in LISTS)
-    return list({_identity(config): config for configs in lists for config in configs}.values())
+def plans(ctx: ExecutionContext, problem: Problem, most: int) -> list[Plan]:
+    """From the first `most` engines of the lists, taken together."""
+    handle, built = load().handle(ctx), []
+    if (problem, most) in _COMPILED:
+        return [_Serialized(handle, text) for text in _COMPILED[problem, most]]
+    configs: dict[tuple[int, ...], nodes.Node] = {}
+    for source in LISTS:
+        with suppress(BackendError):  # a list may be refused, and the next one not
+            for config in engines.offered(handle, problem, source):
+                configs.setdefault(_identity(config), config)
+    # Channels-first data gets the same engines, far behind the legacy calls, so one will do.
+    for config in list(configs.values())[: most if problem.order == NHWC else 1]:
+        with suppress(RuntimeError):  # the lists include engines that do not fit
+            built.append(Plan(handle, config))
+    return built
+
+
+def compile_ahead(problems: Iterable[Problem], most: int) -> None:
+    """So that `plans` has only to load them. On a 16-core host, threads gained nothing."""
+    distinct = list(dict.fromkeys(problems))
+    workers = min(os.cpu_count() or 1, MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for problem, texts in zip(
+            distinct, pool.map(_compile, distinct, repeat(most)), strict=True
+        ):
+            _COMPILED[problem, most] = texts
+
+
+def _compile(problem: Problem, most: int) -> list[bytes]:
+    problem = problem._replace(dtype=FLOATS[problem.dtype.name])  # a pickled one is another object
+    with CuPyContext(0) as ctx:
+        return [_serialize(plan._node) for plan in plans(ctx, problem, most)]
+
+
+def _serialize(plan: nodes.Node) -> bytes:
+    get = partial(load().call, "cudnnBackendGetAttribute", plan.pointer, PLAN_JSON, CHAR)
+    size = ctypes.c_int64()
+    get(0, ctypes.byref(size), None)
+    text = ctypes.create_string_buffer(size.value)
+    get(len(text), ctypes.byref(size), text)
+    return text.raw
 
 
 def _identity(config: nodes.Node) -> tuple[int, ...]:

@@ -11,9 +11,11 @@ import torch
 import nbnorm
 from nbnorm.backends import Choice
 from nbnorm.cudnn.batch_norm import binding, graph
+from nbnorm.cudnn.batch_norm.operations import Problem
 from nbnorm.cudnn.graph.engines import Plan
 from nbnorm.kernels import checks
 from nbnorm.kernels.tensor.context import context_of
+from nbnorm.kernels.tensor.layout import ReductionView
 
 from . import engines
 from .suites import Work
@@ -135,19 +137,22 @@ class CudnnGraph(CudnnPersistent):
         super().__init__(layer, work)
         self._plans = plans
 
+    @staticmethod
+    def problems(view: ReductionView, work: Work) -> list[Problem]:
+        """The forward and the backward; none for inference, which has no engine."""
+        if work == "inference":
+            return []
+        fused = FUSIONS.get(work, binding.PLAIN)
+        return [graph.problem(view, "forward", fused, True), graph.problem(view, "backward", fused)]
+
     @classmethod
     def variants(cls, layer: Layer, work: Work, x: Any, most: int) -> list[Implementation]:
-        if work == "inference":
-            raise NoEngineError("it has no engine for inference")
-        (array, view), fused = checks.tensor(x, 1), FUSIONS.get(work, binding.PLAIN)
-        problems = (
-            graph.problem(view, "forward", fused, True),
-            graph.problem(view, "backward", fused),
-        )
+        array, view = checks.tensor(x, 1)
         with context_of(array) as place:
-            forwards, backwards = engines.build(place, problems, most)
-        if not (forwards and backwards):
+            found = [engines.plans(place, problem, most) for problem in cls.problems(view, work)]
+        if not found or not all(found):
             raise NoEngineError("it has no engine for this")
+        forwards, backwards = found
         pairs = islice(zip(cycle(forwards), cycle(backwards)), max(len(forwards), len(backwards)))
         return [cls(layer, work, {"forward": one, "backward": other}) for one, other in pairs]
 

@@ -68,7 +68,7 @@ class Workload:
     ) -> dict[str, Any]:
         """Microseconds forward and backward by implementation, and why any peer has none.
 
-        One with several variants has, in each direction, the best time of those that are right.
+        Variants after an implementation's first have their rank after its name.
         """
         times, untimed = {"bound": self.bound()}, {}
 
@@ -86,10 +86,10 @@ class Workload:
             with excused(name):
                 variants = kind.variants(self.layer, self.work, self.inputs[0][0], engines)
             for rank, variant in enumerate(variants):
-                with excused(name if len(variants) == 1 else f"{name} {rank}"):
+                label = f"{name} {rank}" if rank else name
+                with excused(label):
                     self.check(variant)
-                    own = self.time(variant)
-                    times[name] = tuple(map(min, own, times.get(name, own)))
+                    times[label] = self.time(variant)
         # Fresh memory is slow at first, and a high bound would flatter everyone.
         times["bound"] = tuple(map(min, times["bound"], self.bound()))
         return {"times": times, "untimed": untimed}

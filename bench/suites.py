@@ -9,7 +9,7 @@ from nbnorm.cli.networks import RESNET50, YOLO, shapes
 Work = Literal["plain", "relu", "add+relu", "silu", "inference"]
 DTYPES = ("float32", "float16", "bfloat16")  # those that networks are trained in
 LAYOUTS = ("NCHW", "NHWC")
-ENGINES = 7  # timed from each list of cuDNN's graph API, which offers some 30 and compiles each
+ENGINES = 3  # of those that cuDNN's graph API offers, in its heuristic's order
 
 ODD_SHAPES = [
     (4096, 1024),
