@@ -47,14 +47,7 @@ def main() -> None:
     parts = options.only or PARTS
     print(*results["devices"], results["versions"], sep="\n")
     if "host" in parts:
-        results["host_us"], results["first_call_s"] = (
-            host.forward_microseconds(),
-            host.first_call_seconds(),
-        )
-        ours, theirs = results["host_us"].values()
-        print(
-            f"host time of a forward: {ours:.1f} us, {ours / theirs:.2f} of PyTorch's {theirs:.1f}"
-        )
+        results |= host.report() | {"first_call_s": host.first_call_seconds()}
         print(f"import and first call: {results['first_call_s']:.2f} s")
     if "cpu" in parts:
         results["cpu_ms"] = {layout: cpu.measure(layout) for layout in LAYOUTS}

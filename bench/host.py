@@ -14,9 +14,11 @@ import cupy
 import torch
 
 import nbnorm
+import nbnorm.torch
 
 SHAPE = (8, 16, 8, 8)
 CALLS, ROUNDS = 500, 15
+LAYERS, STEPS = 50, 8  # in the chain, and in a round
 
 FIRST_CALL = f"""
 import time, cupy
@@ -31,7 +33,7 @@ print(time.perf_counter() - start)
 
 
 def forward_microseconds() -> dict[str, float]:
-    """A training forward with all four per-channel arrays. The rounds alternate between the two."""
+    """A training forward with all four per-channel arrays."""
     x, *per_channel = (torch.rand(shape, device="cuda") for shape in (SHAPE, *[SHAPE[1]] * 4))
     own_x, weight, bias, mean, variance = (cupy.asarray(a).copy() for a in (x, *per_channel))
     calls: dict[str, Callable[[], Any]] = {
@@ -40,8 +42,51 @@ def forward_microseconds() -> dict[str, float]:
         ),
         "torch": lambda: torch.nn.functional.batch_norm(x, *per_channel, True),
     }
-    rounds = [[_round(call) for call in calls.values()] for _ in range(ROUNDS)]
-    return dict(zip(calls, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return _medians(calls, CALLS)
+
+
+def mean_microseconds() -> dict[str, float]:
+    """The mean of each channel."""
+    x = cupy.asarray(torch.rand(SHAPE, device="cuda")).copy()
+    calls: dict[str, Callable[[], Any]] = {
+        "nbnorm": lambda: nbnorm.kernels.fast_mean(x),
+        "cupy": lambda: x.mean((0, 2, 3)),
+    }
+    return _medians(calls, CALLS)
+
+
+def layer_microseconds() -> dict[str, float]:
+    """A layer's share of the training forward and backward of a chain of them."""
+    kinds = {"nbnorm": nbnorm.torch.BatchNorm2d, "torch": torch.nn.BatchNorm2d}
+    steps = _medians({name: chain_step(kind) for name, kind in kinds.items()}, STEPS)
+    return {name: microseconds / LAYERS for name, microseconds in steps.items()}
+
+
+def chain_step(kind: Callable[[int], Any]) -> Callable[[], None]:
+    chain = torch.nn.Sequential(*[kind(SHAPE[1]) for _ in range(LAYERS)]).cuda()
+    x, dy = torch.rand(SHAPE, device="cuda", requires_grad=True), torch.rand(SHAPE, device="cuda")
+    leaves = [x, *chain.parameters()]
+
+    def step() -> None:
+        for leaf in leaves:  # as an optimizer's `zero_grad` does
+            leaf.grad = None
+        chain(x).backward(dy)
+
+    return step
+
+
+def report() -> dict[str, dict[str, float]]:
+    """Prints the time of each repeated call, and returns them by their keys in results.json."""
+    results = {}
+    for key, subject, peer, measure in (
+        ("host_us", "a forward", "PyTorch", forward_microseconds),
+        ("host_mean_us", "fast_mean", "CuPy", mean_microseconds),
+        ("host_layer_us", "a layer's forward and backward", "PyTorch", layer_microseconds),
+    ):
+        results[key] = measure()
+        ours, peers = results[key].values()
+        print(f"host time of {subject}: {ours:.1f} us, {ours / peers:.2f} of {peer}'s {peers:.1f}")
+    return results
 
 
 def first_call_seconds() -> float:
@@ -51,9 +96,19 @@ def first_call_seconds() -> float:
     return float(runs[-1].stdout)
 
 
-def _round(call: Callable[[], Any]) -> float:
+def _medians(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    """The microseconds of each call. The rounds alternate, and the first only warms up."""
+    rounds = [[_round(call, repeats) for call in calls.values()] for _ in range(1 + ROUNDS)]
+    return dict(zip(calls, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+
+
+def _round(call: Callable[[], Any], repeats: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(repeats):
         call()
-    return 1e6 * (time.perf_counter() - start) / CALLS
+    return 1e6 * (time.perf_counter() - start) / repeats
+
+
+if __name__ == "__main__":
+    report()
