@@ -18,13 +18,14 @@ class Executable:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.plan = problem, problem.plan()
+        self._first = problem.arrays[0][0]
         self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
 
     def run(self, arrays: dict[str, Array], addresses: list[int]) -> dict[str, Array]:
         """Returns the arguments and the allocations by name. The first sets the context."""
         plan, results = self.plan, arrays.copy()
         mutated = {name: arrays[name] for name in plan.mutated} if plan.mutated else None
-        with context_of(next(iter(arrays.values())), arrays.values(), mutated) as ctx:
+        with context_of(arrays[self._first], arrays.values(), mutated) as ctx:
             # Loading and allocating may fail, so they come before anything is written.
             if not self.steps:
                 self.steps = [

@@ -62,27 +62,27 @@ class ExecutionContext(ABC):
         # Our own errors come before any write, but Ctrl-C may come after one.
         if self._changed and not isinstance(error[1], Exception):
             sys.modules["torch"].autograd.graph.increment_version(self._changed)
+        if self.device == HOST:
+            self.temporaries.clear()
+            return
         try:  # after an error too: copies may be queued, and the caller may go on with a capture
-            if self.device != HOST:
+            if self._borrowed or self.stream.ptr not in borrowed.LEGACY_STREAMS:
                 self._keep_for_queued_work()
         except RuntimeError:
             if error[0] is None:  # otherwise that error has ended the capture, and says why
                 raise
         finally:
             self.temporaries.clear()  # the allocators reuse memory in stream order
-            if self.device != HOST:
-                self._restore_context()
+            device, outer = self._outer
+            if outer:  # on one device too: CuPy goes back to the primary context in places
+                _cuda().driver.ctxSetCurrent(outer)
+            elif device != self.device:
+                _cuda().runtime.setDevice(device)
 
     def _keep_for_queued_work(self) -> None:
+        """Only borrowed arrays and captured streams need it."""
         if self._borrowed:
             borrowed.release(self._borrowed, self.stream)
-
-    def _restore_context(self) -> None:
-        device, outer = self._outer
-        if outer:  # on one device too: CuPy goes back to the primary context in places
-            _cuda().driver.ctxSetCurrent(outer)
-        elif device != self.device:
-            _cuda().runtime.setDevice(device)
 
     @abstractmethod
     def empty(self, layout: TensorLayout) -> Array:

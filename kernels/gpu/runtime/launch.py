@@ -6,6 +6,7 @@ CuPy has no binding for that call, which programmatic dependent launch needs.
 import ctypes
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...errors import LaunchTooLarge
@@ -41,29 +42,36 @@ class PackedLaunch:
         self, launch: Launch, function: int, early: bool, submit: Callable[..., int]
     ) -> None:
         scalars = _flatten(launch.arguments, [])
-        self._pointers = [
-            (position, scalar.slot, scalar.offset)
-            for position, scalar in enumerate(scalars)
-            if type(scalar) is Pointer
-        ]
+        pointers = {word: each for word, each in enumerate(scalars) if type(each) is Pointer}
         scalars = [0 if type(scalar) is Pointer else scalar for scalar in scalars]
         codes = "".join(["d" if type(scalar) is float else "q" for scalar in scalars])
         self._values = _words(struct.pack(codes, *scalars))
-        first, count = ctypes.addressof(self._values), len(scalars)
-        pointers = _words(struct.pack(f"{count}Q", *range(first, first + 8 * count, 8)))
+        places = [ctypes.addressof(self._values) + 8 * word for word in range(len(scalars))]
+        # The driver reads a pointer with no offset straight from a copy of the call's addresses.
+        self._slots = max([pointer.slot + 1 for pointer in pointers.values()], default=0)
+        table = _words(bytes(8 * self._slots))
+        self._fill_table = partial(struct.Struct(f"{self._slots}n").pack_into, table, 0)
+        self._offset_pointers = []
+        for word, pointer in pointers.items():
+            if pointer.offset:
+                self._offset_pointers.append((word, pointer.slot, pointer.offset))
+            else:
+                places[word] = ctypes.addressof(table) + 8 * pointer.slot
+        parameters = _words(struct.pack(f"{len(places)}Q", *places))
         flags = [COOPERATIVE] * launch.cooperative + [PROGRAMMATIC_SERIALIZATION] * early
         self._attributes = _words(b"".join([ATTRIBUTE.pack(flag, 1) for flag in flags]))
         sizes = *launch.grid, 1, *launch.block, 1, launch.shared_bytes
         self._config = _words(
             CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(flags))
         )
-        self._call = self._config, ctypes.c_void_p(function), pointers, None
+        self._call = self._config, ctypes.c_void_p(function), parameters, None
         self._submit = submit
 
     def start(self, stream: int, addresses: list[int]) -> None:
-        values, self._config[STREAM_WORD] = self._values, stream
-        for position, slot, offset in self._pointers:
-            values[position] = addresses[slot] + offset
+        self._config[STREAM_WORD] = stream
+        self._fill_table(*addresses[: self._slots])
+        for word, slot, offset in self._offset_pointers:
+            self._values[word] = addresses[slot] + offset
         if status := self._submit(*self._call):
             if status == COOPERATIVE_LAUNCH_TOO_LARGE:
                 raise LaunchTooLarge
