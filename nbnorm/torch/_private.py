@@ -3,9 +3,8 @@
 A fallback is slower, or answers so that torch's own code runs. It never changes a result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -104,9 +103,10 @@ empty_on_cuda = _find(
     "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+increment_versions = _find("_C._increment_version", torch.autograd.graph.increment_version)
 
 
-def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test of whether its arguments are like these tensors in all but values and addresses."""
     if _TensorGuards is not None:
         try:
@@ -117,7 +117,9 @@ def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
     return lambda *others: list(map(_look, others)) == looks
 
 
-def _look(t: Tensor) -> tuple[Any, ...] | None:
+def _look(t: Any) -> tuple[Any, ...] | None:
+    if type(t) not in (Tensor, nn.Parameter):
+        return None
     if t.layout is not torch.strided or t.is_nested or not has_storage(t):
         return None
     flags = t.requires_grad, t.is_inference(), t.is_neg(), is_zero_tensor(t)
@@ -130,6 +132,12 @@ def _look(t: Tensor) -> tuple[Any, ...] | None:
 def bare_apply(function: Any) -> Callable[..., Any]:
     """`Function.apply` less its preparations for torch.func."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spares each backward a Python method that only chooses between `backward` and `vjp`."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
 
 
 def never_compiled(function: Function) -> Function:
@@ -161,14 +169,15 @@ MODULES_ARE_KNOWN = (  # or else nothing is fused
 )
 
 BUFFERS = "running_mean", "running_var", "num_batches_tracked"
-_parameters_in, _buffers_in = itemgetter("weight", "bias"), itemgetter(*BUFFERS)
 _CHECKS_RANK = hasattr(BatchNormBase, "_check_input_dim")
 
 
 def registered_tensors(layer: nn.Module) -> tuple[Any, ...] | None:
     """Weight, bias and `BUFFERS` without the slow `Module.__getattr__`, if that can be done."""
     try:
-        return _parameters_in(layer._parameters) + _buffers_in(layer._buffers)
+        parameters, buffers = layer._parameters, layer._buffers
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        return parameters["weight"], parameters["bias"], mean, var, buffers["num_batches_tracked"]
     except (AttributeError, KeyError):  # pruning and sharding make plain attributes of them
         return None
 

@@ -4,23 +4,25 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch import Tensor, is_grad_enabled
 
 from ..calls import ARRAYS, run_backward, run_forward
 from ..kernels.passes import MASK
-from ..kernels.pipeline.runner import MOST_PLANS
+from ..kernels.pipeline.runner import MOST_PLANS, Executable
 from ..kernels.tensor.array import as_array
 from ..kernels.tensor.context import element_strides
 from ..kernels.tensor.layout import laid_out_alike
 from ..results import Saved, Settings
 from . import fast_path
-from ._private import bare_apply
+from ._private import bare_apply, call_backward_directly, increment_versions
 from .dispatch import has_memory, in_memory, served, span_of, torch_is_watching
 from .double_backward import differentiable_backward
 
 Tensors = tuple[Any, ...]  # x, weight, bias, running mean, running variance, counter, residual
 Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
+Results = tuple[Any, ...]  # those that `FORWARD` names, then the `Metadata`
+
+FORWARD, GRADIENTS = ("y", "statistics", MASK), ("dx", "dweight", "dbias", "dresidual")
 
 
 class Metadata:
@@ -39,18 +41,23 @@ def normalize(tensors: Tensors, options: Options) -> Tensor | None:
     Call it only if not `torch_is_watching()`.
     """
     x, weight, bias, mean, var, counter, residual = tensors
-    if found := fast_path.run(tensors, options):
+    try:
+        key = options, x.shape
+    except (AttributeError, RuntimeError):  # no tensor, or a nested one
+        return None
+    if results := fast_path.run(key, tensors):
         if counter is not None:  # torch's batch norm does not count the running statistics
-            increment_version(counter)
+            increment_versions((counter,))
     elif served(x, weight, bias, mean, var, residual, options[0], options[2]):
         try:
-            found = _forward(tensors, options)
+            results, executable = _forward(tensors, options)
         except (TypeError, ValueError):
             _refuse_freed(tensors)
             raise
+        fast_path.keep(key, tensors, executable, FORWARD, results[-1])
     else:
         return None
-    return _attach(x, weight, bias, residual, *found) if torch.is_grad_enabled() else found[0]["y"]
+    return _attach(x, weight, bias, residual, results) if is_grad_enabled() else results[0]
 
 
 def _refuse_freed(tensors: Tensors) -> None:
@@ -65,16 +72,14 @@ def _refuse_freed(tensors: Tensors) -> None:
             ) from None
 
 
-def _forward(tensors: Tensors, options: Options) -> tuple[dict[str, Tensor], Metadata]:
-    """Like the fast path, it returns y, the statistics and any mask, by name."""
+def _forward(tensors: Tensors, options: Options) -> tuple[Results, Executable]:
     (x, *others), (training, momentum, eps, activation, slope) = tensors, options
     y, saved, executable = run_forward(
         (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
     )
     metadata = _shared_metadata(saved._settings, activation, slope)
-    fast_path.keep(tensors, options, executable, metadata)
-    reserve = {name: array.native for name, array in saved._reserve.items()}
-    return {"y": y, "statistics": saved._statistics.native, **reserve}, metadata
+    mask = saved._reserve[MASK].native if MASK in saved._reserve else None
+    return (y, saved._statistics.native, mask, metadata), executable
 
 
 class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -87,34 +92,34 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        results: dict[str, Tensor],
-        metadata: Metadata,
+        results: Results,
     ) -> Tensor:
-        ctx.statistics, ctx.info = results["statistics"], metadata  # torch has `ctx.metadata`
+        y, statistics, mask, metadata = results
+        ctx.statistics, ctx.info = statistics, metadata  # torch has `ctx.metadata`
         # Not a `Saved`: it would keep x alive behind the back of checkpointing and offloading.
-        ctx.save_for_backward(x, weight, bias if metadata.activation else None, results.get(MASK))
-        return results["y"]
+        ctx.save_for_backward(x, weight, bias if metadata.activation else None, mask)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mask = ctx.saved_tensors
-        if not (torch.is_grad_enabled() or torch_is_watching()) and (
+        if not (is_grad_enabled() or torch_is_watching()) and (
             gradients := _backward(ctx, dy, x, mask)
         ):
-            get = gradients.get
-            return get("dx"), get("dweight"), get("dbias"), get("dresidual"), None, None
+            return gradients
         saved, activation = _saved(ctx, x, mask), (ctx.info.activation, ctx.info.negative_slope)
-        return *differentiable_backward(dy, x, weight, bias, saved, *activation), None, None
+        return *differentiable_backward(dy, x, weight, bias, saved, *activation), None
 
 
+call_backward_directly(NbnormBatchNorm)
 _attach = bare_apply(NbnormBatchNorm)  # calls under torch.func never come here
 
 
-def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> dict[str, Any] | None:
-    """The gradients by name, or None if our kernels cannot read dy."""
-    tensors, options = (x, ctx.statistics, mask, dy), (ctx.info, ctx.needs_input_grad)
-    if found := fast_path.run(tensors, options):
-        return found[0]
+def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> tuple[Any, ...] | None:
+    """A gradient for each argument of the node's forward, or None if our kernels cannot read dy."""
+    key, arguments = (ctx.info, ctx.needs_input_grad), (x, ctx.statistics.data_ptr(), mask, dy)
+    if found := fast_path.run(key, arguments):
+        return found
     if not in_memory(dy):
         return None
     wanted = ctx.info.settings.view.working
@@ -123,8 +128,8 @@ def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> dict[str,
         dense = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
         return _backward(ctx, dense, x, mask)
     gradients, executable = run_backward(dy, _saved(ctx, x, mask), None, None)
-    fast_path.keep(tensors, options, executable, None)
-    return gradients
+    fast_path.keep(key, arguments, executable, GRADIENTS, None)
+    return *(gradients[name] for name in GRADIENTS), None
 
 
 def _saved(ctx: Any, x: Tensor, mask: Tensor | None) -> Saved:

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from ..kernels.dtypes import FLOATS
@@ -19,7 +20,7 @@ _PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
 def torch_is_watching() -> bool:
     """Is something recording or transforming torch's operators? It would not see our kernels."""
     return (
-        torch.compiler.is_compiling()  # first, so that the compiler need not trace the others
+        is_compiling()  # first, so that the compiler need not trace the others
         or _private.in_func_transform()
         or _private.dispatch_modes() > 0
         or _private.in_jit_trace()

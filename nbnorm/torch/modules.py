@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from . import operators
@@ -29,7 +29,7 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._compiled_forward(input)
         try:
             y = self._on_our_kernels(input)
@@ -57,16 +57,14 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         """None if the call is one for torch."""
         if torch_is_watching() or not (batch_norm_is_stock() and check_rank(self, x)):
             return None
-        weight, bias, *statistics = self._tensors()
-        mean, var, counter, training, momentum = self._in_use(*statistics)
+        # A subclass may hide the registered tensors behind properties.
+        registered = type(self) in STOCK_CLASSES and registered_tensors(self)
+        weight, bias, mean, var, counter = registered or self._tensors()
+        mean, var, counter, training, momentum = self._in_use(mean, var, counter)
         tensors = x, weight, bias, mean, var, counter, residual
         return normalize(tensors, (training, momentum, self.eps, activation, negative_slope))
 
     def _tensors(self) -> tuple[Any, ...]:
-        """The parameters and the buffers, if possible without the slow `Module.__getattr__`."""
-        # A subclass may hide them behind properties.
-        if type(self) in STOCK_CLASSES and (tensors := registered_tensors(self)):
-            return tensors
         return self.weight, self.bias, *self._statistics()
 
     def _statistics(self) -> list[Any]:
@@ -74,12 +72,14 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
 
     def _in_use(self, mean: Any, var: Any, counter: Any) -> tuple[Any, Any, Any, bool, Any]:
         """These, or None where unused; whether to use the batch's statistics; the momentum."""
-        if not self.training:
+        training, momentum = self.training, self.momentum
+        if not training:
             counter = None
         elif not self.track_running_stats:
             mean = var = counter = None
-        momentum = 0.0 if self.momentum is None and counter is None else self.momentum
-        return mean, var, counter, self.training or (mean is None and var is None), momentum
+        if momentum is None and counter is None:
+            momentum = 0.0
+        return mean, var, counter, training or (mean is None and var is None), momentum
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""

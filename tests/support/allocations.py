@@ -29,8 +29,8 @@ def before_each_allocation(device, notify):
         watch(NumPyContext, "empty", lambda _, layout: layout.span[1])
         if torch := sys.modules.get("torch"):
             watch(torch, "empty_strided", lambda *_: None)
-        if fast_path := sys.modules.get("nbnorm.torch.fast_path"):
-            watch(fast_path, "empty_on_cuda", lambda *_: None)
+        if replay := sys.modules.get("nbnorm.torch.replay"):
+            watch(replay, "empty_on_cuda", lambda *_: None)
         if device == "cuda":
             cuda = import_cupy().cuda
             stack.enter_context(cuda.using_allocator(watched(cuda.get_allocator(), int)))

@@ -17,10 +17,10 @@ torch = pytest.importorskip("torch")
 @pytest.fixture
 def card(monkeypatch, no_plans):
     """Passes the CPU off as a GPU, so that its plans take the fast path."""
-    from nbnorm.torch import fast_path
+    from nbnorm.torch import fast_path, replay
 
     card = SimpleNamespace(is_small=False, repeats=0)
-    load, run = CpuPasses.load, fast_path.GuardedPlan.run
+    load, run = CpuPasses.load, fast_path.run
 
     def load_if_it_fits(passes, launch):
         start = load(passes, launch)
@@ -34,7 +34,7 @@ def card(monkeypatch, no_plans):
 
     def counted(*arguments):
         results = run(*arguments)
-        card.repeats += 1
+        card.repeats += results is not None
         return results
 
     def empty(shape, strides, dtype):
@@ -42,11 +42,11 @@ def card(monkeypatch, no_plans):
 
     monkeypatch.delenv("NBNORM_COOPERATIVE", raising=False)
     monkeypatch.setattr(CpuPasses, "load", load_if_it_fits)
-    monkeypatch.setattr(fast_path.GuardedPlan, "run", counted)
+    monkeypatch.setattr(fast_path, "run", counted)
     monkeypatch.setattr(fast_path, "_on_current_gpu", lambda tensor: True)
     monkeypatch.setattr(fast_path, "current_device", lambda: -1)
-    monkeypatch.setattr(fast_path, "current_stream", lambda device: 0)
-    monkeypatch.setattr(fast_path, "empty_on_cuda", empty)
+    monkeypatch.setattr(replay, "current_stream", lambda device: 0)
+    monkeypatch.setattr(replay, "empty_on_cuda", empty)
     return card
 
 

@@ -1,0 +1,96 @@
+"""Writes the function that checks a call's arguments against a plan, allocates and launches.
+
+It is straight-line code, since a loop over the tensors would cost as much as their checks. For a
+tensor, an absent one and one allocation, it is:
+
+    def replay(arguments):
+        t0, t1 = arguments
+        if not (t0 is not None and t1 is None and fits(t0)): return None
+        a0 = t0.data_ptr()
+        if a0 & 15 != misalignment0: return None
+        if len(t0.untyped_storage()) < (t0.storage_offset() + span0) * itemsize0: return None
+        r0 = empty_on_cuda(shape0, strides0, dtype0)
+        addresses, stream = [a0, r0.data_ptr()], current_stream(device)
+        for start in launches: start(stream, addresses)
+        return r0, metadata
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.pipeline.runner import Executable
+from ..kernels.tensor.context import element_strides
+from ._private import current_stream, empty_on_cuda, tensor_guard  # noqa: F401 (replays use them)
+from .dispatch import span_of
+
+# In the plan's order: a tensor, None for an absent one, or the address of one that we allocated
+# and nobody else can change.
+Arguments = tuple[Any, ...]
+Replay = Callable[[Arguments], tuple[Any, ...] | None]
+
+
+def replay_of(
+    executable: Executable, arguments: Arguments, device: int, names: Sequence[str], metadata: Any
+) -> Replay:
+    """A function of arguments like these. For any others it does nothing, and returns None.
+
+    It returns the allocations that `names` lists, with None for any that the plan does not make,
+    and then `metadata`.
+    """
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    constants = [tensor_guard(tensors), device, executable.steps, metadata]
+    for tensor in tensors:
+        constants += tensor.data_ptr() & 15, span_of(tensor), tensor.itemsize
+    allocations = executable.plan.allocations
+    for _, layout, _ in allocations:
+        constants += layout.shape, tuple(element_strides(layout)), getattr(torch, layout.dtype.name)
+    places = {allocation.name: place for place, allocation in enumerate(allocations)}
+    kinds = tuple(Tensor if isinstance(each, Tensor) else type(each) for each in arguments)
+    return _binder(kinds, len(allocations), tuple(map(places.get, names)))(*constants)
+
+
+@lru_cache(maxsize=256)
+def _binder(
+    kinds: tuple[type, ...], allocations: int, returned: tuple[int | None, ...]
+) -> Callable[..., Replay]:
+    """A function from a plan's constants to its replay, so that a new shape compiles nothing."""
+    constants = ["fits", "device", "launches", "metadata"]
+    tests, tensors, steps, addresses = [], [], [], []
+    for i, kind in enumerate(kinds):
+        if kind is int:
+            addresses.append(f"t{i}")
+        elif kind is Tensor:
+            constants += f"misalignment{i}", f"span{i}", f"itemsize{i}"
+            tests.append(f"t{i} is not None")
+            tensors.append(f"t{i}")
+            needed = f"(t{i}.storage_offset() + span{i}) * itemsize{i}"  # as in `has_memory`
+            steps += (
+                f"a{i} = t{i}.data_ptr()",
+                f"if a{i} & 15 != misalignment{i}: return None",
+                f"if len(t{i}.untyped_storage()) < {needed}: return None",
+            )
+            addresses.append(f"a{i}")
+        else:
+            tests.append(f"t{i} is None")
+    for i in range(allocations):
+        constants += f"shape{i}", f"strides{i}", f"dtype{i}"
+        steps.append(f"r{i} = empty_on_cuda(shape{i}, strides{i}, dtype{i})")
+        addresses.append(f"r{i}.data_ptr()")
+    results = ["None" if place is None else f"r{place}" for place in returned]
+    body = [
+        f"{''.join(f't{i}, ' for i in range(len(kinds)))}= arguments",
+        f"if not ({' and '.join(tests)} and fits({', '.join(tensors)})): return None",
+        *steps,
+        f"addresses, stream = [{', '.join(addresses)}], current_stream(device)",
+        "for start in launches: start(stream, addresses)",
+        f"return {', '.join(results)}, metadata",
+    ]
+    lines = [f"def bind({', '.join(constants)}):", " def replay(arguments):"]
+    lines += *(f"  {line}" for line in body), " return replay"
+    defined: dict[str, Any] = {}
+    exec(compile("\n".join(lines), "<replay>", "exec"), globals(), defined)
+    return defined["bind"]
