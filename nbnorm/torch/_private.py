@@ -114,7 +114,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         except TypeError:  # it takes other arguments now
             pass
     looks = list(map(_look, tensors))
-    return lambda *others: list(map(_look, others)) == looks
+    return lambda *others: None not in looks and list(map(_look, others)) == looks
 
 
 def _look(t: Any) -> tuple[Any, ...] | None:

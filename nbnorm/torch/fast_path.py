@@ -43,6 +43,7 @@ def keep(
     if (
         _on_current_gpu(arguments[0])
         and executable.problem.cooperative == may_cooperate()  # no fallback for one stream
+        and all(isinstance(each, Tensor | int | None) for each in arguments)
         and not any(type(step) is HostCall for step in executable.steps)
     ):
         key = _in_context(key)

@@ -17,7 +17,7 @@ tensor, an absent one and one allocation, it is:
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ from .dispatch import span_of
 # In the plan's order: a tensor, None for an absent one, or the address of one that we allocated
 # and nobody else can change.
 Arguments = tuple[Any, ...]
+Kind = Literal["tensor", "absent", "address"]
 Replay = Callable[[Arguments], tuple[Any, ...] | None]
 
 
@@ -49,21 +50,26 @@ def replay_of(
     for _, layout, _ in allocations:
         constants += layout.shape, tuple(element_strides(layout)), getattr(torch, layout.dtype.name)
     places = {allocation.name: place for place, allocation in enumerate(allocations)}
-    kinds = tuple(Tensor if isinstance(each, Tensor) else type(each) for each in arguments)
+    kinds = tuple(map(_kind, arguments))
     return _binder(kinds, len(allocations), tuple(map(places.get, names)))(*constants)
+
+
+def _kind(argument: Any) -> Kind:
+    return "absent" if argument is None else "address" if type(argument) is int else "tensor"
 
 
 @lru_cache(maxsize=256)
 def _binder(
-    kinds: tuple[type, ...], allocations: int, returned: tuple[int | None, ...]
+    kinds: tuple[Kind, ...], allocations: int, returned: tuple[int | None, ...]
 ) -> Callable[..., Replay]:
     """A function from a plan's constants to its replay, so that a new shape compiles nothing."""
     constants = ["fits", "device", "launches", "metadata"]
-    tests, tensors, steps, addresses = [], [], [], []
+    tests, tensors, addresses = [], [], []
+    steps: list[str] = []
     for i, kind in enumerate(kinds):
-        if kind is int:
+        if kind == "address":
             addresses.append(f"t{i}")
-        elif kind is Tensor:
+        elif kind == "tensor":
             constants += f"misalignment{i}", f"span{i}", f"itemsize{i}"
             tests.append(f"t{i} is not None")
             tensors.append(f"t{i}")

@@ -121,7 +121,21 @@ def test_the_public_tensor_guard(without):
     with torch.inference_mode():
         others = [x.clone()]
     others += x.T, x[1:], x.double(), x.to_sparse(), x.to("meta"), x.clone().requires_grad_()
-    assert not any(map(fits, others))
+    assert not any(map(fits, [*others, x.numpy(), 1]))
+
+
+def test_a_function_whose_node_class_is_hidden_keeps_its_backward():
+    from nbnorm.torch._private import call_backward_directly
+
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones(1, requires_grad=True)
+    for function, direct in (Without(Double, [["_backward_cls"]]), False), (Double, True):
+        call_backward_directly(function)
+        y = Double.apply(x)
+        assert (type(y.grad_fn).apply is Double.backward) == direct
+        assert torch.autograd.grad(y, x)[0] == 2
 
 
 def compiled_targets(package):

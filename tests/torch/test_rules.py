@@ -1,5 +1,9 @@
 """The layers keep torch's rules for versions, storage and inference tensors, repeated or not."""
 
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +13,8 @@ from nbnorm.kernels.cpu.passes import CpuPasses
 from nbnorm.kernels.errors import LaunchTooLarge
 
 from ..api.test_out_of_memory import Attempt, assert_survives
-from .test_layers import SHAPE, ours, step
+from .test_fusion import Block
+from .test_layers import SHAPE, assert_same_step, ours, pair, step
 
 torch = pytest.importorskip("torch")
 
@@ -80,13 +85,16 @@ def test_freed_storage_is_refused(repeating, name, left, calls):
         layer(x)
 
 
-def test_storage_freed_before_the_backward_is_refused(device):
-    layer, x = ours.BatchNorm2d(6).to(device), torch.randn(SHAPE, device=device)
-    layer(x).backward(torch.ones_like(x))
+@pytest.mark.parametrize("left", [0, 4])
+@pytest.mark.parametrize("name", ["x", "dy"])
+def test_storage_freed_before_the_backward_is_refused(repeating, name, left):
+    layer = ours.BatchNorm2d(6).to(repeating)
+    x, dy = (torch.randn(SHAPE, device=repeating) for _ in range(2))
+    layer(x).backward(dy)
     y = layer(x)
-    x.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="was it freed or offloaded"):
-        y.backward(torch.ones_like(y))
+    {"x": x, "dy": dy}[name].untyped_storage().resize_(left)
+    with pytest.raises(ValueError, match=f"{name} must have .* was it freed or offloaded"):
+        y.backward(dy)
 
 
 @pytest.mark.parametrize("grad", [True, False])
@@ -134,6 +142,80 @@ def test_the_fast_path_follows_new_tensors(card, training, momentum):
         layers = [kind(6, momentum=momentum).train(training) for kind in kinds]
         torch.testing.assert_close(*(step(layer, x, dy) for layer in layers))
     assert card.repeats == 4
+
+
+def test_layers_that_lack_different_tensors_keep_their_own_plans(card):
+    for _, affine, tracked in product(range(2), [True, False], [True, False]):
+        assert_same_step(*pair(affine=affine, track_running_stats=tracked), torch.randn(SHAPE))
+    assert card.repeats == 2 * 4 + 2  # the backward does not depend on the running statistics
+
+
+def test_a_weight_is_not_taken_for_a_bias(card):
+    x, parameter = torch.randn(SHAPE), torch.randn(6)
+    for name in 2 * ["weight", "bias"]:
+        arguments = {"training": True, name: parameter}
+        expected = torch.nn.functional.batch_norm(x, None, None, **arguments)
+        torch.testing.assert_close(ours.batch_norm(x, None, None, **arguments), expected)
+    assert card.repeats == 2
+
+
+def test_the_fast_path_keeps_a_residuals_mask(card):
+    model, exact = ours.convert(Block(), fuse=True), Block().double()
+    exact.load_state_dict(model.state_dict())
+    for _ in range(2):
+        repeats = card.repeats
+        y, *_ = assert_same_step(model, exact, torch.randn(SHAPE))
+    assert y.grad_fn.info.settings.had_residual
+    assert card.repeats - repeats == 2 * len(ours.fusions(model))
+
+
+def test_another_alignment_has_a_plan_of_its_own(card):
+    layer, storage = ours.BatchNorm2d(6), torch.randn(400)
+    for start, repeats in (0, 0), (1, 0), (4, 1), (5, 2):
+        layer(storage[start : start + 360].view(SHAPE))
+        assert card.repeats == repeats
+
+
+def test_a_repeated_call_still_refuses_what_is_no_tensor(card):
+    x, weight = torch.randn(SHAPE), torch.randn(6)
+    ours.batch_norm(x, None, None, weight, training=True)
+    for given in (x.numpy(), weight), (x, weight.numpy()), (x, weight.data_ptr()):
+        errors = set()
+        for function in ours.batch_norm, torch.nn.functional.batch_norm:
+            with pytest.raises(TypeError) as error:
+                function(given[0], None, None, given[1], training=True)
+            errors.add(str(error.value))
+        assert len(errors) == 1
+    assert not card.repeats
+
+
+def test_a_counter_from_another_library_has_no_fast_path(card):
+    layer, counter = ours.BatchNorm2d(6), torch.tensor(0).numpy()
+    del layer.num_batches_tracked
+    for layer.num_batches_tracked in counter, counter, None:
+        layer(torch.randn(SHAPE))
+    assert (counter, card.repeats) == (2, 0)
+
+
+def test_a_new_shape_compiles_no_replay(card):
+    from nbnorm.torch import replay
+
+    layer, compiled = ours.BatchNorm2d(6), set()
+    for batch in range(2, 6):
+        step(layer, *torch.randn(2, batch, 6, 5, 3))
+        compiled.add(replay._binder.cache_info().misses)
+    assert len(compiled) == 1
+
+
+def test_plans_stay_with_their_thread_and_off_the_layer(card):
+    layer, x = ours.BatchNorm2d(6), torch.randn(SHAPE)
+    layer(x)
+    with ThreadPoolExecutor(1) as pool:
+        for repeats in range(2):
+            pool.submit(layer, x).result()
+            assert card.repeats == repeats
+    for twin in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert vars(twin).keys() == vars(torch.nn.BatchNorm2d(6)).keys()
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
