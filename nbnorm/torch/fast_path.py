@@ -27,7 +27,8 @@ def run(key: Any, arguments: Arguments) -> tuple[Any, ...] | None:
     `key` is all that the plan depends on but the arguments. It should also tell shapes apart.
     """
     if plans := _CACHE.plans:  # so CUDA is not started here
-        for replay in plans.get(_in_context(key), ()):
+        key = key, current_device(), may_cooperate(), is_inference_mode_enabled()
+        for replay in plans.get(key, ()):
             try:
                 if results := replay(arguments):
                     return results
@@ -46,14 +47,10 @@ def keep(
         and all(isinstance(each, Tensor | int | None) for each in arguments)
         and not any(type(step) is HostCall for step in executable.steps)
     ):
-        key = _in_context(key)
+        key = key, current_device(), may_cooperate(), is_inference_mode_enabled()  # as in `run`
         replay = replay_of(executable, arguments, current_device(), names, metadata)
         _CACHE.add(key, (replay, *_CACHE.plans.get(key, ()))[:MOST_ALIKE])
 
 
 def _on_current_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.get_device() == current_device()
-
-
-def _in_context(key: Any) -> tuple[Any, ...]:
-    return key, current_device(), may_cooperate(), is_inference_mode_enabled()

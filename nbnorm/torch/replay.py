@@ -6,9 +6,8 @@ tensor, an absent one and one allocation, it is:
     def replay(arguments):
         t0, t1 = arguments
         if not (t0 is not None and t1 is None and fits(t0)): return None
-        a0 = t0.data_ptr()
-        if a0 & 15 != misalignment0: return None
-        if len(t0.untyped_storage()) < (t0.storage_offset() + span0) * itemsize0: return None
+        a0, s0 = t0.data_ptr(), t0.untyped_storage()
+        if a0 & 15 != misalignment0 or a0 - s0.data_ptr() + reach0 > len(s0): return None
         r0 = empty_on_cuda(shape0, strides0, dtype0)
         addresses, stream = [a0, r0.data_ptr()], current_stream(device)
         for start in launches: start(stream, addresses)
@@ -45,7 +44,7 @@ def replay_of(
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     constants = [tensor_guard(tensors), device, executable.steps, metadata]
     for tensor in tensors:
-        constants += tensor.data_ptr() & 15, span_of(tensor), tensor.itemsize
+        constants += tensor.data_ptr() & 15, span_of(tensor) * tensor.itemsize
     allocations = executable.plan.allocations
     for _, layout, _ in allocations:
         constants += layout.shape, tuple(element_strides(layout)), getattr(torch, layout.dtype.name)
@@ -70,14 +69,14 @@ def _binder(
         if kind == "address":
             addresses.append(f"t{i}")
         elif kind == "tensor":
-            constants += f"misalignment{i}", f"span{i}", f"itemsize{i}"
+            constants += f"misalignment{i}", f"reach{i}"
             tests.append(f"t{i} is not None")
             tensors.append(f"t{i}")
-            needed = f"(t{i}.storage_offset() + span{i}) * itemsize{i}"  # as in `has_memory`
+            # As `has_memory` does, but `storage_offset` is slower than the two addresses.
+            freed = f"a{i} - s{i}.data_ptr() + reach{i} > len(s{i})"
             steps += (
-                f"a{i} = t{i}.data_ptr()",
-                f"if a{i} & 15 != misalignment{i}: return None",
-                f"if len(t{i}.untyped_storage()) < {needed}: return None",
+                f"a{i}, s{i} = t{i}.data_ptr(), t{i}.untyped_storage()",
+                f"if a{i} & 15 != misalignment{i} or {freed}: return None",
             )
             addresses.append(f"a{i}")
         else:

@@ -92,14 +92,14 @@ class Simulator(CudaBackend):
     def _load(self, launch, memory):
         def submit(config, function, parameters, extra):
             """It reads the launch back from the driver's structures."""
-            *sizes, _, attributes, count = CONFIG.unpack(config)
+            *sizes, _, attributes, count = CONFIG.unpack(config._obj)
             flags = ATTRIBUTE.iter_unpack(ctypes.string_at(attributes, ATTRIBUTE.size * count))
             decoded = launch._replace(
                 grid=tuple(sizes[:2]),
                 block=tuple(sizes[3:5]),
                 shared_bytes=sizes[6],
                 cooperative=(COOPERATIVE, 1) in flags,
-                arguments=_unflatten(launch.arguments, iter(parameters)),
+                arguments=_unflatten(launch.arguments, iter(parameters._obj)),
             )
             status = self.run(decoded, memory)
             if decoded.variant != CLEAR_PARTIALS and not status:

@@ -64,11 +64,14 @@ class PackedLaunch:
         self._config = _words(
             CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(flags))
         )
-        self._call = self._config, ctypes.c_void_p(function), parameters, None
-        self._submit = submit
+        # ctypes converts an array or a c_void_p on each call, but not these.
+        handle = ctypes.c_void_p.from_param(function)
+        self._call = ctypes.byref(self._config), handle, ctypes.byref(parameters), None
+        self._submit, self._stream = submit, 0
 
     def start(self, stream: int, addresses: list[int]) -> None:
-        self._config[STREAM_WORD] = stream
+        if stream != self._stream:
+            self._config[STREAM_WORD] = self._stream = stream
         self._fill_table(*addresses[: self._slots])
         for word, slot, offset in self._offset_pointers:
             self._values[word] = addresses[slot] + offset
