@@ -21,6 +21,8 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
     """Under `torch.compile`, run our kernels as a custom operator rather than step aside."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # the same, but faster
+            return super().__call__(args[0])
         # torch.fx keeps only torch's own layers whole. Traced through, this one would have its
         # mode fixed and its hooks run twice.
         x = args[0] if args else kwargs.get("input")
@@ -29,8 +31,9 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_compiling():
-            return self._compiled_forward(input)
+        if torch_is_watching():
+            other = self._compiled_forward if is_compiling() else self._on_torchs_kernels
+            return other(input)
         try:
             y = self._on_our_kernels(input)
         except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
@@ -54,8 +57,8 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         activation: str | None = None,
         negative_slope: float = 0.0,
     ) -> Tensor | None:
-        """None if the call is one for torch."""
-        if torch_is_watching() or not (batch_norm_is_stock() and check_rank(self, x)):
+        """None if the call is one for torch. Call it only if not `torch_is_watching()`."""
+        if not (batch_norm_is_stock() and check_rank(self, x)):
             return None
         # A subclass may hide the registered tensors behind properties.
         registered = type(self) in STOCK_CLASSES and registered_tensors(self)

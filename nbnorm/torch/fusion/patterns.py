@@ -20,6 +20,7 @@ from .._private import (
     BatchNormBase,
 )
 from ..copies import Bound
+from ..dispatch import torch_is_watching
 from ..guards import Guards
 from ..modules import STOCK_CLASSES, OnOurKernels
 from ..stock import stays_stock
@@ -50,7 +51,7 @@ class Chain:
 
     def run(self, x: Any, residual: Any = None) -> Any:
         layer = self.modules[0]
-        if self.add is None or residual is not None:
+        if (self.add is None or residual is not None) and not torch_is_watching():
             slope = self.activate.negative_slope if self.activation == "leaky_relu" else 0.0
             try:
                 y = layer._on_our_kernels(x, residual, self.activation, slope)
