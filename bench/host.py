@@ -18,7 +18,8 @@ import nbnorm.torch
 
 SHAPE = (8, 16, 8, 8)
 CALLS, ROUNDS = 500, 15
-LAYERS, STEPS = 50, 8  # in the chain, and in a round
+LAYERS = 50
+STEPS, STEP_ROUNDS = 3, 61  # short rounds, since a step's time drifts with autograd's thread
 
 FIRST_CALL = f"""
 import time, cupy
@@ -42,7 +43,7 @@ def forward_microseconds() -> dict[str, float]:
         ),
         "torch": lambda: torch.nn.functional.batch_norm(x, *per_channel, True),
     }
-    return _medians(calls, CALLS)
+    return _medians(calls)
 
 
 def mean_microseconds() -> dict[str, float]:
@@ -52,13 +53,13 @@ def mean_microseconds() -> dict[str, float]:
         "nbnorm": lambda: nbnorm.kernels.fast_mean(x),
         "cupy": lambda: x.mean((0, 2, 3)),
     }
-    return _medians(calls, CALLS)
+    return _medians(calls)
 
 
 def layer_microseconds() -> dict[str, float]:
     """A layer's share of the training forward and backward of a chain of them."""
     kinds = {"nbnorm": nbnorm.torch.BatchNorm2d, "torch": torch.nn.BatchNorm2d}
-    steps = _medians({name: chain_step(kind) for name, kind in kinds.items()}, STEPS)
+    steps = _medians({name: chain_step(kind) for name, kind in kinds.items()}, STEPS, STEP_ROUNDS)
     return {name: microseconds / LAYERS for name, microseconds in steps.items()}
 
 
@@ -96,10 +97,12 @@ def first_call_seconds() -> float:
     return float(runs[-1].stdout)
 
 
-def _medians(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """The microseconds of each call. The rounds alternate, and the first only warms up."""
-    rounds = [[_round(call, repeats) for call in calls.values()] for _ in range(1 + ROUNDS)]
-    return dict(zip(calls, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+def _medians(
+    calls: dict[str, Callable[[], Any]], repeats: int = CALLS, rounds: int = ROUNDS
+) -> dict[str, float]:
+    """The microseconds of each call. The rounds alternate, after one that warms up."""
+    _, *timed = ([_round(call, repeats) for call in calls.values()] for _ in range(1 + rounds))
+    return dict(zip(calls, map(statistics.median, zip(*timed, strict=True)), strict=True))
 
 
 def _round(call: Callable[[], Any], repeats: int) -> float:
