@@ -1,7 +1,7 @@
 """A problem: all that a call's checks and plan depend on, and no address."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -44,24 +44,29 @@ def describe(
     planner: Planner, arrays: dict[str, Array], options: tuple[Any, ...]
 ) -> tuple[tuple[Any, ...], list[int]]:
     """A `Problem`'s fields, as a plain tuple because every call makes one, and the addresses."""
-    described, addresses, spans = [], [], []
+    described, addresses = [], []
     for name, array in arrays.items():
-        address, layout = array.address, array.layout
-        described.append((name, array.library, layout, array.device, array.writable, address & 15))
-        addresses.append(address)
-        low, high = layout.span
-        spans.append((address + low, address + high))
-    spans.sort()
-    overlaps: tuple[Overlap, ...] = ()
-    reached = 0
-    for start, stop in spans:
-        if start < reached:  # seldom, so only now is each pair looked at
-            pairs = combinations(enumerate(arrays.values()), 2)
-            overlaps = tuple((i, j, a.starts_at(b)) for (i, a), (j, b) in pairs if a.overlaps(b))
-            break
-        reached = stop
+        addresses.append(address := array.address)
+        described.append(
+            (name, array.library, array.layout, array.device, array.writable, address & 15)
+        )
+    overlaps = _overlaps(arrays.values()) if len(arrays) > 1 else ()
     types = tuple(map(type, options))
     return (planner, options, types, tuple(described), overlaps, may_cooperate()), addresses
+
+
+def _overlaps(arrays: Collection[Array]) -> tuple[Overlap, ...]:
+    spans, reached = [], 0
+    for array in arrays:
+        low, high = array.layout.span
+        spans.append((array.address + low, array.address + high))
+    spans.sort()
+    for start, stop in spans:
+        if start < reached:  # seldom, so only now is each pair looked at
+            pairs = combinations(enumerate(arrays), 2)
+            return tuple((i, j, a.starts_at(b)) for (i, a), (j, b) in pairs if a.overlaps(b))
+        reached = stop
+    return ()
 
 
 def may_cooperate() -> bool:

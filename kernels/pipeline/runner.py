@@ -19,6 +19,8 @@ class Executable:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.plan = problem, problem.plan()
         self._first = problem.arrays[0][0]
+        # Plain tuples unpack faster than named ones.
+        self._allocations = [(name, layout, out) for name, layout, out in self.plan.allocations]
         self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
 
     def run(self, arrays: dict[str, Array], addresses: list[int]) -> dict[str, Array]:
@@ -32,7 +34,7 @@ class Executable:
                     step if type(step) is HostCall else plan.launcher.load(step)
                     for step in plan.steps
                 ]
-            for name, layout, output in plan.allocations:
+            for name, layout, output in self._allocations:
                 results[name] = array = ctx.empty(layout) if output else ctx.temporary(layout)
                 addresses.append(array.address)
             stream = 0 if ctx.stream is None else ctx.stream.ptr

@@ -48,7 +48,7 @@ class ExecutionContext(ABC):
 
     def __enter__(self) -> ExecutionContext:
         if self.device != HOST:
-            cuda = _cuda()
+            self._cuda = cuda = _cuda()
             self._outer = device, outer = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
             if device != self.device or not outer:  # a new thread has none
                 cuda.runtime.setDevice(self.device)
@@ -75,9 +75,9 @@ class ExecutionContext(ABC):
             self.temporaries.clear()  # the allocators reuse memory in stream order
             device, outer = self._outer
             if outer:  # on one device too: CuPy goes back to the primary context in places
-                _cuda().driver.ctxSetCurrent(outer)
+                self._cuda.driver.ctxSetCurrent(outer)
             elif device != self.device:
-                _cuda().runtime.setDevice(device)
+                self._cuda.runtime.setDevice(device)
 
     def _keep_for_queued_work(self) -> None:
         """Only borrowed arrays and captured streams need it."""
@@ -93,7 +93,7 @@ class ExecutionContext(ABC):
         """Part of an array made by `empty` or `temporary`, as an array of this library."""
 
     def _current_stream(self) -> Any:
-        return _cuda().get_current_stream()
+        return self._cuda.get_current_stream()
 
     def temporary(self, layout: TensorLayout) -> Array:
         """Like `empty`, but the memory need not be an array of this library."""
