@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import ABSENT, FLOATS, INT64
+from ..dtypes import FLOATS, INT64
 from .activations import IDENTITY
 from .intrinsics import (
     RECOMPUTES,
@@ -37,6 +37,7 @@ from .structs import (
     Fusion,
     InferParams,
     Moments,
+    OldRunning,
     Parameter,
     Running,
     StatsPtr,
@@ -158,20 +159,27 @@ def write_parameter_gradients(
 
 
 def update_running(channel: int, moments: Moments, running: Running) -> None:
-    """Blend the batch statistics into the running ones."""
+    finish_running(channel, moments, running, start_running(channel, running))
+
+
+def start_running(channel: int, running: Running) -> OldRunning:
+    """The half of the update that loads, and needs nothing of the batch."""
     if running.tally and channel == 0:
         count_batch(channel, running.tally)
-    if running.mean.code == ABSENT:
-        return
     momentum = running.momentum
     if running.counter:
         momentum = 1 / (load_scalar(running.counter, 0, I64) + 1)
+    return OldRunning(
+        momentum, read_exactly(running.mean, channel), read_exactly(running.variance, channel)
+    )
+
+
+def finish_running(channel: int, moments: Moments, running: Running, old: OldRunning) -> None:
+    """Blend the batch statistics into the running ones."""
     mean = np.float64(moments.mean) + moments.mean_low
     variance = np.float64(moments.m2) * running.inv_dof
-    old_mean = read_exactly(running.mean, channel)
-    old_variance = read_exactly(running.variance, channel)
-    write(running.mean, channel, (1 - momentum) * old_mean + momentum * mean)
-    write(running.variance, channel, (1 - momentum) * old_variance + momentum * variance)
+    write(running.mean, channel, (1 - old.momentum) * old.mean + old.momentum * mean)
+    write(running.variance, channel, (1 - old.momentum) * old.variance + old.momentum * variance)
 
 
 def save(channel: int, saved: StatsPtr, statistics: ChannelStats) -> None:

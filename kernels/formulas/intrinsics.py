@@ -16,6 +16,7 @@ SMALLEST_NORMAL = constant("SMALLEST_NORMAL")
 FUSED = constant("FUSED")  # there may be an activation or a residual
 RESIDUAL = constant("RESIDUAL")  # there is a residual
 RECOMPUTES = constant("RECOMPUTES")  # fused, with no residual: x gives the activation's input
+MAY_BE_FROZEN = constant("MAY_BE_FROZEN")  # a backward's statistics may be the running ones
 finalizer = constant("finalizer")  # what a per-channel kernel runs: see `finalizers`
 
 
@@ -24,6 +25,7 @@ def fusion_constants(fused: Fused) -> dict[str, bool]:
         "FUSED": fused != "plain",
         "RESIDUAL": fused == "residual",
         "RECOMPUTES": fused == "activation",
+        "MAY_BE_FROZEN": fused != "plain",
     }
 
 

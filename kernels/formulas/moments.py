@@ -2,7 +2,7 @@
 
 import math
 
-from .intrinsics import FUSED, SMALLEST_NORMAL, acc_t, fast_div, rsqrt
+from .intrinsics import MAY_BE_FROZEN, SMALLEST_NORMAL, acc_t, fast_div, rsqrt
 from .structs import Acc, Coefficients, Moments, Sums
 
 
@@ -69,6 +69,6 @@ def normalized(x: Acc, channel: Coefficients) -> Acc:
 
 def input_gradient(x: Acc, dy: Acc, channel: Coefficients) -> Acc:
     through_variance = (x - channel.centre) * channel.slope
-    if FUSED and not channel.slope:  # frozen statistics: a NaN in x must stay out of dx
+    if MAY_BE_FROZEN and not channel.slope:  # frozen statistics: a NaN in x must stay out of dx
         through_variance = acc_t(0)
     return (dy - channel.shift - through_variance) * channel.scale

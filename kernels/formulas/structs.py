@@ -97,6 +97,14 @@ class Running(NamedTuple):
     tally: Address  # if not 0, the address of a count that nothing reads, for channel 0 to raise
 
 
+class OldRunning(NamedTuple):
+    """A channel's running statistics before this batch, and the batch's weight."""
+
+    momentum: float
+    mean: float
+    variance: float
+
+
 class TrainParams(NamedTuple):
     weight: Parameter
     bias: Parameter

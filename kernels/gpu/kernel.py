@@ -11,8 +11,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from ..dtypes import FLOATS, Dtype
 from ..formulas.intrinsics import Fused, acc_constants, fusion_constants
+from ..formulas.structs import Moments
 from ..jit.kernel import Kernel
-from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
+from .block.geometry import COLUMN_THREADS, HELD_TILES, LOOKAHEAD, VECTOR_BYTES
+from .block.intrinsics import ANY_ACTIVATION
 
 # vector: whole 16-byte vectors; ragged: the same, masked where planes or the tensor end in one;
 # scalar: element by element, for tensors that do not start on a 16-byte boundary.
@@ -33,8 +35,20 @@ class GpuKernel(Kernel):
     loads_residual: bool = False  # as a second tile
     reduces: Any = None  # to Moments or Sums
     dynamic_smem: bool = False
+    keeps_dz: bool = False  # in registers, after an activation
+    # It only trains, and has a variant for each kind of activation instead of a branch.
+    persistent: bool = False
 
-    def variant(self, dtype: Dtype, access: Access, fused: Fused) -> Variant:
+    @property
+    def inputs(self) -> int:
+        """The tensors that its reduction reads: x, and in the backward dy."""
+        return 1 if self.reduces is Moments else 2
+
+    def variant(
+        self, dtype: Dtype, access: Access, fused: Fused, kind: int = ANY_ACTIVATION
+    ) -> Variant:
+        if not (self.persistent and fused == "activation" and dtype.itemsize < 8):
+            kind = ANY_ACTIVATION
         if not self.fuses:
             fused = "plain"
         elif fused == "plain" and (dtype.itemsize == 8 or access not in self.unfused_access):
@@ -45,8 +59,10 @@ class GpuKernel(Kernel):
         if fused == "residual" and self.loads_residual:
             vectors = max(vectors // 2, 4)
         if dtype.itemsize == 8:  # totals and coefficients take twice the registers
-            vectors, registers = max(vectors // 2, 4), 128
-        return Variant(self, dtype.name, access, vectors, registers, fused)
+            vectors, registers = max(vectors // 2, 4), max(registers, 128)
+        if self.keeps_dz and fused == "activation" and dtype.itemsize == 2:
+            vectors -= 1  # dz is twice as wide as dy
+        return Variant(self, dtype.name, access, vectors, registers, fused, activation=kind)
 
     def per_channel_variant(self, real: Dtype, finalizer: Any = None) -> Variant:
         """For a kernel that touches no tensor."""
@@ -65,16 +81,14 @@ class Variant(NamedTuple):
     registers: int
     fused: Fused
     finalizer: Any = None  # what a finalizing kernel runs
+    activation: int = ANY_ACTIVATION  # its kind
 
     @property
     def name(self) -> str:
-        parts = (
-            self.kernel.name,
-            self.finalizer and self.finalizer.__name__,
-            self.dtype,
-            self.access,
-        )
-        return "_".join(filter(None, (*parts, self.fused)))
+        finalizer = self.finalizer and self.finalizer.__name__
+        kind = None if self.activation == ANY_ACTIVATION else f"kind{self.activation}"
+        parts = self.kernel.name, finalizer, self.dtype, self.access, self.fused, kind
+        return "_".join(filter(None, parts))
 
     @property
     def width(self) -> int:
@@ -88,10 +102,16 @@ class Variant(NamedTuple):
             "finalizer": self.finalizer,
             "CODE": dtype.code,
             "ITEMSIZE": dtype.itemsize,
+            "ACC_BYTES": dtype.acc.itemsize,
             "VEC_SIZE": self.width,
             "VEC_BYTES": self.width * dtype.itemsize,
             "SMEM_RECORDS": COLUMN_THREADS * self.width,
             "VECS_PER_THREAD": self.vectors,
-            "POLLS": 32 // dtype.acc.itemsize,
+            "TILE_ELEMENTS": self.vectors * self.width,
+            "HELD_VECS": HELD_TILES * self.vectors,
+            "INPUTS": self.kernel.inputs,
+            "PENDING": LOOKAHEAD * self.kernel.inputs - 1,
+            "ACTIVATION": self.activation,
+            "MAY_BE_FROZEN": self.fused != "plain" and not self.kernel.persistent,
             "RAGGED": self.access == "ragged",
         }

@@ -10,7 +10,7 @@ from ..tensor.layout import ReductionView
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 from .codegen.variants import CLEAR_PARTIALS, finalizer_variant
 from .plan import plan_finalize, plan_pass, plan_persistent
-from .policy import Policy, ProblemShape
+from .policy import KernelPlan, Policy, ProblemShape
 from .runtime.launch import Launch
 from .runtime.launcher import GpuLauncher
 
@@ -44,14 +44,17 @@ class GpuPasses(Passes):
         )
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        records = plan_pass(name, self._shape(fusion), self._props, self._policy).records
-        address, channels = self.plan.scratch(self._bytes(record, records)), self.view.channels
-        partials = Partials(address, records // channels, channels)
-        self._pass(name, fusion, *inputs, partials)
+        planned = plan_pass(name, self._shape(fusion), self._props, self._policy)
+        address = self.plan.scratch(self._bytes(record, planned.records))
+        partials = Partials(address, planned.records // self.view.channels, self.view.channels)
+        self._launch_pass(planned, *inputs, partials)
         return partials
 
     def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
         planned = plan_pass(name, self._shape(fusion), self._props, self._policy)
+        self._launch_pass(planned, *arguments)
+
+    def _launch_pass(self, planned: KernelPlan, *arguments: Any) -> None:
         self._launch(planned.variant, planned.grid, planned.block, (*arguments, planned.geometry))
 
     def _persistent(
@@ -93,7 +96,7 @@ class GpuPasses(Passes):
 
     def _shape(self, fusion: Fusion) -> ProblemShape:
         sizes = self.view.outer, self.view.channels, self.view.inner
-        return ProblemShape(*sizes, self._dtype, self._aligned, fused_by(fusion))
+        return ProblemShape(*sizes, self._dtype, self._aligned, fused_by(fusion), fusion.kind)
 
     def _bytes(self, record: Any, count: int) -> int:
         return count * len(record._fields) * self._dtype.acc.itemsize

@@ -7,7 +7,7 @@ from ..dtypes import Dtype
 from ..errors import BackendError
 from ..formulas.intrinsics import Fused
 from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows
-from .block.intrinsics import WARP
+from .block.intrinsics import ANY_ACTIVATION, WARP
 from .kernel import Variant
 
 Family = Literal["nchw_persistent", "nhwc_persistent", "nchw_multipass", "nhwc_multipass"]
@@ -35,10 +35,15 @@ class ProblemShape(NamedTuple):
     dtype: Dtype
     aligned: bool  # every tensor starts on a 16-byte boundary
     fused: Fused = "plain"
+    activation: int = ANY_ACTIVATION  # its kind
 
     @property
     def size(self) -> int:
         return self.outer * self.channels * self.inner
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def width(self) -> int:
@@ -59,7 +64,7 @@ class Policy:
     blocks: int | None = None  # that the card holds at once
     tile_vectors: int | None = None  # vectors across a channel tile
     groups: int | None = None  # channel tiles in progress at once
-    cached: int | None = None  # the most rows of a thread that wait in shared memory
+    cached: int | None = None  # the most row tiles on the chip, beyond those in flight
 
 
 AUTOMATIC = Policy()

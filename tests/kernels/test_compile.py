@@ -34,11 +34,11 @@ def loops_over_the_tensor(ptx):
     labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
     jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
     loops = [ptx[labels[jump[1]] : jump.end()] for jump in jumps if labels[jump[1]] < jump.start()]
-    return [loop for loop in loops if re.search(r"ld\.global\.c[gs]", loop)]
+    return [loop for loop in loops if re.search(r"ld\.global\.c[gs]|cp\.async\.cg", loop)]
 
 
 def test_there_are_few_variants():
-    assert len(VARIANTS) < 300
+    assert len(VARIANTS) < 400
     assert Counter(variant.name for variant in VARIANTS).most_common(1)[0][1] == 1
 
 
@@ -64,7 +64,7 @@ def test_machine_code(variant):
     if variant.access != "scalar":
         accesses = re.findall(r"\b(ld|st)\.global\.c[gs](\.v4)?\.b\d+", ptx)
         assert all(wide for _, wide in accesses)
-        assert accesses.count(("ld", ".v4")) >= variant.vectors
+        assert accesses.count(("ld", ".v4")) + ptx.count("cp.async.cg") >= variant.vectors
         reduces = variant.kernel.name.endswith(("moments", "sums"))
         assert accesses.count(("st", ".v4")) >= (0 if reduces else variant.vectors)
 
@@ -79,5 +79,5 @@ def test_machine_code(variant):
     ids=lambda variant: variant.name,
 )
 def test_the_oldest_card(variant):
-    """It has no instructions for bfloat16, nor for launches that overlap."""
+    """It has no instructions for bfloat16, asynchronous copies or launches that overlap."""
     assert ".target sm_75" in compiled(variant, 75).ptx

@@ -10,13 +10,22 @@ import nbnorm
 from nbnorm.cli.networks import RESNET50, shapes
 from nbnorm.kernels.dtypes import FLOAT16, FLOAT32, FLOATS
 from nbnorm.kernels.formulas.intrinsics import Fused
-from nbnorm.kernels.gpu.block.geometry import COLUMN_THREADS, ChannelTiles, Planes
-from nbnorm.kernels.gpu.codegen.variants import all_variants
+from nbnorm.kernels.gpu.block.geometry import (
+    COLUMN_THREADS,
+    HELD_TILES,
+    LOOKAHEAD,
+    MOST_RECORDS,
+    STAGE_SHIFT,
+    ChannelTiles,
+    Planes,
+)
+from nbnorm.kernels.gpu.codegen.variants import KINDS, all_variants
 from nbnorm.kernels.gpu.plan import plan_finalize, plan_pass, plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, DeviceProps, ProblemShape
 
 H100 = DeviceProps(90, 132, 2048, 32, 65536, 227 * 1024, 50 * 2**20, True)
 T4 = DeviceProps(75, 40, 1024, 16, 65536, 64 * 1024, 4 * 2**20, True)
+RTX_5090 = DeviceProps(120, 170, 1536, 24, 65536, 99 * 1024, 96 * 2**20, True)
 PASSES = ["moments", "gradient_sums", "normalize", "input_gradient"]
 VARIANTS = set(all_variants())
 
@@ -29,13 +38,14 @@ any_shape = st.builds(
     st.sampled_from(list(FLOATS.values())),
     st.booleans(),
     st.sampled_from(get_args(Fused)),
+    st.sampled_from(KINDS),
 )
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(
     any_shape.filter(lambda s: s.size < 2**36 and s.outer * s.inner < 2**30),
-    st.sampled_from([H100, T4]),
+    st.sampled_from([H100, T4, RTX_5090]),
 )
 def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
     persistent = [
@@ -61,12 +71,13 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
             for slot in (last, geometry.channel_slots - 1, geometry.channel_slots):
                 assert slot * geometry.multiplier >> geometry.shift == slot // geometry.slots
         elif isinstance(geometry, ChannelTiles):
-            across, down = planned.block
             assert geometry.channels_per_tile <= threads
-            assert -(-down // 2) * across <= COLUMN_THREADS
+            assert threads <= COLUMN_THREADS
             assert geometry.tile_count * geometry.channels_per_tile >= shape.channels
             assert grid_x * grid_y <= props.multiprocessors
             assert planned.shared_bytes < props.shared_per_block
+            assert max(geometry.fan_in, -(-grid_y // geometry.fan_in)) <= MOST_RECORDS
+            assert_row_tiles_have_room(geometry)
             assert_rows_are_covered(geometry.rows, planned, shape)
         else:
             assert threads <= COLUMN_THREADS
@@ -76,6 +87,14 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
             planned.records // shape.channels or 1, shape.channels
         )
         assert 0 < side_by_side * down <= COLUMN_THREADS
+
+
+def assert_row_tiles_have_room(tiling):
+    row_tiles = tiling.rows.row_tiles
+    assert min(LOOKAHEAD, row_tiles) <= tiling.stages <= row_tiles - tiling.held
+    assert tiling.held <= HELD_TILES
+    for tile in range(row_tiles + LOOKAHEAD):
+        assert tile * tiling.stage_multiplier >> STAGE_SHIFT == tile // tiling.stages
 
 
 def assert_rows_are_covered(rows, planned, shape):
@@ -89,6 +108,12 @@ def test_resnet50_stays_on_the_chip_of_an_h100(kernel):
     for batch, channels, height, width in shapes(RESNET50, 128):
         shape = ProblemShape(batch, channels, height * width, FLOAT32, True)
         assert plan_persistent(kernel, shape, H100, AUTOMATIC)
+
+
+def test_channels_last_takes_the_passes_on_a_card_without_asynchronous_copies():
+    shape = ProblemShape(4096, 64, 1, FLOAT16, True)
+    assert plan_persistent("forward", shape, T4, AUTOMATIC) is None
+    assert plan_persistent("forward", shape, T4._replace(arch=80), AUTOMATIC)
 
 
 @pytest.mark.parametrize("inner", [1, 49, 4096])

@@ -14,7 +14,7 @@ from ..simulator import SMALL_CARD, Simulator
 from ..support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
 
 NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
-NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, groups=2, cached=3)
+NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, groups=2, cached=1)
 PLANS = {  # by the family and access that it must reach: policy, shape and layout
     "nchw_persistent vector, one block": (
         Policy("nchw_persistent", blocks=2),
@@ -51,7 +51,7 @@ PLANS = {  # by the family and access that it must reach: policy, shape and layo
         (67, 5, 3),
         "nchw",
     ),
-    "nhwc_persistent vector, one block": (Policy(), (5, 16), "nchw"),
+    "nhwc_persistent vector, one block": (Policy("nhwc_persistent"), (5, 16), "nchw"),
     "nhwc_persistent vector, groups": (NHWC_GROUPS, (12, 40, 7, 7), "nhwc"),
     "nhwc_persistent vector, odd groups": (NHWC_GROUPS, (16, 3, 13, 13), "nhwc"),
     "nhwc_persistent vector, groups on planes": (NHWC_GROUPS, (100, 16, 3), "nchw"),
@@ -116,10 +116,11 @@ def test_inference(forced, plan):
     [
         ("float16", {"activation": "relu"}),
         ("float32", {"activation": "mish"}),
+        ("bfloat16", {"activation": "silu"}),
         ("bfloat16", {"activation": "leaky_relu", "residual": True}),
         ("float32", {"activation": "relu", "residual": True}),
     ],
-    ids=["relu", "mish", "add leaky", "add relu"],
+    ids=["relu", "mish", "silu", "add leaky", "add relu"],
 )
 def test_fusion(forced, plan, dtype, options, training):
     forced(PLANS[plan][0]).check(case_for(plan, dtype, training=training, **options))
@@ -182,6 +183,25 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(plan):
 
 def test_a_group_with_more_blocks_than_threads(forced):
     forced(Policy("nchw_persistent", threads=32)).check(Case.around(normal((34, 2, 2048))))
+
+
+@pytest.mark.parametrize("cached", [0, 1, 4, 7])
+@pytest.mark.parametrize("rows", [7, 70, 250, 475])
+def test_row_tiles_in_registers_in_shared_memory_and_read_again(forced, rows, cached):
+    policy = Policy("nhwc_persistent", threads=8, blocks=1, tile_vectors=2, cached=cached)
+    forced(policy).check(Case.around(varied((rows, 12)), activation="relu"))
+
+
+@pytest.mark.parametrize("blocks", [16, 17, 23, 37])
+@pytest.mark.parametrize("backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_large_group_exchanges_in_two_levels(backend, blocks):
+    policy = Policy("nhwc_persistent", threads=8, blocks=blocks, tile_vectors=2, groups=1)
+    simulator = Simulator(policy, SMALL_CARD._replace(multiprocessors=blocks))
+    case = Case.around(varied((19 * blocks, 12)))
+    Runner(simulator if backend == "simulator" else CudaBackend(policy)).check(case)
+    for launch in simulator.launches:
+        assert launch.grid == (1, blocks)
+        assert (launch.arguments[-1].fan_in > 1) == (blocks > 16)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -101,6 +101,7 @@ class Machine:
             thread = greenlet(self._run_thread)
             thread.number, thread.index = number, thread_index
             thread.unordered = True
+            thread.copies = [[]]  # asynchronous ones in flight, by group; the last is open
             block.ready.append(thread)
         return block
 

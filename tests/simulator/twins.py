@@ -9,6 +9,7 @@ from nbnorm.kernels.dtypes import DTYPE_OF_CODE, FLOATS, INT64
 from .memory import Fault
 
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.uint32)
+ALL_ONES = 2**32 - 1
 
 
 def _fits(value, low, high):
@@ -40,8 +41,6 @@ def twins(machine):
     memory, variant = machine.memory, machine.launch.variant
     dtype, width = FLOATS[variant.dtype], variant.width
     stored, real = dtype.numpy, dtype.acc.numpy
-    bits = np.dtype(f"u{real.itemsize}")
-    unpublished = np.iinfo(bits).max
 
     def shared(length, like):
         caller = sys._getframe(1)
@@ -96,17 +95,20 @@ def twins(machine):
         memory.store(address + index * values.nbytes, values)
 
     def publish(partials, index, record):
-        if (load_reals(partials, index, record).view(bits) != unpublished).any():
+        if (load_reals(partials, index, record).view(WORD) != ALL_ONES).any():
             raise Fault("a partial is written twice, or was not cleared")
-        words = np.minimum(reals_of(record).view(bits), unpublished - 1)
+        words = reals_of(record).view(WORD)
+        words[1::2] = np.minimum(words[1::2], ALL_ONES - 1)
         memory.store(partials + index * words.nbytes, words)
         machine.announce_partials()
 
     def poll(partials, index, like):
-        if (load_reals(partials, index, like).view(bits) == unpublished).any():
+        if not has_arrived(load_record(partials, index, like)):
             machine.wait_for_partials()
-            return like, False
-        return load_record(partials, index, like), True
+        return load_record(partials, index, like)
+
+    def has_arrived(record):
+        return (reals_of(record).view(WORD)[1::2] != ALL_ONES).all()
 
     def store_byte(address, value):
         memory.store(address, np.array([value & 0xFF], BYTE))
@@ -118,6 +120,23 @@ def twins(machine):
     def dynamic_smem():
         offsets = machine.launch.shared_bytes // 16
         return machine.block.shared.setdefault("dynamic", SharedArray(offsets))
+
+    def ld_shared(offset):
+        """What no copy has delivered is NaN, which shows in the results if it is used."""
+        return dynamic_smem().get(
+            _fits(offset, 0, dynamic_smem().length), [real.type("nan")] * width
+        )
+
+    def cp_async(offset, address, mask, keep):
+        if mask:
+            dynamic_smem().pop(offset, None)
+            machine.thread.copies[-1].append((offset, ld_cg(address)))
+
+    def cp_async_wait(pending):
+        groups = machine.thread.copies
+        while len(groups) > pending + 1:
+            for offset, vector in groups.pop(0):
+                dynamic_smem()[offset] = vector
 
     def multiply_shift(a, b, shift):
         return _natural(_fits(a, 0, 2**32) * _fits(b, 0, 2**32) >> shift)
@@ -135,7 +154,7 @@ def twins(machine):
         "fast_exp": np.exp,
         "load_byte": lambda address: int(memory.load(address, BYTE, 1)[0]),
         "st_shared": lambda offset, vector: dynamic_smem().__setitem__(offset, vector),
-        "ld_shared": lambda offset: dynamic_smem()[offset],
+        "cp_async_commit": lambda: machine.thread.copies.append([]),
         "no_vector": lambda: [real.type(0)] * width,
         "element": list.__getitem__,
         "pack": list,
@@ -147,7 +166,8 @@ def twins(machine):
         **{
             twin.__name__: twin
             for twin in (
-                *(shared, shuffle_down, multiply_shift, publish, poll),
+                *(shared, shuffle_down, multiply_shift, publish, poll, has_arrived),
+                *(ld_shared, cp_async, cp_async_wait),
                 *(ld_cg, load_masked, load_scalar, load_record),
                 *(store_byte, store_bits, st_cs, store_masked, store_scalar, store_record),
             )

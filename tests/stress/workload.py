@@ -37,13 +37,19 @@ FULL_BLOCKS = {
     "nchw_multipass ragged, full blocks": (Policy("nchw_multipass"), (33, 3, 23, 23), "nchw"),
     "nhwc_multipass ragged, full blocks": (AUTOMATIC, (31, 5, 13, 13), "nhwc"),
     "nhwc_multipass vector, many parts": (Policy("nhwc_multipass"), (40, 21, 7, 7), "nchw"),
-    "nhwc_persistent vector, full groups": (Policy(blocks=3, groups=1), (17, 40, 13, 13), "nhwc"),
+    "nhwc_persistent vector, full groups": (
+        Policy("nhwc_persistent", blocks=3, groups=1),
+        (17, 40, 13, 13),
+        "nhwc",
+    ),
 }
 FUSIONS = {
     "plain": {},
     "mish": {"activation": "mish"},
     "add relu": {"activation": "relu", "residual": True},
 }
+# Only the persistent kernels have a variant for each kind of activation.
+OTHER_KINDS = {"relu": {"activation": "relu"}, "silu": {"activation": "silu"}}
 STEP_INPUTS = {
     "ragged": ((9, 5, 13, 13), LAYOUTS["nchw"]),
     "channels-last": ((13, 3, 11, 13), LAYOUTS["nhwc"]),
@@ -69,14 +75,18 @@ def trials(dtype):
             step = partial(_step_kernel, kernel, shape, dtype, arrange)
             listed.append(Trial(f"{kernel}, {name}", FORCED, step))
     plans = PLANS | FULL_BLOCKS
-    for plan, fusion, mode in product(plans, FUSIONS, ("training", "inference")):
+    persistent = [plan for plan in plans if "persistent" in plan]
+    for plan, fusion, mode in (
+        *product(plans, FUSIONS, ("training", "inference")),
+        *product(persistent, OTHER_KINDS, ["training"]),
+    ):
         policy, shape, layout = plans[plan]
         if policy in (
             NCHW_GROUPS,
             NHWC_GROUPS,
         ):  # room for a block group in every dtype, and not many
             policy = replace(policy, blocks=48 if dtype == "float64" else 24)
-        options = {**FUSIONS[fusion], "training": mode == "training"}
+        options = {**(FUSIONS | OTHER_KINDS)[fusion], "training": mode == "training"}
         run = partial(_batch_norm, shape, dtype, layout, options)
         listed.append(Trial(f"{plan}, {fusion}, {mode}", policy, run))
     return sorted(listed, key=lambda trial: "groups" in trial.name and "training" in trial.name)

@@ -1,7 +1,8 @@
 """The epilogue on one vector: the elementwise formulas, with the activation and the residual.
 
-`coefficients` and `forward` have an entry for each element. Which activation runs is a run-time
-value, but the same for all threads, so each branch on it is taken once for the whole vector.
+`coefficients` and `forward` have an entry for each element. A persistent kernel has a variant for
+each kind of activation. In the others the kind is a run-time value, the same for all threads, so
+each branch on it is taken once for the whole vector.
 """
 
 from ...formulas.activations import (
@@ -16,7 +17,22 @@ from ...formulas.activations import (
 from ...formulas.intrinsics import FUSED, RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import input_gradient, normalized
 from ...formulas.structs import Fusion
-from .intrinsics import VEC_SIZE, Registers, Vector, element, i32, pack, registers, unrolled
+from .intrinsics import (
+    ACTIVATION,
+    ANY_ACTIVATION,
+    VEC_SIZE,
+    Registers,
+    Vector,
+    element,
+    i32,
+    pack,
+    registers,
+    unrolled,
+)
+
+
+def activation_kind(fusion: Fusion) -> int:
+    return fusion.kind if ACTIVATION == ANY_ACTIVATION else ACTIVATION
 
 
 def output_vector(
@@ -29,12 +45,12 @@ def output_vector(
         if RESIDUAL:
             z[j] += element(residual, j)
             positive = i32(positive | (1 << j if is_positive(z[j]) else 0))
-    if FUSED and fusion.kind == PIECEWISE_LINEAR:
+    if FUSED and activation_kind(fusion) == PIECEWISE_LINEAR:
         for j in unrolled(VEC_SIZE):
             z[j] = piecewise_linear(z[j], acc_t(fusion.slope))
-    elif RECOMPUTES and fusion.kind != IDENTITY:
+    elif RECOMPUTES and activation_kind(fusion) != IDENTITY:
         for j in unrolled(VEC_SIZE):
-            z[j] = smooth(z[j], fusion.kind)
+            z[j] = smooth(z[j], activation_kind(fusion))
     return pack(z), positive
 
 
@@ -51,13 +67,15 @@ def activation_backward(
     if RESIDUAL:
         for j in unrolled(VEC_SIZE):
             dz[j] *= piecewise_linear_derivative(positive & (1 << j) != 0, acc_t(fusion.slope))
-    elif RECOMPUTES and fusion.kind == PIECEWISE_LINEAR:
+    elif RECOMPUTES and activation_kind(fusion) == PIECEWISE_LINEAR:
         for j in unrolled(VEC_SIZE):
             z = normalized(element(x, j), forward[j])
-            dz[j] *= piecewise_linear_derivative(is_positive(z), acc_t(fusion.slope))
-    elif RECOMPUTES and fusion.kind != IDENTITY:
+            dz[j] = dz[j] if is_positive(z) else dz[j] * acc_t(fusion.slope)
+    elif RECOMPUTES and activation_kind(fusion) != IDENTITY:
         for j in unrolled(VEC_SIZE):
-            dz[j] *= smooth_derivative(normalized(element(x, j), forward[j]), fusion.kind)
+            dz[j] *= smooth_derivative(
+                normalized(element(x, j), forward[j]), activation_kind(fusion)
+            )
 
 
 def gradient_vector(x: Vector, dz: Registers, coefficients: Registers) -> Vector:

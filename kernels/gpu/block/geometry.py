@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 VECTOR_BYTES = 16
 PDL_ARCH = 90  # the first with programmatic dependent launch: see `pdl`
+CP_ASYNC_ARCH = 80  # the first with asynchronous copies to shared memory
 COLUMN_THREADS = 256  # the most threads in a block that reduces columns through shared memory
-PERSISTENT_THREADS = 2 * COLUMN_THREADS
 TILE_CHANNELS = 256  # the most channels in a channel tile
+MOST_RECORDS = 16  # that a thread adds up at once
+LOOKAHEAD = 2  # row tiles in flight for a thread of an NHWC persistent kernel; 3 was no faster
+HELD_TILES = 4  # row tiles of each input that such a thread can keep in registers
+STAGE_SHIFT = 24  # see `ChannelTiles`
 
 
 class Planes(NamedTuple):
@@ -49,4 +53,7 @@ class ChannelTiles(NamedTuple):
     tile_count: int
     channels_per_tile: int
     columns_per_channel: int  # 1 for NHWC data whose rows are whole vectors
-    cached_rows: int  # how many of a thread's rows, the last, shared memory has room for
+    fan_in: int  # blocks in each branch of the exchange's tree; 1 if it has one level
+    held: int  # row tiles of a thread that wait in registers
+    stages: int  # and in shared memory
+    stage_multiplier: int  # (row_tile * stage_multiplier) >> STAGE_SHIFT is row_tile // stages

@@ -15,15 +15,21 @@ Registers = Any
 Shared = Any
 
 WARP = 32
+ANY_ACTIVATION = -1
 
 cuda = constant("cuda")  # numba.cuda
 CODE = constant("CODE")  # the tensor's Dtype.code
 ITEMSIZE = constant("ITEMSIZE")
+ACC_BYTES = constant("ACC_BYTES")  # the size of `acc_t`
 VEC_SIZE = constant("VEC_SIZE")  # elements in a vector
 VEC_BYTES = constant("VEC_BYTES")  # VEC_SIZE * ITEMSIZE
 SMEM_RECORDS = constant("SMEM_RECORDS")  # COLUMN_THREADS * VEC_SIZE
 VECS_PER_THREAD = constant("VECS_PER_THREAD")  # loaded from a tensor before the first is used
-POLLS = constant("POLLS")  # partials that a thread polls for at once
+TILE_ELEMENTS = constant("TILE_ELEMENTS")  # VECS_PER_THREAD * VEC_SIZE
+HELD_VECS = constant("HELD_VECS")  # HELD_TILES * VECS_PER_THREAD
+INPUTS = constant("INPUTS")  # the tensors that a reduction reads: x, and in the backward dy
+PENDING = constant("PENDING")  # LOOKAHEAD * INPUTS - 1: the copies after the one that is due
+ACTIVATION = constant("ACTIVATION")  # the kind that the variant is for, or ANY_ACTIVATION
 RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 
 
@@ -138,8 +144,26 @@ def st_shared(offset: int, vector: Vector) -> None:
 
 
 @intrinsic
+def cp_async(offset: int, address: Address, mask: int, keep: bool) -> None:
+    """Start copying a vector there, unless `mask` is 0. Before sm_80 it is a load and a store.
+
+    The L2 cache evicts it first, unless it is to `keep` it for a second read.
+    """
+
+
+@intrinsic
+def cp_async_commit() -> None:
+    """Make a group of the thread's copies since the last call, even if there are none."""
+
+
+@intrinsic
+def cp_async_wait(pending: int) -> None:
+    """Until all the thread's groups of copies have arrived, but for the last `pending`."""
+
+
+@intrinsic
 def ld_shared(offset: int) -> Vector:
-    """The vector that this thread kept there."""
+    """The vector that this thread copied there."""
 
 
 @intrinsic
@@ -156,14 +180,19 @@ def prefetch_parameters(params: Any, channel: int) -> None:
 def publish(partials: Address, index: int, record: Any) -> None:
     """Show a record to the other blocks. `partials` starts as 0xFF bytes and is written once.
 
-    No field of a published record is all ones, so each shows its own arrival and no fence is
-    needed. That pattern is a NaN, and is published as another NaN.
+    A record travels as 64-bit words, none of which has an upper half of all ones. So each shows its
+    own arrival, and no fence is needed. That pattern is a NaN, and is published as another NaN.
     """
 
 
 @intrinsic
-def poll(partials: Address, index: int, like: Any) -> tuple[Any, int]:
-    """The record at `index`, and 1 if all of it has arrived, else 0."""
+def poll(partials: Address, index: int, like: Any) -> Any:
+    """The record at `index`, or as much of it as has been published."""
+
+
+@intrinsic
+def has_arrived(record: Any) -> bool:
+    """Is a polled record whole?"""
 
 
 @intrinsic

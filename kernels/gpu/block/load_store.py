@@ -118,9 +118,32 @@ def store_gradients(
     for k in unrolled(VECS_PER_THREAD):
         if refs[k].mask:
             activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
-            store_ref(dx, refs[k], gradient_vector(xs[k], dz, coefficients))
-            if RESIDUAL:
-                store_ref(fusion.residual, refs[k], pack(dz))
+            store_gradient(dx, xs[k], dz, refs[k], coefficients, fusion)
+
+
+def store_kept_gradients(
+    dx: Address,
+    xs: Registers,
+    dzs: Registers,
+    refs: Registers,
+    coefficients: Registers,
+    fusion: Fusion,
+) -> None:
+    """`store_gradients`, for a thread that has kept each element's dz from the reduction."""
+    dz = registers(VEC_SIZE, acc_t(0))
+    for k in unrolled(VECS_PER_THREAD):
+        if refs[k].mask:
+            for j in unrolled(VEC_SIZE):
+                dz[j] = dzs[k * VEC_SIZE + j]
+            store_gradient(dx, xs[k], dz, refs[k], coefficients, fusion)
+
+
+def store_gradient(
+    dx: Address, x: Vector, dz: Registers, ref: VectorRef, coefficients: Registers, fusion: Fusion
+) -> None:
+    store_ref(dx, ref, gradient_vector(x, dz, coefficients))
+    if RESIDUAL:
+        store_ref(fusion.residual, ref, pack(dz))
 
 
 # The sign mask that a forward with a residual leaves has a byte for every 16 of the tensor, and

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,7 +11,7 @@ from numba.cuda import cgutils
 
 from ...dtypes import BFLOAT16, DTYPE_OF_CODE, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, Dtype
 from ...formulas.structs import Parameter
-from ..block.geometry import PDL_ARCH
+from ..block.geometry import CP_ASYNC_ARCH, PDL_ARCH
 from .emitter import F32, F64, I16, I32, I64, VECTOR, Emitter, Target, Type, Value, as_intrinsic
 from .loops import RANGE32, UNROLLED, new_loop
 
@@ -280,25 +280,32 @@ def store_record(e: Emitter, address: Value, index: Value, record: Value) -> Non
     _store(e, "st.global", e.entry(address, index, 4 * len(words)), words)
 
 
+# A record crosses blocks as 64-bit words, each of which arrives whole. The upper half of such a
+# word is a float32 or the top of a float64, and all ones would make it a NaN.
+
+
 @_intrinsic(types.void)
 def publish(e: Emitter, partials: Value, index: Value, record: Value) -> None:
-    reals, size = _reals(e, record, e.types[2]), 8 * e.dtype.acc.itemsize
-    bits = ir.IntType(size)
-    clamp = f"min.u{size} $0, $1, {2**size - 2};"
-    words = [e.ptx(clamp, [bits], e.builder.bitcast(r, bits), pure=True)[0] for r in reals]
-    _store(e, "st.relaxed.gpu.global", e.entry(partials, index, len(words) * size // 8), words)
+    halves = _record_words(e, record, e.types[2])
+    clamp = f"min.u32 $0, $1, {2**32 - 2};"
+    words = [
+        _join(e, [lower, *e.ptx(clamp, [I32], upper, pure=True)], I64)
+        for lower, upper in zip(halves[::2], halves[1::2], strict=True)
+    ]
+    _store(e, "st.relaxed.gpu.global", e.entry(partials, index, 8 * len(words)), words)
 
 
-@_intrinsic(lambda _, partials, index, like: types.Tuple((like, types.int32)))
+@_intrinsic(lambda _, partials, index, like: like)
 def poll(e: Emitter, partials: Value, index: Value, like: Value) -> Value:
-    b, kind, nbytes = e.builder, e.types[2], 4 * _words_in(e.types[2])
-    size, address = e.dtype.acc.itemsize, e.entry(partials, index, nbytes)
-    words = _load(e, "ld.relaxed.gpu.global", address, nbytes // size, ir.IntType(8 * size))
-    arrived = cgutils.true_bit
-    for word in words:
-        arrived = b.and_(arrived, b.icmp_unsigned("!=", word, word.type(-1)))
-    record = e.tuple(kind, [b.bitcast(word, F64 if size == 8 else F32) for word in words])
-    return e.tuple(e.result, [record, b.zext(arrived, I32)])
+    count = _words_in(e.result) // 2
+    words = _load(e, "ld.relaxed.gpu.global", e.entry(partials, index, 8 * count), count, I64)
+    return _record(e, [half for word in words for half in _split(e, word)], e.result)
+
+
+@_intrinsic(types.boolean)
+def has_arrived(e: Emitter, record: Value) -> Value:
+    b, uppers = e.builder, _record_words(e, record, e.types[0])[1::2]
+    return reduce(b.and_, [b.icmp_unsigned("!=", upper, I32(-1)) for upper in uppers])
 
 
 @_intrinsic(VECTOR)
@@ -427,6 +434,34 @@ def _smem_address(e: Emitter, offset: Value) -> Value:
 @_intrinsic(types.void)
 def st_shared(e: Emitter, offset: Value, vector: Value) -> None:
     _store(e, "st.shared", _smem_address(e, offset), e.vector_words(vector))
+
+
+@_intrinsic(types.void)
+def cp_async(e: Emitter, offset: Value, address: Value, mask: Value, keep: Value) -> None:
+    b, target, mask = e.builder, _smem_address(e, offset), e.cast(2, mask, types.int32)
+    if e.arch < CP_ASYNC_ARCH:
+        with b.if_then(b.icmp_signed("!=", mask, I32(0))):
+            _store(e, "st.shared", target, _load(e, "ld.global.cg", address, 4))
+        return
+    policies = [
+        e.ptx(f"createpolicy.fractional.L2::evict_{priority}.b64 $0;", [I64], pure=True)[0]
+        for priority in ("normal", "first")
+    ]
+    copy = "cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $3;"
+    text = f"{{.reg .pred p; setp.ne.b32 p, $2, 0; @p {copy}}}"
+    e.ptx(text, [], target, address, mask, b.select(keep, *policies))
+
+
+@_intrinsic(types.void)
+def cp_async_commit(e: Emitter) -> None:
+    if e.arch >= CP_ASYNC_ARCH:
+        e.ptx("cp.async.commit_group;", [])
+
+
+@_intrinsic(types.void, literal=0)
+def cp_async_wait(e: Emitter, pending: Value) -> None:
+    if e.arch >= CP_ASYNC_ARCH:
+        e.ptx(f"cp.async.wait_group {e.types[0].literal_value};", [])
 
 
 @_intrinsic(VECTOR)

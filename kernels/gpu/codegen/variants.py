@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any, get_args
 
 from ...dtypes import FLOAT32, FLOATS, Dtype
+from ...formulas.activations import NAMES, activations
 from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
 from ..kernel import GpuKernel, Variant
@@ -14,6 +15,7 @@ from ..nhwc import multipass as nhwc_multipass
 from ..nhwc import persistent as nhwc_persistent
 from ..per_channel import clear, finalize
 
+KINDS = sorted({activations(0)[name].kind for name in NAMES})
 TENSOR_KERNELS = [
     value
     for module in (nchw_persistent, nhwc_persistent, nchw_multipass, nhwc_multipass)
@@ -31,7 +33,7 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Those that tensors of these types can need."""
     variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
-        for kernel, fused in product(TENSOR_KERNELS, get_args(Fused)):
-            variants += [kernel.variant(dtype, access, fused) for access in kernel.access]
+        for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), KINDS):
+            variants += [kernel.variant(dtype, access, fused, kind) for access in kernel.access]
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
     return list(dict.fromkeys(variants))

@@ -5,11 +5,12 @@ says what a piece and a tile are.
 """
 
 from ...formulas.batch_norm import forward_from_backward, recompute_forward
-from ...formulas.intrinsics import load_record, store_record
+from ...formulas.intrinsics import acc_t, load_record, store_record
 from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
 from ...formulas.structs import Address, Fusion, Moments, Partials, Sums
 from ..block.geometry import Planes
 from ..block.intrinsics import (
+    TILE_ELEMENTS,
     VEC_SIZE,
     VECS_PER_THREAD,
     cuda,
@@ -67,7 +68,8 @@ def gradient_sums(
             locate_tile(refs, planes, channel, piece)
             load_tile(xs, x, refs, ld_cg)
             load_tile(dys, dy, refs, ld_cg)
-            total = add_sums(total, tile_sums(xs, dys, refs, forward, fusion))
+            unused = registers(TILE_ELEMENTS, acc_t(0))
+            total = add_sums(total, tile_sums(unused, xs, dys, refs, forward, fusion))
         total = block_reduce(total, add_sums, no_sums(), cuda.blockDim.x)
         if cuda.threadIdx.x == 0:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)

@@ -2,8 +2,8 @@
 
 A block group is the blocks with one blockIdx.y. It takes one channel at a time, a piece for each
 block, and keeps it in registers from the reduction to the output. Memory would idle while the
-blocks exchange totals, so each first prefetches its piece of the group's next channel into the L2
-cache. Blocks wait for one another, so the launch is cooperative unless a group is one block.
+blocks exchange totals, so each prefetches its piece of the group's next channel into the L2 cache
+before it waits. The launch is cooperative unless a group is one block.
 """
 
 from ...formulas.batch_norm import (
@@ -17,25 +17,36 @@ from ...formulas.batch_norm import (
     update_running,
     write_parameter_gradients,
 )
-from ...formulas.intrinsics import RESIDUAL
+from ...formulas.intrinsics import RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
+from ..block.exchange import gather_totals, publish_total
 from ..block.geometry import Planes
 from ..block.intrinsics import (
     ITEMSIZE,
+    TILE_ELEMENTS,
     VEC_SIZE,
     VECS_PER_THREAD,
     Registers,
     cuda,
     ld_cs,
     no_vector,
+    prefetch,
     prefetch_parameters,
     range32,
     registers,
+    unrolled,
 )
-from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
+from ..block.load_store import (
+    address_of,
+    load_tile,
+    masked_out,
+    prefetch_tile,
+    store_gradients,
+    store_kept_gradients,
+    store_outputs,
+)
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import group_reduce
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
 
@@ -46,6 +57,7 @@ from .tiling import first_value, locate_tile, tile_moments, tile_sums
     unfused_access=("vector", "ragged"),
     reduces=Moments,
     loads_residual=True,
+    persistent=True,
 )
 def forward(
     x: Address, y: Address, fusion: Fusion, params: TrainParams, partials: Address, planes: Planes
@@ -70,9 +82,9 @@ def forward(
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
             prefetch_tile(fusion.residual, refs)
+        own = publish_total(own, merge_moments, no_moments(), partials, channel)
         prefetch_next(x, planes, refs, channel)
-
-        total = group_reduce(own, merge_moments, no_moments(), partials, channel)
+        total = gather_totals(own, merge_moments, no_moments(), partials, channel)
         statistics = batch_statistics(total, weight, bias, params)
         if leads_group():
             prefetch_parameters(params.running, channel)
@@ -82,7 +94,14 @@ def forward(
         update_group_running(planes, params)
 
 
-@kernel(vectors=8, access=("vector", "ragged"), unfused_access=("vector", "ragged"), reduces=Sums)
+@kernel(
+    vectors=8,
+    access=("vector", "ragged"),
+    unfused_access=("vector", "ragged"),
+    reduces=Sums,
+    keeps_dz=True,
+    persistent=True,
+)
 def backward(
     x: Address,
     dy: Address,
@@ -110,16 +129,19 @@ def backward(
         load_tile(xs, x, refs, ld_cs)
         load_tile(dys, dy, refs, ld_cs)
         statistics = saved_statistics(channel, params.saved)
-        forward = registers(VEC_SIZE, forward_coefficients(statistics))
-        own = tile_sums(xs, dys, refs, forward[0], fusion)
+        fwd_coeffs, dzs = forward_coefficients(statistics), registers(TILE_ELEMENTS, acc_t(0))
+        own = tile_sums(dzs, xs, dys, refs, fwd_coeffs, fusion)
+        own = publish_total(own, add_sums, no_sums(), partials, channel)
         prefetch_next(x, planes, refs, channel)
         prefetch_next(dy, planes, refs, channel)
-
-        total = group_reduce(own, add_sums, no_sums(), partials, channel)
+        total = gather_totals(own, add_sums, no_sums(), partials, channel)
         if leads_group():
             write_parameter_gradients(channel, total, statistics, params)
-        coefficients = registers(VEC_SIZE, backward_coefficients(total, statistics, params))
-        store_gradients(dx, xs, dys, refs, coefficients, forward, fusion)
+        coeffs = registers(VEC_SIZE, backward_coefficients(total, statistics, params))
+        if RECOMPUTES:  # the activation's derivative is worth keeping
+            store_kept_gradients(dx, xs, dzs, refs, coeffs, fusion)
+        else:  # dy takes fewer registers than dz
+            store_gradients(dx, xs, dys, refs, coeffs, registers(VEC_SIZE, fwd_coeffs), fusion)
 
 
 def leads_group() -> bool:
@@ -128,7 +150,9 @@ def leads_group() -> bool:
 
 def prefetch_next(tensor: Address, planes: Planes, refs: Registers, channel: int) -> None:
     if channel + cuda.gridDim.y < planes.channels:
-        prefetch_tile(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, refs)
+        for k in unrolled(VECS_PER_THREAD):
+            if refs[k].mask:
+                prefetch(address_of(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, refs[k]))
 
 
 def update_group_running(planes: Planes, params: TrainParams) -> None:

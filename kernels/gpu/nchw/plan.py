@@ -2,6 +2,7 @@
 
 from math import gcd
 
+from ...formulas.structs import Moments, Sums
 from ..block.geometry import Planes
 from ..block.intrinsics import WARP
 from ..kernel import Access, GpuKernel, Variant
@@ -20,7 +21,8 @@ from ..policy import (
     within_limit,
 )
 
-MULTIPASS_THREADS, PERSISTENT_THREADS = 128, 256  # the fastest of 128 to 512 on an H100
+# The fastest of 128 to 512 on an H100.
+MULTIPASS_THREADS, PERSISTENT_THREADS = 128, {Moments: 128, Sums: 256}
 
 
 def _access(shape: ProblemShape, policy: Policy) -> Access:
@@ -37,8 +39,9 @@ def plan_nchw_persistent(
     access = _access(shape, policy)
     if access == "scalar":
         return None
-    variant = kernel.variant(shape.dtype, access, shape.fused)
-    threads, planes = _cut_planes(shape, variant, policy.threads or PERSISTENT_THREADS)
+    variant = kernel.variant(shape.dtype, access, shape.fused, shape.activation)
+    most_threads = policy.threads or PERSISTENT_THREADS[kernel.reduces]
+    threads, planes = _cut_planes(shape, variant, most_threads)
     resident, blocks_in_group = resident_blocks(variant, threads, props, policy), planes.pieces
     if blocks_in_group > resident:
         return None

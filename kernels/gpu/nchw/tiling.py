@@ -93,9 +93,14 @@ def deviations(xs: Registers, refs: Registers, pivot: Acc, vectors: int) -> tupl
 
 
 def tile_sums(
-    xs: Registers, dys: Registers, refs: Registers, channel: Coefficients, fusion: Fusion
+    dzs: Registers,
+    xs: Registers,
+    dys: Registers,
+    refs: Registers,
+    channel: Coefficients,
+    fusion: Fusion,
 ) -> Sums:
-    """`channel` is the forward's coefficients."""
+    """`channel` is the forward's coefficients. It also fills `dzs`, with each element's dz."""
     sums, forward = no_sums(), registers(VEC_SIZE, channel)
     signs, dz = registers(VECS_PER_THREAD, i32(0)), registers(VEC_SIZE, acc_t(0))
     load_signs(signs, refs, fusion)
@@ -103,6 +108,7 @@ def tile_sums(
         if refs[k].mask:
             activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
             for j in unrolled(VEC_SIZE):
+                dzs[k * VEC_SIZE + j] = dz[j]
                 if in_mask(refs[k], j):
                     sums = add_sums(sums, sums_of(element(xs[k], j), dz[j], channel.centre))
     return sums

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...formulas.batch_norm import forward_from_backward, recompute_forward
 from ...formulas.intrinsics import load_record, store_record
-from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
+from ...formulas.moments import no_coefficients, no_moments, no_sums
 from ...formulas.structs import Address, Fusion, Moments, Partials, Sums
 from ..block.geometry import Rows
 from ..block.intrinsics import (
@@ -30,7 +30,14 @@ from ..block.intrinsics import (
 )
 from ..block.load_store import load_tile, masked_out, store_gradients, store_outputs
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import Combine, reduce_columns, swizzle, thread_in_block
+from ..block.reduce import (
+    TotalOf,
+    reduce_columns,
+    swizzle,
+    thread_in_block,
+    total_moments,
+    total_sums,
+)
 from ..kernel import kernel
 from .tiling import (
     add_tile_moments,
@@ -58,7 +65,7 @@ def moments(x: Address, partials: Partials, rows: Rows) -> None:
         locate_row_tile(refs, own_rows, row_tile)
         load_tile(xs, x, refs, ld_cg)
         add_tile_moments(totals, xs, refs)
-    store_partials(totals, merge_moments, no_moments(), partials, rows)
+    store_partials(totals, total_moments, no_moments(), partials, rows)
 
 
 @kernel(vectors=4, reduces=Sums)
@@ -83,7 +90,7 @@ def gradient_sums(
         load_tile(xs, x, refs, ld_cg)
         load_tile(dys, dy, refs, ld_cg)
         add_tile_sums(totals, xs, dys, refs, forward, fusion)
-    store_partials(totals, add_sums, no_sums(), partials, rows)
+    store_partials(totals, total_sums, no_sums(), partials, rows)
 
 
 @kernel(vectors=8, loads_residual=True)
@@ -136,13 +143,13 @@ def input_gradient(
 
 
 def store_partials(
-    totals: Registers, combine: Combine, empty: Any, partials: Partials, rows: Rows
+    totals: Registers, total_of: TotalOf, empty: Any, partials: Partials, rows: Rows
 ) -> None:
     """Reduce each of the block's columns, and store it as one part of its channel."""
     smem, columns = shared(SMEM_RECORDS, empty), i32(cuda.blockDim.x * VEC_SIZE)
     for j in unrolled(VEC_SIZE):
         smem[swizzle(thread_in_block() * VEC_SIZE + j)] = totals[j]
-    reduce_columns(smem, cuda.blockDim.y, columns, combine, empty)
+    reduce_columns(smem, cuda.blockDim.y, columns, total_of, empty)
     for own in range32(thread_in_block(), columns, cuda.blockDim.x * cuda.blockDim.y):
         column = cuda.blockIdx.x * columns + own
         if column < rows.vectors * VEC_SIZE:

@@ -8,12 +8,9 @@ The grid has at most one block for each SM, and is launched cooperatively if a g
 all are resident. A group's blocks take the same tiles in the same order, publish before they poll,
 and never reuse a slot of `partials`. So none waits for ever.
 
-A thread reads its row tiles from the last to the first, and writes them from the first to the last.
-In between they wait here:
-
-    row tile 0               in registers, since it was read last
-    the last `cached_rows`   in dynamic shared memory
-    any rows between         nowhere: they are read again, most recent first, mostly from L2
+A thread reduces its row tiles from the first to the last, and writes them from the last to the
+first. on_chip.py says where they wait in between: a block takes all of an SM's registers and shared
+memory for that. While the blocks exchange totals, the start of the next channel tile is prefetched.
 """
 
 from typing import Any
@@ -22,55 +19,59 @@ from ...formulas.batch_norm import (
     affine_parameters,
     backward_coefficients,
     batch_statistics,
+    finish_running,
     forward_coefficients,
     recompute_forward,
     save_batch,
-    saved_moments,
     saved_statistics,
-    update_running,
+    start_running,
     write_parameter_gradients,
 )
 from ...formulas.intrinsics import RESIDUAL
-from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
+from ...formulas.moments import no_coefficients, no_moments, no_sums
 from ...formulas.structs import (
+    STATISTICS_ROWS,
     Address,
     BackwardParams,
     Coefficients,
     Fusion,
     Moments,
+    OldRunning,
+    StatsPtr,
     Sums,
     TrainParams,
 )
-from ..block.geometry import TILE_CHANNELS, ChannelTiles
+from ..block.exchange import exchange_column
+from ..block.geometry import LOOKAHEAD, TILE_CHANNELS, ChannelTiles
 from ..block.intrinsics import (
+    ACC_BYTES,
+    HELD_VECS,
     SMEM_RECORDS,
     VEC_SIZE,
     VECS_PER_THREAD,
     Registers,
     cuda,
     i32,
-    ld_cg,
-    ld_cs,
-    ld_shared,
     no_vector,
+    prefetch,
     prefetch_parameters,
     range32,
     registers,
     shared,
-    st_shared,
     unrolled,
 )
-from ..block.load_store import load_ref, load_tile, masked_out, store_gradients, store_outputs
+from ..block.load_store import masked_out, store_gradients, store_outputs
 from ..block.pdl import pdl_wait_then_release
 from ..block.reduce import (
-    Combine,
-    group_reduce_columns,
+    TotalOf,
     reduce_columns,
     swizzle,
     thread_in_block,
-    threads_in_block,
+    total_moments,
+    total_sums,
 )
 from ..kernel import kernel
+from .on_chip import DY, X, read_row_tile, reread_row_tile, start_copy
 from .tiling import (
     add_tile_moments,
     add_tile_sums,
@@ -81,10 +82,15 @@ from .tiling import (
     prefetch_row_tile,
 )
 
-X, DY = 0, 1  # the tensors that are cached in shared memory, in order
 
-
-@kernel(vectors=8, access=("vector",), reduces=Moments, loads_residual=True, dynamic_smem=True)
+@kernel(
+    vectors=8,
+    access=("vector",),
+    registers=255,
+    reduces=Moments,
+    dynamic_smem=True,
+    persistent=True,
+)
 def forward(
     x: Address,
     y: Address,
@@ -103,48 +109,58 @@ def forward(
     and after a residual the sign mask. Blocks exchange Moments through `partials`, which starts
     cleared.
     """
-    rows = tiling.rows
-    refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
-    prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
+    rows, refs = tiling.rows, registers(VECS_PER_THREAD, masked_out())
+    xs = registers(VECS_PER_THREAD, no_vector())
+    prefetch_channel_tile(x, tiling, cuda.blockIdx.x, 1)
+    prefetch_parameters(params, max(own_channel(tiling, cuda.blockIdx.x), 0))
     pdl_wait_then_release()
     for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
-        own_rows = locate_rows(rows, channel_tile)
-        totals = registers(VEC_SIZE, no_moments())
-        for tiles_below in range32(0, rows.row_tiles, 1):
-            row_tile = rows.row_tiles - 1 - tiles_below
-            locate_row_tile(refs, own_rows, row_tile)
-            load_row_tile(xs, x, refs, row_tile, tiling)
-            add_tile_moments(totals, xs, refs)
-            cache_row_tile(xs, refs, row_tile, tiling, X)
-        channel = own_channel(tiling, channel_tile)
-        prefetch_parameters(params.running, max(channel, 0))
+        # Load the parameters first: a later load would queue behind the tensor's.
+        channel, old = own_channel(tiling, channel_tile), OldRunning(0.0, 0.0, 0.0)
+        saves = channel >= 0 and cuda.blockIdx.y == 0
+        if saves:
+            old = start_running(channel, params.running)
         weight, bias = affine_parameters(max(channel, 0), params)
-        if RESIDUAL:
-            prefetch_row_tile(fusion.residual, own_rows, 0)
-            prefetch_row_tile(fusion.residual, own_rows, 1)
 
-        total = channel_total(totals, merge_moments, no_moments(), partials, tiling, channel_tile)
+        # Reduce.
+        own_rows, held_xs = locate_rows(rows, channel_tile), registers(HELD_VECS, no_vector())
+        totals = registers(VEC_SIZE, no_moments())
+        for row_tile in range32(0, LOOKAHEAD, 1):
+            start_copy(x, own_rows, row_tile, tiling, X)
+        for row_tile in range32(0, rows.row_tiles, 1):
+            locate_row_tile(refs, own_rows, row_tile)
+            read_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
+            add_tile_moments(totals, xs, refs)
+        if RESIDUAL:
+            for tiles_above in range32(0, min(LOOKAHEAD, rows.row_tiles), 1):
+                prefetch_row_tile(fusion.residual, own_rows, rows.row_tiles - 1 - tiles_above)
+        next_tile = i32(channel_tile + cuda.gridDim.x)
+        if next_tile < tiling.tile_count:
+            prefetch_channel_tile(x, tiling, next_tile, LOOKAHEAD)
+            prefetch_parameters(params, max(own_channel(tiling, next_tile), 0))
+
+        # Exchange.
+        total = channel_total(totals, total_moments, no_moments(), partials, tiling, channel_tile)
         statistics = batch_statistics(total, weight, bias, params)
         coeffs = registers(VEC_SIZE, no_coefficients())
         share_coefficients(coeffs, forward_coefficients(statistics), tiling)
-        if channel >= 0 and cuda.blockIdx.y == 0:
+        if saves:
             save_batch(channel, params.saved, statistics, total)
+            finish_running(channel, total, params.running, old)
 
-        for row_tile in range32(0, rows.row_tiles, 1):
+        # Write.
+        for tiles_above in range32(0, rows.row_tiles, 1):
+            row_tile = i32(rows.row_tiles - 1 - tiles_above)
             locate_row_tile(refs, own_rows, row_tile)
-            if row_tile:  # tile 0 is still in registers
-                reload_row_tile(xs, x, refs, row_tile, tiling, X)
-            if RESIDUAL:
-                prefetch_row_tile(fusion.residual, own_rows, row_tile + 2)
+            reread_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
+            if RESIDUAL and row_tile >= LOOKAHEAD:
+                prefetch_row_tile(fusion.residual, own_rows, row_tile - LOOKAHEAD)
             store_outputs(y, xs, refs, coeffs, fusion)
-    if cuda.blockIdx.y == 0:  # left until now, so that its dependent loads hold up no group
-        for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
-            channel = own_channel(tiling, channel_tile)
-            if channel >= 0:
-                update_running(channel, saved_moments(channel, params.saved), params.running)
 
 
-@kernel(vectors=4, access=("vector",), reduces=Sums, dynamic_smem=True)
+@kernel(
+    vectors=4, access=("vector",), registers=255, reduces=Sums, dynamic_smem=True, persistent=True
+)
 def backward(
     x: Address,
     dy: Address,
@@ -170,92 +186,68 @@ def backward(
     """
     rows, refs = tiling.rows, registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
-    prefetch_row_tile(x, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
-    prefetch_row_tile(dy, locate_rows(rows, cuda.blockIdx.x), rows.row_tiles - 1)
+    prefetch_channel_tile(x, tiling, cuda.blockIdx.x, 1)
+    prefetch_channel_tile(dy, tiling, cuda.blockIdx.x, 1)
+    prefetch_statistics(params.saved, own_channel(tiling, cuda.blockIdx.x))
     pdl_wait_then_release()
     for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
+        # Reduce.
+        own_rows, totals = locate_rows(rows, channel_tile), registers(VEC_SIZE, no_sums())
+        held_xs, held_dys = registers(HELD_VECS, no_vector()), registers(HELD_VECS, no_vector())
+        for row_tile in range32(0, LOOKAHEAD, 1):
+            start_copy(x, own_rows, row_tile, tiling, X)
+            start_copy(dy, own_rows, row_tile, tiling, DY)
+        channel = own_channel(tiling, channel_tile)
+        statistics = saved_statistics(max(channel, 0), params.saved)
         channels, fwd_coeffs = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, no_coefficients())
         locate_channels(channels, rows, channel_tile)
         for j in unrolled(VEC_SIZE):
             fwd_coeffs[j] = recompute_forward(channels[j], params.saved.address, fusion)
-        own_rows = locate_rows(rows, channel_tile)
-        totals = registers(VEC_SIZE, no_sums())
-        for tiles_below in range32(0, rows.row_tiles, 1):
-            row_tile = rows.row_tiles - 1 - tiles_below
+        for row_tile in range32(0, rows.row_tiles, 1):
             locate_row_tile(refs, own_rows, row_tile)
-            load_row_tile(xs, x, refs, row_tile, tiling)
-            load_row_tile(dys, dy, refs, row_tile, tiling)
+            read_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
+            read_row_tile(dys, held_dys, dy, own_rows, row_tile, tiling, DY)
             add_tile_sums(totals, xs, dys, refs, fwd_coeffs, fusion)
-            cache_row_tile(xs, refs, row_tile, tiling, X)
-            cache_row_tile(dys, refs, row_tile, tiling, DY)
-        channel = own_channel(tiling, channel_tile)
-        statistics = saved_statistics(max(channel, 0), params.saved)
+        next_tile = i32(channel_tile + cuda.gridDim.x)
+        if next_tile < tiling.tile_count:
+            prefetch_channel_tile(x, tiling, next_tile, LOOKAHEAD)
+            prefetch_channel_tile(dy, tiling, next_tile, LOOKAHEAD)
+            prefetch_statistics(params.saved, own_channel(tiling, next_tile))
 
-        total = channel_total(totals, add_sums, no_sums(), partials, tiling, channel_tile)
+        # Exchange.
+        total = channel_total(totals, total_sums, no_sums(), partials, tiling, channel_tile)
         coeffs = registers(VEC_SIZE, no_coefficients())
         share_coefficients(coeffs, backward_coefficients(total, statistics, params), tiling)
         if channel >= 0 and cuda.blockIdx.y == 0:
             write_parameter_gradients(channel, total, statistics, params)
 
-        # Both sets hold the same centre and scale, and the forward's slope is unused. So this
-        # changes no result, but it frees registers.
+        # Write. Both sets hold the same centre and scale, and the forward's slope is unused. So
+        # sharing them changes no result, but it frees registers.
         for j in unrolled(VEC_SIZE):
             fwd_coeffs[j] = Coefficients(
                 coeffs[j].centre, coeffs[j].scale, fwd_coeffs[j].shift, coeffs[j].slope
             )
-        for row_tile in range32(0, rows.row_tiles, 1):
+        for tiles_above in range32(0, rows.row_tiles, 1):
+            row_tile = i32(rows.row_tiles - 1 - tiles_above)
             locate_row_tile(refs, own_rows, row_tile)
-            if row_tile:  # tile 0 is still in registers
-                reload_row_tile(xs, x, refs, row_tile, tiling, X)
-                reload_row_tile(dys, dy, refs, row_tile, tiling, DY)
+            reread_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
+            reread_row_tile(dys, held_dys, dy, own_rows, row_tile, tiling, DY)
             store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)
 
 
-def load_row_tile(
-    tile: Registers, tensor: Address, refs: Registers, row_tile: int, tiling: ChannelTiles
+def prefetch_channel_tile(
+    tensor: Address, tiling: ChannelTiles, channel_tile: int, row_tiles: int
 ) -> None:
-    """Rows that will be read again are left in the L2 cache; those that stay on chip are not."""
-    if row_tile == 0 or row_tile * VECS_PER_THREAD >= first_cached(tiling):
-        load_tile(tile, tensor, refs, ld_cs)
-    else:
-        load_tile(tile, tensor, refs, ld_cg)
+    """Keeps memory busy while the block waits: for the kernel ahead, or for its group."""
+    own_rows = locate_rows(tiling.rows, channel_tile)
+    for row_tile in range32(0, row_tiles, 1):
+        prefetch_row_tile(tensor, own_rows, row_tile)
 
 
-def first_cached(tiling: ChannelTiles) -> int:
-    """The first of a thread's rows that wait in shared memory."""
-    return i32(tiling.rows.iterations - tiling.cached_rows)
-
-
-def smem_offset(slot: int, tiling: ChannelTiles, which: int) -> int:
-    """Where, in vectors, this thread keeps its cached row number `slot` of X or DY."""
-    return i32((which * tiling.cached_rows + slot) * threads_in_block() + thread_in_block())
-
-
-def cache_row_tile(
-    tile: Registers, refs: Registers, row_tile: int, tiling: ChannelTiles, which: int
-) -> None:
-    """Copy those of the tile's rows that have a slot in shared memory."""
-    for k in unrolled(VECS_PER_THREAD):
-        slot = i32(row_tile * VECS_PER_THREAD + k - first_cached(tiling))
-        if slot >= 0 and refs[k].mask:
-            st_shared(smem_offset(slot, tiling, which), tile[k])
-
-
-def reload_row_tile(
-    tile: Registers,
-    tensor: Address,
-    refs: Registers,
-    row_tile: int,
-    tiling: ChannelTiles,
-    which: int,
-) -> None:
-    """From shared memory where a row was cached, and otherwise from the tensor."""
-    for k in unrolled(VECS_PER_THREAD):
-        slot = i32(row_tile * VECS_PER_THREAD + k - first_cached(tiling))
-        if slot >= 0 and refs[k].mask:
-            tile[k] = ld_shared(smem_offset(slot, tiling, which))
-        else:
-            tile[k] = load_ref(tensor, refs[k], ld_cs)
+def prefetch_statistics(saved: StatsPtr, channel: int) -> None:
+    if channel >= 0:
+        for row in unrolled(STATISTICS_ROWS):
+            prefetch(saved.address + row * saved.pitch + channel * ACC_BYTES)
 
 
 def own_channel(tiling: ChannelTiles, channel_tile: int) -> int:
@@ -267,7 +259,7 @@ def own_channel(tiling: ChannelTiles, channel_tile: int) -> int:
 
 def channel_total(
     totals: Registers,
-    combine: Combine,
+    total_of: TotalOf,
     empty: Any,
     partials: Address,
     tiling: ChannelTiles,
@@ -275,39 +267,25 @@ def channel_total(
 ) -> Any:
     """From each thread's column totals to the group's total for its `own_channel`. All call.
 
-    Threads with threadIdx.y >= half hand their totals to the first half. That writes a matrix with
-    a column for each channel, which is reduced in shared memory, and then across the group's
-    blocks.
+    The totals make a matrix with a column for each channel, which is reduced in shared memory, and
+    then across the group's blocks.
     """
-    smem = shared(SMEM_RECORDS, empty)
-    half = i32((cuda.blockDim.y + 1) // 2)
-    first_half, second_half_start = cuda.threadIdx.y < half, i32(half * cuda.blockDim.x)
-    # Shared memory has room for half of the threads' totals, hence the first step.
-    if not first_half:
-        for j in unrolled(VEC_SIZE):
-            smem[swizzle((thread_in_block() - second_half_start) * VEC_SIZE + j)] = totals[j]
-    cuda.syncthreads()
-    if cuda.threadIdx.y + half < cuda.blockDim.y:
-        for j in unrolled(VEC_SIZE):
-            totals[j] = combine(totals[j], smem[swizzle(thread_in_block() * VEC_SIZE + j)])
-    cuda.syncthreads()
-
+    smem, columns = shared(SMEM_RECORDS, empty), i32(tiling.channels_per_tile)
     channels, repeats = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
-    locate_columns(channels, repeats, cuda.threadIdx.x, tiling.rows.inner, tiling.channels_per_tile)
-    if first_half:
-        for j in unrolled(VEC_SIZE):
-            row = cuda.threadIdx.y * tiling.columns_per_channel + repeats[j]
-            smem[swizzle(row * tiling.channels_per_tile + channels[j])] = totals[j]
+    locate_columns(channels, repeats, cuda.threadIdx.x, tiling.rows.inner, columns)
+    for j in unrolled(VEC_SIZE):
+        row = cuda.threadIdx.y * tiling.columns_per_channel + repeats[j]
+        smem[swizzle(row * columns + channels[j])] = totals[j]
     reduce_columns(
-        smem, i32(half * tiling.columns_per_channel), i32(tiling.channels_per_tile), combine, empty
+        smem, i32(cuda.blockDim.y * tiling.columns_per_channel), columns, total_of, empty
     )
-    if cuda.gridDim.y > 1:
-        group_reduce_columns(
-            smem, i32(tiling.channels_per_tile), combine, empty, partials, channel_tile
-        )
-    return (
-        smem[swizzle(thread_in_block())] if thread_in_block() < tiling.channels_per_tile else empty
-    )
+    if thread_in_block() >= columns:
+        return empty
+    total = smem[swizzle(thread_in_block())]
+    if cuda.gridDim.y == 1:
+        return total
+    first = i32(channel_tile * cuda.gridDim.y * columns + thread_in_block())
+    return exchange_column(total, total_of, empty, partials, first, columns, i32(tiling.fan_in))
 
 
 def share_coefficients(

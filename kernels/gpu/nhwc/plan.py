@@ -5,7 +5,11 @@ from math import gcd, isqrt
 from ...formulas.structs import Coefficients, Moments
 from ..block.geometry import (
     COLUMN_THREADS,
-    PERSISTENT_THREADS,
+    CP_ASYNC_ARCH,
+    HELD_TILES,
+    LOOKAHEAD,
+    MOST_RECORDS,
+    STAGE_SHIFT,
     TILE_CHANNELS,
     VECTOR_BYTES,
     ChannelTiles,
@@ -29,6 +33,7 @@ from ..policy import (
 )
 
 LINE = 8  # vectors in a 128-byte cache line
+LARGEST_GROUP = MOST_RECORDS**2  # blocks: the exchange has two levels at most
 
 
 def _takes_vector_rows(shape: ProblemShape, policy: Policy) -> bool:
@@ -91,57 +96,97 @@ def plan_nhwc_pass(
 def plan_nhwc_persistent(
     kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
 ) -> KernelPlan | None:
+    """The shares of the L2 cache and the other thresholds are those that were best on an H100."""
     if not _takes_vector_rows(shape, policy) or shape.size % shape.width:
+        return None
+    if props.arch < CP_ASYNC_ARCH and policy.family is None:  # its copies would go one by one
         return None
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels
-    blocks = min(props.multiprocessors, policy.blocks or props.multiprocessors)
-    across = _tile_width(shape, vectors, repeats, blocks, props, policy)
+    variant = kernel.variant(shape.dtype, "vector", shape.fused, shape.activation)
+    cell = VECTOR_BYTES * kernel.inputs  # the bytes to keep for each vector
+    room, row_tile = _room_for_rows(kernel, shape, props), variant.vectors * cell
+    threads = min(COLUMN_THREADS, room // (LOOKAHEAD * row_tile))
+    # A block fills its SM. A few are left free, where the next call's clearing can start early.
+    most_blocks = min(props.multiprocessors, LARGEST_GROUP, policy.blocks or LARGEST_GROUP)
+    blocks = most_blocks if policy.blocks else ceil_div(most_blocks * 32, 33)
+    across = _tile_width(kernel, shape, blocks, threads, props, policy)
     if not across:
         return None
     tiles, channels = ceil_div(vectors, across), across * shape.width // repeats
 
-    variant = kernel.variant(shape.dtype, "vector", shape.fused)
-    # The bytes to keep for each vector: x's, and in the backward dy's too.
-    cell, per_thread = VECTOR_BYTES * (1 if kernel.reduces is Moments else 2), variant.vectors
-    room = _room_for_rows(kernel, shape, props)
-    # As many tiles at once as the chip holds, counting the share of the L2 cache that was best on
-    # an H100. Each further round would cost a reduction, and each further tile a second read.
-    capacity = blocks * (room + per_thread * PERSISTENT_THREADS * cell) + props.l2_bytes * 2 // 5
-    groups = even_share(
-        tiles, min(policy.groups or max(capacity // (rows * across * cell), 1), blocks)
-    )
+    # Merging Moments is slow, and in a middling tensor that outweighs the bytes in flight.
+    middling = kernel.reduces is Moments and props.l2_bytes / 5 < shape.nbytes <= props.l2_bytes / 2
+    wanted_threads = min(policy.threads or (COLUMN_THREADS // 2 if middling else threads), threads)
+    shortest = ceil_div(channels, across)  # each channel needs a thread to finalize it
+    tallest = max(wanted_threads // across, shortest)
 
-    tallest = 2 * max((policy.threads or PERSISTENT_THREADS) // 2 // across, 1)
-    # Each block reads its share of the tile and a record from every other: balance the two.
-    record = len(kernel.reduces._fields) * shape.dtype.acc.itemsize
-    balanced = isqrt(4 * rows * across * cell // (channels * record)) + 1
-    blocks_in_group = min(blocks // groups, ceil_div(rows, 2 * tallest), balanced)
-    down = max(min(tallest, ceil_div(rows, blocks_in_group)), ceil_div(channels, across))
-    iterations, iteration_bytes = ceil_div(rows, blocks_in_group * down), across * down * cell
-    if iterations > LONGEST_RUN * per_thread:
+    # As many tiles at once as the chip holds, counting a share of the L2 cache. Each further round
+    # would cost a reduction, and each further tile a second read.
+    stage = across * tallest * row_tile
+    capacity = blocks * (room // stage + HELD_TILES) * stage + props.l2_bytes * 2 // 5
+    fitting = max(capacity // (rows * across * cell), 1)
+    groups = even_share(tiles, min(policy.groups or fitting, blocks))
+    if groups < tiles and shape.nbytes > props.l2_bytes:  # so long a run gains more from every SM
+        blocks = most_blocks
+    blocks_in_group = min(blocks // groups, ceil_div(rows, 4 * tallest))
+    down = max(min(tallest, ceil_div(rows, blocks_in_group)), shortest)
+    geometry = _rows(shape, variant, ceil_div(rows, blocks_in_group * down))
+    if geometry.row_tiles > LONGEST_RUN:
         return None
-    cached = min(max(iterations - per_thread, 0), room // iteration_bytes)
-    cached = cached if policy.cached is None else min(cached, policy.cached)
-    geometry = ChannelTiles(_rows(shape, variant, iterations), tiles, channels, repeats, cached)
+
+    stage = across * down * row_tile
+    held, stages = _share_row_tiles(geometry.row_tiles, room // stage, policy)
+    tiling = ChannelTiles(
+        rows=geometry,
+        tile_count=tiles,
+        channels_per_tile=channels,
+        columns_per_channel=repeats,
+        fan_in=1 if blocks_in_group <= MOST_RECORDS else isqrt(blocks_in_group - 1) + 1,
+        held=held,
+        stages=stages,
+        stage_multiplier=ceil_div(1 << STAGE_SHIFT, stages),
+    )
     records = tiles * blocks_in_group * channels if blocks_in_group > 1 else 0
     grid, block = (groups, blocks_in_group), (across, down)
-    return KernelPlan(variant, grid, block, geometry, records, cached * iteration_bytes)
+    return KernelPlan(variant, grid, block, tiling, records, stages * stage)
 
 
 def _tile_width(
-    shape: ProblemShape, vectors: int, repeats: int, blocks: int, props: DeviceProps, policy: Policy
+    kernel: GpuKernel,
+    shape: ProblemShape,
+    blocks: int,
+    threads: int,
+    props: DeviceProps,
+    policy: Policy,
 ) -> int:
     """The vectors across a tile of whole channels, or 0 if a block is too narrow for any."""
+    rows, vectors = _matrix(shape, shape.width)
+    repeats = vectors * shape.width // shape.channels
     # A row of several samples has every channel in each of them.
     least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
-    widest = min(COLUMN_THREADS, TILE_CHANNELS * repeats // shape.width, vectors) // least * least
-    # Narrow tiles fit on the chip. But half a cache line across was 45% slower on an H100.
+    widest = min(threads, threads * repeats // shape.width, vectors) // least * least
+
+    # Narrow tiles fit on the chip, and fewer blocks share each. But half a cache line across was
+    # 45% slower on a large tensor. A tile that is mostly read twice anyway is faster if wider.
+    line_bytes = rows * LINE * VECTOR_BYTES * kernel.inputs
+    small = shape.nbytes * kernel.inputs <= props.l2_bytes // 2
+    usual = LINE // 2 if small else 2 * LINE if line_bytes > 3 * props.l2_bytes else LINE
     # Where lines straddle tiles, those must be read together, which is sure only if all fit.
-    large = shape.size * shape.dtype.itemsize > props.l2_bytes // 2
+    large = shape.nbytes > props.l2_bytes // 2
     whole_row = vectors % LINE and vectors <= (4 * LINE if large else 3 * LINE // 2)
-    wanted = vectors if whole_row else max(LINE, ceil_div(vectors, blocks))
+    wanted = vectors if whole_row else max(usual, ceil_div(vectors, blocks))
     return min(ceil_div(policy.tile_vectors or wanted, least) * least, widest)
+
+
+def _share_row_tiles(row_tiles: int, most_stages: int, policy: Policy) -> tuple[int, int]:
+    """How many of a thread's row tiles wait in registers, and how many in shared memory."""
+    most_held = HELD_TILES
+    if policy.cached is not None:
+        most_held = min(most_held, ceil_div(policy.cached, 2))
+        most_stages = min(most_stages, LOOKAHEAD + policy.cached // 2)
+    stages = min(row_tiles, most_stages)
+    return min(row_tiles - stages, most_held), stages
 
 
 def _room_for_rows(kernel: GpuKernel, shape: ProblemShape, props: DeviceProps) -> int:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...formulas.intrinsics import finalizer, load_record, store_record
-from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
+from ...formulas.moments import no_moments, no_sums
 from ...formulas.structs import Address, Partials
-from ..block.geometry import COLUMN_THREADS
+from ..block.geometry import COLUMN_THREADS, MOST_RECORDS
 from ..block.intrinsics import (
     VECS_PER_THREAD,
     cuda,
@@ -18,7 +18,14 @@ from ..block.intrinsics import (
     unrolled,
 )
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import Combine, reduce_columns, reduce_registers, swizzle, thread_in_block
+from ..block.reduce import (
+    TotalOf,
+    reduce_columns,
+    swizzle,
+    thread_in_block,
+    total_moments,
+    total_sums,
+)
 from ..kernel import kernel
 
 
@@ -29,7 +36,7 @@ def after_moments(partials: Partials, coefficients: Address, params: Any) -> Non
     A block owns blockDim.x channels, and a thread some of one channel's parts. Reads `partials`.
     Writes `coefficients`, and what the finalizer does.
     """
-    reduce_and_finalize(partials, merge_moments, no_moments(), coefficients, params)
+    reduce_and_finalize(partials, total_moments, no_moments(), coefficients, params)
 
 
 @kernel()
@@ -39,7 +46,7 @@ def after_sums(partials: Partials, coefficients: Address, params: Any) -> None:
     A block owns blockDim.x channels, and a thread some of one channel's parts. Reads `partials`.
     Writes `coefficients`, and what the finalizer does.
     """
-    reduce_and_finalize(partials, add_sums, no_sums(), coefficients, params)
+    reduce_and_finalize(partials, total_sums, no_sums(), coefficients, params)
 
 
 @kernel()
@@ -56,7 +63,7 @@ def each_channel(channels: int, coefficients: Address, params: Any) -> None:
 
 
 def reduce_and_finalize(
-    partials: Partials, combine: Combine, empty: Any, coefficients: Address, params: Any
+    partials: Partials, total_of: TotalOf, empty: Any, coefficients: Address, params: Any
 ) -> None:
     """Threads along x take a channel each, and those along y share its parts."""
     channel = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
@@ -65,16 +72,16 @@ def reduce_and_finalize(
     pdl_launch_dependents()
     prefetch_parameters(params, min(channel, partials.channels - 1))
     pdl_wait()
-    own = own_parts(partials, channel, combine, empty) if inside else empty
+    own = own_parts(partials, channel, total_of, empty) if inside else empty
     smem[swizzle(thread_in_block())] = own
-    reduce_columns(smem, cuda.blockDim.y, cuda.blockDim.x, combine, empty)
+    reduce_columns(smem, cuda.blockDim.y, cuda.blockDim.x, total_of, empty)
     if inside and cuda.threadIdx.y == 0:
         total = smem[swizzle(cuda.threadIdx.x)]
         store_record(coefficients, channel, finalizer(channel, total, params))
 
 
-def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) -> Any:
-    total, batch = empty, registers(VECS_PER_THREAD, empty)
+def own_parts(partials: Partials, channel: int, total_of: TotalOf, empty: Any) -> Any:
+    total, batch = empty, registers(MOST_RECORDS, empty)
     for first in range32(
         cuda.threadIdx.y * VECS_PER_THREAD, partials.parts, cuda.blockDim.y * VECS_PER_THREAD
     ):
@@ -83,5 +90,6 @@ def own_parts(partials: Partials, channel: int, combine: Combine, empty: Any) ->
             if first + k < partials.parts:
                 index = (first + k) * partials.channels + channel
                 batch[k] = load_record(partials.address, index, empty)
-        total = combine(total, reduce_registers(batch, VECS_PER_THREAD, combine))
+        batch[VECS_PER_THREAD] = total
+        total = total_of(batch, VECS_PER_THREAD + 1)
     return total
