@@ -3,7 +3,7 @@
 from typing import get_args
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import nbnorm
@@ -47,6 +47,9 @@ any_shape = st.builds(
     any_shape.filter(lambda s: s.size < 2**36 and s.outer * s.inner < 2**30),
     st.sampled_from([H100, T4, RTX_5090]),
 )
+@example(ProblemShape(128, 180, 3, FLOAT16, True), H100)  # a vector holds 2 2/3 channels
+@example(ProblemShape(4410, 236, 3, FLOAT16, True), RTX_5090)
+@example(ProblemShape(16517, 25288, 3, FLOAT32, True), H100)
 def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
     persistent = [
         plan_persistent(kernel, shape, props, AUTOMATIC) for kernel in ("forward", "backward")

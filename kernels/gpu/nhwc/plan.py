@@ -165,7 +165,8 @@ def _tile_width(
     repeats = vectors * shape.width // shape.channels
     # A row of several samples has every channel in each of them.
     least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
-    widest = min(threads, threads * repeats // shape.width, vectors) // least * least
+    rows_of_threads = ceil_div(shape.width, repeats)  # so that each channel has a thread
+    widest = min(threads // rows_of_threads, vectors) // least * least
 
     # Narrow tiles fit on the chip, and fewer blocks share each. But half a cache line across was
     # 45% slower on a large tensor. A tile that is mostly read twice anyway is faster if wider.
