@@ -41,7 +41,7 @@ def batch_norm(
         eps: added to the variance, inside the root.
         channel_axis: the axis or axes that keep their own statistics.
         ddof, running_ddof: the normalizing and the running variance divide by the count less this.
-        activation: None, "relu", "leaky_relu", "silu" or "mish".
+        activation: None, "relu", "leaky_relu", "relu6", "hardswish", "silu", "mish" or "gelu".
         negative_slope: leaky ReLU's slope below 0.
         residual: an array like x. It goes with no activation, ReLU or leaky ReLU.
         out: where y goes. It may be x itself.

@@ -11,11 +11,10 @@ import numpy as np
 from ..formulas.activations import (
     IDENTITY,
     PIECEWISE_LINEAR,
+    activate,
+    activation_gradient,
     is_positive,
-    piecewise_linear,
     piecewise_linear_derivative,
-    smooth,
-    smooth_derivative,
 )
 from ..formulas.intrinsics import RESIDUAL, acc_t
 from ..formulas.moments import input_gradient, normalized
@@ -51,11 +50,7 @@ def write_outputs(
         if RESIDUAL:
             z += element(fusion.residual, start + j)
             flags[j] = is_positive(z)
-        if KIND == PIECEWISE_LINEAR:
-            z = piecewise_linear(z, slope)
-        elif KIND != IDENTITY:
-            z = smooth(z, KIND)
-        set_element(y, start + j, z)
+        set_element(y, start + j, activate(z, KIND, slope))
     if RESIDUAL and KIND == PIECEWISE_LINEAR:
         pack_flags(fusion.sign_mask, start, length, flags)
 
@@ -71,12 +66,7 @@ def activation_backward(x: Acc, dy: Acc, flags: Any, j: int, forward: Any, slope
         return dy
     if RESIDUAL:
         return dy * piecewise_linear_derivative(flags[j] != 0, slope)
-    z = normalized(x, entry(forward, j))
-    return dy * (
-        piecewise_linear_derivative(is_positive(z), slope)
-        if KIND == PIECEWISE_LINEAR
-        else smooth_derivative(z, KIND)
-    )
+    return activation_gradient(dy, normalized(x, entry(forward, j)), KIND, slope)
 
 
 def write_gradients(

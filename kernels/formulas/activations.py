@@ -1,16 +1,19 @@
 """The activations that can be fused, for the GPU and the CPU.
 
-They come in two families. A piecewise linear one is z above 0 and `slope * z` elsewhere. A smooth
-one is z times a gate, n / (n + c), where n and c are simple functions of exp(z).
+A piecewise linear one is z above 0 and `slope * z` elsewhere. ReLU6 clamps z. The rest are z times
+a gate that rises from 0 to 1. At a kink the derivative is PyTorch's.
 """
 
+import math
 from typing import NamedTuple
 
-from .intrinsics import acc_t, fast_div, fast_exp
+from .intrinsics import FLOAT64, acc_t, fast_div, fast_exp
 from .structs import Acc
 
-IDENTITY, PIECEWISE_LINEAR, SILU, MISH = range(4)
-SATURATED = 40  # above this every gate is 1, even in float64, and exp(2z) still fits in float32
+KINDS = 7
+IDENTITY, PIECEWISE_LINEAR, SILU, MISH, RELU6, HARDSWISH, GELU = range(KINDS)
+SATURATED = 40  # above this a smooth gate is 1, even in float64, and exp(2z) still fits in float32
+SQRT_HALF, NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
 
 class Activation(NamedTuple):
@@ -33,10 +36,38 @@ def activations(negative_slope: float) -> dict[str | None, Activation]:
         "leaky_relu": Activation(PIECEWISE_LINEAR, negative_slope),
         "silu": Activation(SILU, 0.0),
         "mish": Activation(MISH, 0.0),
+        "relu6": Activation(RELU6, 0.0),
+        "hardswish": Activation(HARDSWISH, 0.0),
+        "gelu": Activation(GELU, 0.0),
     }
 
 
 NAMES = tuple(name for name in activations(0.0) if name)
+
+
+def activate(z: Acc, kind: int, slope: Acc) -> Acc:
+    if kind == IDENTITY:
+        return z
+    if kind == PIECEWISE_LINEAR:
+        below = z * slope if slope else acc_t(0)  # ReLU of minus infinity is 0
+        return z if is_positive(z) else below
+    if kind == RELU6:
+        return clamp(z, acc_t(0), acc_t(6))
+    value, _ = gate(z, kind)
+    return z * value
+
+
+def activation_gradient(dy: Acc, z: Acc, kind: int, slope: Acc) -> Acc:
+    """dy times the derivative at z."""
+    if kind == IDENTITY:
+        return dy
+    if kind == PIECEWISE_LINEAR:
+        return dy if is_positive(z) else dy * slope
+    if kind == RELU6:
+        return dy * acc_t(0) if (z <= acc_t(0)) | (z >= acc_t(6)) else dy
+    z = saturate(z)
+    value, rise = gate(z, kind)
+    return dy * (value + z * rise)
 
 
 def is_positive(z: Acc) -> bool:
@@ -44,24 +75,14 @@ def is_positive(z: Acc) -> bool:
     return not z <= acc_t(0)
 
 
-def piecewise_linear(z: Acc, slope: Acc) -> Acc:
-    below = z * slope if slope else acc_t(0)  # ReLU of minus infinity is 0
-    return z if is_positive(z) else below
-
-
 def piecewise_linear_derivative(positive: bool, slope: Acc) -> Acc:
     return acc_t(1) if positive else slope
 
 
-def smooth(z: Acc, kind: int) -> Acc:
-    value, _ = gate(saturate(z), kind)
-    return z * value
-
-
-def smooth_derivative(z: Acc, kind: int) -> Acc:
-    z = saturate(z)
-    value, slope = gate(z, kind)
-    return value + z * slope
+def clamp(z: Acc, low: Acc, high: Acc) -> Acc:
+    """Unlike `min` and `max`, it keeps a NaN."""
+    z = low if z < low else z
+    return high if z > high else z
 
 
 def saturate(z: Acc) -> Acc:
@@ -69,10 +90,41 @@ def saturate(z: Acc) -> Acc:
 
 
 def gate(z: Acc, kind: int) -> tuple[Acc, Acc]:
-    """sigmoid(z) for SiLU or tanh(softplus(z)) for Mish, and its derivative."""
+    """Its value and its derivative."""
+    if kind == HARDSWISH:
+        return ramp(z)
+    if kind == GELU:
+        return normal_distribution(z)
+    return logistic(saturate(z), kind)
+
+
+def ramp(z: Acc) -> tuple[Acc, Acc]:
+    """From 0 at -3 to 1 at 3."""
+    value = clamp(z + acc_t(3), acc_t(0), acc_t(6)) * acc_t(1 / 6)
+    return value, acc_t(1 / 6) if abs(z) < acc_t(3) else acc_t(0)
+
+
+def logistic(z: Acc, kind: int) -> tuple[Acc, Acc]:
+    """sigmoid(z) for SiLU or tanh(softplus(z)) for Mish. Both are n / (n + c), with one exp."""
     e = fast_exp(z)
     n, n_slope, c = e, e, acc_t(1)
     if kind == MISH:
         n, n_slope, c = e * (e + acc_t(2)), acc_t(2) * e * (e + acc_t(1)), acc_t(2)
     share = fast_div(acc_t(1), n + c)
     return n * share, n_slope * share * (c * share)
+
+
+def normal_distribution(z: Acc) -> tuple[Acc, Acc]:
+    """The standard one's cumulative probability and density."""
+    tail = normal_tail(abs(z))
+    density = fast_exp(acc_t(-0.5) * z * z) * acc_t(NORMAL_PEAK)
+    return tail if z < acc_t(0) else acc_t(1) - tail, density
+
+
+def normal_tail(a: Acc) -> Acc:
+    """The probability beyond a >= 0. In float32, a minimax fit to its logarithm: off by 8e-7."""
+    if FLOAT64:
+        return acc_t(0.5) * math.erfc(a * acc_t(SQRT_HALF))
+    fit = acc_t(-0.0003485634) * a + acc_t(0.005060445)
+    fit = (fit * a - acc_t(0.03631264)) * a - acc_t(0.31840977)
+    return fast_exp((fit * a - acc_t(0.79786104)) * a - acc_t(0.6931472))

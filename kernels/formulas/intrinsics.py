@@ -12,6 +12,7 @@ from .structs import Acc, Address
 Fused = Literal["plain", "activation", "residual"]
 
 acc_t = constant("acc_t")  # the accumulator type, for all arithmetic: np.float32 or np.float64
+FLOAT64 = constant("FLOAT64")  # acc_t is np.float64
 SMALLEST_NORMAL = constant("SMALLEST_NORMAL")
 FUSED = constant("FUSED")  # there may be an activation or a residual
 RESIDUAL = constant("RESIDUAL")  # there is a residual
@@ -30,7 +31,11 @@ def fusion_constants(fused: Fused) -> dict[str, bool]:
 
 
 def acc_constants(dtype: Dtype) -> dict[str, Any]:
-    return {"acc_t": dtype.numpy.type, "SMALLEST_NORMAL": np.finfo(dtype.numpy).smallest_normal}
+    return {
+        "acc_t": dtype.numpy.type,
+        "FLOAT64": dtype.itemsize == 8,
+        "SMALLEST_NORMAL": np.finfo(dtype.numpy).smallest_normal,
+    }
 
 
 @intrinsic

@@ -53,11 +53,13 @@ class Case:
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""
-        if self.options.get("activation") not in reference.PIECEWISE_LINEAR or self.x.size == 0:
+        activation = self.options.get("activation")
+        if activation not in reference.KINKS or self.x.size == 0:
             return self
         exact = self.forward()
         arithmetic = "float64" if self.x.dtype == np.float64 else "float32"
-        near = np.abs(exact.z) <= TOLERANCE[arithmetic] * y_scale(exact)
+        distance = reference.distance_to_a_kink(exact.z, activation)
+        near = distance <= TOLERANCE[arithmetic] * y_scale(exact)
         broadcast = tuple(axis for axis, stride in enumerate(self.dy.strides) if stride == 0)
         dy = np.where(near.any(broadcast, keepdims=True), np.zeros_like(self.dy), self.dy)
         return replace(self, dy=stored_like(self.dy, dy))

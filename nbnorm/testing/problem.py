@@ -11,7 +11,7 @@ import numpy as np
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu import policy
 from .cases import Case
-from .reference import SMOOTH
+from .reference import CLAMPED, SMOOTH
 from .transfer import channels_last, stored_like
 
 View = Literal["dense", "unaligned", "sliced", "reversed"]
@@ -121,7 +121,7 @@ class Problem:
     @property
     def lacks(self) -> str | None:
         """What it would need to be valid."""
-        if self.residual and self.activation in SMOOTH:
+        if self.residual and self.activation in (*SMOOTH, *CLAMPED):
             return f"no residual with {self.activation}"
         if not self.training:
             return None if self.running else "running statistics"

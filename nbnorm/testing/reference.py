@@ -1,5 +1,6 @@
 """Batch norm in plain float64 NumPy. It shares no code with any back end, and is their judge."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,11 +132,16 @@ def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats,
     """The activation and its derivative."""
     if activation in PIECEWISE_LINEAR:
         return PIECEWISE_LINEAR[activation](z, negative_slope)
-    if activation in SMOOTH:
-        return SMOOTH[activation](z)
+    if activation in CLAMPED or activation in SMOOTH:
+        return (CLAMPED | SMOOTH)[activation](z)
     raise ValueError(
-        f"activation must be one of {(*PIECEWISE_LINEAR, *SMOOTH)}, got {activation!r}"
+        f"activation must be one of {(*PIECEWISE_LINEAR, *SMOOTH, *CLAMPED)}, got {activation!r}"
     )
+
+
+def distance_to_a_kink(z: Floats, activation: str) -> Floats:
+    distances: Floats = np.min([np.abs(z - kink) for kink in KINKS[activation]], axis=0)
+    return distances
 
 
 def _relu(z: Floats, _: float) -> tuple[Floats, Floats]:
@@ -145,6 +151,20 @@ def _relu(z: Floats, _: float) -> tuple[Floats, Floats]:
 def _leaky_relu(z: Floats, negative_slope: float) -> tuple[Floats, Floats]:
     slope = np.where(z <= 0, negative_slope, 1.0)
     return z * slope, slope
+
+
+def _relu6(z: Floats) -> tuple[Floats, Floats]:
+    return np.clip(z, 0, 6), np.where((z <= 0) | (z >= 6), 0.0, 1.0)
+
+
+def _hardswish(z: Floats) -> tuple[Floats, Floats]:
+    slope = np.select([z <= -3, z >= 3], [0.0, 1.0], z / 3 + 0.5)
+    return z * (np.clip(z + 3, 0, 6) / 6), slope
+
+
+def _gelu(z: Floats) -> tuple[Floats, Floats]:
+    probability = np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
+    return z * probability, probability + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
 
 def _silu(z: Floats) -> tuple[Floats, Floats]:
@@ -162,7 +182,10 @@ def _sigmoid(z: Floats) -> Floats:
 
 
 PIECEWISE_LINEAR = {"relu": _relu, "leaky_relu": _leaky_relu}
-SMOOTH = {"silu": _silu, "mish": _mish}
+SMOOTH = {"silu": _silu, "mish": _mish, "gelu": _gelu}
+CLAMPED = {"relu6": _relu6, "hardswish": _hardswish}
+KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+AFTER_A_RESIDUAL = (None, *PIECEWISE_LINEAR)
 
 
 def total(values: Floats, axes: tuple[int, ...]) -> Floats:

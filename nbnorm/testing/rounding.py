@@ -16,7 +16,9 @@ from .tolerances import ErrorBound, y_scale
 # one_pass: it may also be E[x^2] - E[x]^2.
 Tolerance = Literal["strict", "two_pass", "one_pass"]
 STEPS = 16  # roundings besides those of the sum
-STEEPEST = 1.1  # of the smooth activations, whose second derivatives stay below 1
+# Of the activations with no slope to choose. Between kinks their second derivatives stay below 1,
+# and at a kink their slopes jump by 1 at most.
+STEEPEST = {"silu": 1.1, "mish": 1.1, "gelu": 1.13, "relu6": 1.0, "hardswish": 1.5}
 
 
 class Standard:
@@ -98,9 +100,12 @@ def _through_the_activation(case: Case, exact: Reference, z: Floats) -> tuple[Fl
     if activation is None:
         return z, np.zeros(())
     if activation in reference.SMOOTH:
-        return STEEPEST * z, z
+        return STEEPEST[activation] * z, z
+    # The terms of z may be rounded to x's type before its side of a kink is taken.
+    width = z + float(ml_dtypes.finfo(case.x.dtype).eps) * y_scale(exact)
+    clear = reference.distance_to_a_kink(exact.z, activation) > width
+    if activation in reference.CLAMPED:
+        return STEEPEST[activation] * z, np.where(clear, z, 1 + z)
     negative_slope = case.options.get("negative_slope", 0.1)
     below = float(reference.activate(np.array(-1.0), activation, negative_slope)[1])
-    # The terms of z may be rounded to x's type before its sign is taken.
-    width = z + float(ml_dtypes.finfo(case.x.dtype).eps) * y_scale(exact)
-    return max(abs(below), 1) * z, np.where(np.abs(exact.z) > width, 0.0, abs(1 - below))
+    return max(abs(below), 1) * z, np.where(clear, 0.0, abs(1 - below))

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
 from .problem import LAYOUTS, Family, Plan, Problem
-from .reference import SMOOTH
+from .reference import AFTER_A_RESIDUAL
 from .scope import LARGEST, RANKS, Scope
 
 DTYPES = ("float32", *(name for name in FLOATS if name != "float32"))
@@ -164,7 +164,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
         chosen |= {"ddof": scope.ddof, "running_ddof": scope.running_ddof}
     else:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
-        chosen["residual"] &= chosen["activation"] not in SMOOTH
+        chosen["residual"] &= chosen["activation"] in AFTER_A_RESIDUAL
     problem = Problem(shape, **chosen)
     return problem if problem.is_valid else Problem(_two_values(problem, scope.max_size), **chosen)
 

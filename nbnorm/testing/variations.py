@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Case, Results
-from .reference import PIECEWISE_LINEAR, Floats, total
+from .reference import KINKS, PIECEWISE_LINEAR, Floats, total
 from .rounding import Standard, Tolerance
 from .tolerances import ErrorBound
 from .transfer import stored_like
@@ -86,12 +86,13 @@ class Step:
         if exact.activation_slope is not None:
             ahead, behind = (case.forward() for case in self.cases)
             run = ahead.z - behind.z
-            if self._standard.case.options["activation"] in PIECEWISE_LINEAR:
-                # A step across the kink says nothing of the slope, so it gets the tangent's rise.
-                sides = ahead.activation_slope, behind.activation_slope
-                straight = (sides[0] == exact.activation_slope) & (sides[0] == sides[1])
+            activation = self._standard.case.options["activation"]
+            for kink in KINKS.get(activation, ()):
+                # A step across it says nothing of the slope, so it gets the tangent's rise.
+                sides = [np.sign(end.z - kink) for end in (behind, exact, ahead)]
+                straight = (sides[0] == sides[1]) & (sides[1] == sides[2])
                 rise = np.where(straight, rise, exact.activation_slope * run)
-            else:  # the activation's own curvature
+            if activation not in PIECEWISE_LINEAR:  # its own curvature
                 each += np.abs(run) * (run**2 + np.abs(ahead.z + behind.z - 2 * exact.z))
         allowed = np.fmin(total(np.abs(dy) * each, self._axes), np.inf)
         return ErrorBound(total(dy * rise, self._axes), allowed)

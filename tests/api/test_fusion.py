@@ -46,7 +46,9 @@ def test_the_whole_range_of_an_activation(runner, activation):
     options = {"training": False, "eps": 0, "activation": activation}
     case = Case(z, np.ones_like(z), None, None, np.zeros(1), np.ones(1), options)
     results, exact = runner.check(case), case.forward()
-    assert results["y"] == pytest.approx(exact.y, rel=2e-5, abs=1e-30)
+    # These two subtract or truncate on their way to 0, so there only the absolute error is small.
+    floor = 1e-6 if activation in ("gelu", "hardswish") else 1e-30
+    assert results["y"] == pytest.approx(exact.y, rel=2e-5, abs=floor)
     assert results["dx"] == pytest.approx(exact.activation_slope, abs=2e-6)
 
 
@@ -78,8 +80,8 @@ def test_a_residual_in_any_layout_and_an_output_that_changes_later(runner):
 
 def test_bad_arguments():
     x = normal((4, 3))
-    with pytest.raises(ValueError, match=r"activation must be one of.*'mish'.*got 'gelu'"):
-        nbnorm.batch_norm(x, activation="gelu")
+    with pytest.raises(ValueError, match=r"activation must be one of.*'mish'.*got 'tanh'"):
+        nbnorm.batch_norm(x, activation="tanh")
     with pytest.raises(ValueError, match="with a residual, got 'silu'"):
         nbnorm.batch_norm(x, activation="silu", residual=x)
     with pytest.raises(ValueError, match="negative_slope must be finite"):
@@ -96,7 +98,7 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_reference_agrees_with_pytorch(torch, activation):
-    z = torch.linspace(-15, 15, 301, dtype=torch.float64, requires_grad=True)
+    z = (torch.arange(-150, 151, dtype=torch.float64) / 10).requires_grad_()  # with the kinks
     options = {"negative_slope": 0.1} if activation == "leaky_relu" else {}
     y = getattr(torch.nn.functional, activation)(z, **options)
     value, slope = reference.activate(z.detach().numpy(), activation, 0.1)
@@ -104,12 +106,32 @@ def test_the_reference_agrees_with_pytorch(torch, activation):
     assert slope == pytest.approx(torch.autograd.grad(y.sum(), z)[0].numpy(), abs=1e-13)
 
 
-@pytest.mark.parametrize("activation", reference.SMOOTH)
-def test_the_tolerance_bounds_a_smooth_activations_derivatives(activation):
-    z = np.linspace(-50, 50, 100001)
+@pytest.mark.parametrize("activation", reference.SMOOTH | reference.CLAMPED)
+def test_the_tolerance_bounds_an_activations_derivatives(activation):
+    z, step = np.linspace(-50, 50, 100001, retstep=True)
     _, slope = reference.activate(z, activation, 0.1)
-    assert np.abs(slope).max() <= rounding.STEEPEST
-    assert np.abs(np.gradient(slope, z)).max() < 1
+    assert np.abs(slope).max() <= rounding.STEEPEST[activation]
+    changes = np.abs(np.diff(slope))
+    assert changes.max() <= 1
+    assert z[:-1][changes >= step] == pytest.approx(reference.KINKS.get(activation, ()), abs=0.002)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("activation", reference.KINKS)
+def test_the_slope_at_a_kink(runner, activation, dtype):
+    z = np.array(reference.KINKS[activation], dtype).reshape(-1, 1)
+    options = {"training": False, "eps": 0, "activation": activation}
+    case = Case(z, np.ones_like(z), None, None, np.zeros(1), np.ones(1), options)
+    assert runner.check(case)["dx"] == pytest.approx(case.forward().activation_slope, abs=1e-7)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_no_activation_hides_a_nan_in_float64_or_loses_its_precision(runner, activation):
+    x = varied((9, 5, 7, 7), "float64")
+    x[0, 2, 0, 0] = np.nan
+    case = Case.around(x, activation=activation)
+    results = runner.check(replace(case, weight=4 * case.weight))
+    assert list(np.isnan(results["y"]).all((0, 2, 3))) == [False, False, True, False, False]
 
 
 def test_the_mask_has_a_bit_for_each_element_of_every_dtype():

@@ -49,7 +49,9 @@ FUSIONS = {
     "add relu": {"activation": "relu", "residual": True},
 }
 # Only the persistent kernels have a variant for each kind of activation.
-OTHER_KINDS = {"relu": {"activation": "relu"}, "silu": {"activation": "silu"}}
+OTHER_KINDS = {
+    name: {"activation": name} for name in ("relu", "silu", "relu6", "hardswish", "gelu")
+}
 STEP_INPUTS = {
     "ragged": ((9, 5, 13, 13), LAYOUTS["nchw"]),
     "channels-last": ((13, 3, 11, 13), LAYOUTS["nhwc"]),

@@ -6,15 +6,14 @@ each branch on it is taken once for the whole vector.
 """
 
 from ...formulas.activations import (
-    IDENTITY,
+    KINDS,
     PIECEWISE_LINEAR,
+    activate,
+    activation_gradient,
     is_positive,
-    piecewise_linear,
     piecewise_linear_derivative,
-    smooth,
-    smooth_derivative,
 )
-from ...formulas.intrinsics import FUSED, RECOMPUTES, RESIDUAL, acc_t
+from ...formulas.intrinsics import RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import input_gradient, normalized
 from ...formulas.structs import Fusion
 from .intrinsics import (
@@ -31,8 +30,11 @@ from .intrinsics import (
 )
 
 
-def activation_kind(fusion: Fusion) -> int:
-    return fusion.kind if ACTIVATION == ANY_ACTIVATION else ACTIVATION
+def is_kind(kind: int, fusion: Fusion) -> bool:
+    """Whether it is this call's. For a kind that the variant does not serve, a constant False."""
+    if RESIDUAL:
+        return kind == PIECEWISE_LINEAR and kind == fusion.kind
+    return RECOMPUTES and kind == (fusion.kind if ACTIVATION == ANY_ACTIVATION else ACTIVATION)
 
 
 def output_vector(
@@ -45,12 +47,10 @@ def output_vector(
         if RESIDUAL:
             z[j] += element(residual, j)
             positive = i32(positive | (1 << j if is_positive(z[j]) else 0))
-    if FUSED and activation_kind(fusion) == PIECEWISE_LINEAR:
-        for j in unrolled(VEC_SIZE):
-            z[j] = piecewise_linear(z[j], acc_t(fusion.slope))
-    elif RECOMPUTES and activation_kind(fusion) != IDENTITY:
-        for j in unrolled(VEC_SIZE):
-            z[j] = smooth(z[j], activation_kind(fusion))
+    for kind in unrolled(KINDS):
+        if is_kind(kind, fusion):
+            for j in unrolled(VEC_SIZE):
+                z[j] = activate(z[j], kind, acc_t(fusion.slope))
     return pack(z), positive
 
 
@@ -67,15 +67,12 @@ def activation_backward(
     if RESIDUAL:
         for j in unrolled(VEC_SIZE):
             dz[j] *= piecewise_linear_derivative(positive & (1 << j) != 0, acc_t(fusion.slope))
-    elif RECOMPUTES and activation_kind(fusion) == PIECEWISE_LINEAR:
-        for j in unrolled(VEC_SIZE):
-            z = normalized(element(x, j), forward[j])
-            dz[j] = dz[j] if is_positive(z) else dz[j] * acc_t(fusion.slope)
-    elif RECOMPUTES and activation_kind(fusion) != IDENTITY:
-        for j in unrolled(VEC_SIZE):
-            dz[j] *= smooth_derivative(
-                normalized(element(x, j), forward[j]), activation_kind(fusion)
-            )
+        return
+    for kind in unrolled(KINDS):
+        if is_kind(kind, fusion):
+            for j in unrolled(VEC_SIZE):
+                z = normalized(element(x, j), forward[j])
+                dz[j] = activation_gradient(dz[j], z, kind, acc_t(fusion.slope))
 
 
 def gradient_vector(x: Vector, dz: Registers, coefficients: Registers) -> Vector:
