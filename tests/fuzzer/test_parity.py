@@ -69,11 +69,29 @@ def test_cuda_beside_cudnn_and_the_step_kernels(problem):
     assert Parity(present(["cuda", "cudnn", "steps"])[0])(problem).findings == []
 
 
+def for_graph_mode(problem):
+    """It refuses nearly all that is drawn, and a refusal passes."""
+    return replace(
+        problem,
+        shape=(problem.shape[0] + 1, 8 * (1 + problem.shape[1] % 5), *problem.shape[2:]),
+        dtype="float32" if problem.dtype == "float64" else problem.dtype,
+        channel_axis=1,
+        training=True,
+        ddof=0,
+        running_ddof=1,
+        activation=problem.activation and "relu",
+        residual=problem.residual and problem.activation is not None,
+        plan=None,
+    )
+
+
 @pytest.mark.cudnn
-@few_examples(3)
-@given(problems())
+@few_examples(4)
+@given(problems(max_size=5000).map(for_graph_mode))
 def test_cuda_beside_cudnn_in_graph_mode(problem):
-    assert Parity(present(["cuda", "cudnn-graph"])[0])(problem).findings == []
+    verdict = Parity(present(["cuda", "cudnn-graph"])[0])(problem)
+    assert verdict.findings == []
+    assert "cudnn-graph" not in verdict.refusals
 
 
 class Tampered(CpuBackend):
