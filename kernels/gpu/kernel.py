@@ -60,6 +60,8 @@ class GpuKernel(Kernel):
             vectors = max(vectors // 2, 4)
         if dtype.itemsize == 8:  # totals and coefficients take twice the registers
             vectors, registers = max(vectors // 2, 4), max(registers, 128)
+            if self.dynamic_smem:  # the held tiles would leave too few for a smooth activation
+                vectors = 3
         if self.keeps_dz and fused == "activation" and dtype.itemsize == 2:
             vectors -= 1  # dz is twice as wide as dy
         return Variant(self, dtype.name, access, vectors, registers, fused, activation=kind)
