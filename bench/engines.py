@@ -21,7 +21,6 @@ from nbnorm.cudnn.graph import engines, nodes
 from nbnorm.cudnn.graph.engines import Addresses, Plan
 from nbnorm.cudnn.library import load
 from nbnorm.kernels.dtypes import FLOATS
-from nbnorm.kernels.errors import BackendError
 from nbnorm.kernels.tensor.context import CuPyContext, ExecutionContext
 from nbnorm.kernels.tensor.layout import ReductionView
 
@@ -66,7 +65,7 @@ def plans(ctx: ExecutionContext, problem: Problem, most: int) -> list[Plan]:
         return [_Serialized(handle, text) for text in _COMPILED[problem, most]]
     configs: dict[tuple[int, ...], nodes.Node] = {}
     for source in LISTS:
-        with suppress(BackendError):  # a list may be refused, and the next one not
+        with suppress(RuntimeError):  # a list may be refused, and the next one not
             for config in engines.offered(handle, problem, source):
                 configs.setdefault(_identity(config), config)
     # Channels-first data gets the same engines, far behind the legacy calls, so one will do.
