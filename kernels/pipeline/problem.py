@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .plan import LaunchPlan, Operand, PlanBuilder, Pointer
 # Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
 _ENVIRONMENT = vars(os.environ)["_data"]
 _COOPERATIVE, _NO = os.environ.encodekey("NBNORM_COOPERATIVE"), os.environ.encodevalue("0")
+cooperative_setting = partial(_ENVIRONMENT.get, _COOPERATIVE)
 
 # planner(builder, operands by name, *options) raises for bad arguments, and returns any metadata.
 Planner = Callable[..., Any]
@@ -70,4 +72,4 @@ def _overlaps(arrays: Collection[Array]) -> tuple[Overlap, ...]:
 
 
 def may_cooperate() -> bool:
-    return _ENVIRONMENT.get(_COOPERATIVE) != _NO
+    return cooperative_setting() != _NO

@@ -77,7 +77,11 @@ def _forward(tensors: Tensors, options: Options) -> tuple[Results, Executable]:
     y, saved, executable = run_forward(
         (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
     )
-    metadata = _shared_metadata(saved._settings, activation, slope)
+    settings = saved._settings
+    if not any(each is not None and each.requires_grad for each in others[:2]):
+        # With frozen statistics too, that spares the backward a reduction.
+        settings = settings._replace(weight=None, bias=None)
+    metadata = _shared_metadata(settings, activation, slope)
     mask = saved._reserve[MASK].native if MASK in saved._reserve else None
     return (y, saved._statistics.native, mask, metadata), executable
 
@@ -103,10 +107,10 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mask = ctx.saved_tensors
-        if not (is_grad_enabled() or torch_is_watching()) and (
-            gradients := _backward(ctx, dy, x, mask)
-        ):
-            return gradients
+        if not (is_grad_enabled() or torch_is_watching()):
+            arguments = x, ctx.statistics.data_ptr(), mask, dy
+            if gradients := fast_path.run(ctx.info, arguments) or _backward(ctx, dy, x, mask):
+                return gradients
         saved, activation = _saved(ctx, x, mask), (ctx.info.activation, ctx.info.negative_slope)
         return *differentiable_backward(dy, x, weight, bias, saved, *activation), None
 
@@ -117,24 +121,21 @@ _attach = bare_apply(NbnormBatchNorm)  # calls under torch.func never come here
 
 def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> tuple[Any, ...] | None:
     """A gradient for each argument of the node's forward, or None if our kernels cannot read dy."""
-    key, arguments = (ctx.info, ctx.needs_input_grad), (x, ctx.statistics.data_ptr(), mask, dy)
-    if found := fast_path.run(key, arguments):
-        return found
     if not in_memory(dy):
         return None
     wanted = ctx.info.settings.view.working
-    if not laid_out_alike(as_array(dy, "dy").layout, wanted):
+    if copied := not laid_out_alike(as_array(dy, "dy").layout, wanted):
         # As after a pool or a sum. A plan that makes a copy of its own has no fast path.
-        dense = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
-        return _backward(ctx, dense, x, mask)
+        dy = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
+    arguments = x, ctx.statistics.data_ptr(), mask, dy
+    if copied and (found := fast_path.run(ctx.info, arguments)):
+        return found
     gradients, executable = run_backward(dy, _saved(ctx, x, mask), None, None)
-    fast_path.keep(key, arguments, executable, GRADIENTS, None)
+    fast_path.keep(ctx.info, arguments, executable, GRADIENTS, None)
     return *(gradients[name] for name in GRADIENTS), None
 
 
 def _saved(ctx: Any, x: Tensor, mask: Tensor | None) -> Saved:
     settings = ctx.info.settings
-    if not any(ctx.needs_input_grad[1:3]):  # with frozen statistics too, that spares a reduction
-        settings = settings._replace(weight=None, bias=None)
     reserve = {} if mask is None else {MASK: as_array(mask, MASK)}
     return Saved(as_array(x, "x"), as_array(ctx.statistics, "statistics"), settings, reserve, None)

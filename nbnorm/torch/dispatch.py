@@ -4,11 +4,12 @@ import warnings
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from ..kernels.dtypes import FLOATS
 from . import _private
+from ._private import dispatch_modes, in_forward_ad, in_func_transform, in_jit_trace
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
@@ -20,11 +21,11 @@ _PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
 def torch_is_watching() -> bool:
     """Is something recording or transforming torch's operators? It would not see our kernels."""
     return (
-        is_compiling()  # first, so that the compiler need not trace the others
-        or _private.in_func_transform()
-        or _private.dispatch_modes() > 0
-        or _private.in_jit_trace()
-        or _private.in_forward_ad()
+        is_dynamo_compiling()  # first, so that the compiler need not trace the others
+        or in_func_transform()
+        or dispatch_modes() > 0  # torch.export's too
+        or in_jit_trace()
+        or in_forward_ad()
         or (has_torch_function((None,)) and not _private.only_the_default_device_mode())
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor, is_inference_mode_enabled
 
 from ..kernels.errors import LaunchTooLarge
 from ..kernels.pipeline.plan import HostCall
-from ..kernels.pipeline.problem import may_cooperate
+from ..kernels.pipeline.problem import cooperative_setting, may_cooperate
 from ..kernels.pipeline.runner import Executable, PlanCache
 from ._private import current_device
 from .replay import Arguments, replay_of
@@ -27,7 +27,7 @@ def run(key: Any, arguments: Arguments) -> tuple[Any, ...] | None:
     `key` is all that the plan depends on but the arguments. It should also tell shapes apart.
     """
     if plans := _CACHE.plans:  # so CUDA is not started here
-        key = key, current_device(), may_cooperate(), is_inference_mode_enabled()
+        key = key, current_device(), cooperative_setting(), is_inference_mode_enabled()
         for replay in plans.get(key, ()):
             try:
                 if results := replay(arguments):
@@ -47,7 +47,7 @@ def keep(
         and all(isinstance(each, Tensor | int | None) for each in arguments)
         and not any(type(step) is HostCall for step in executable.steps)
     ):
-        key = key, current_device(), may_cooperate(), is_inference_mode_enabled()  # as in `run`
+        key = key, current_device(), cooperative_setting(), is_inference_mode_enabled()
         replay = replay_of(executable, arguments, current_device(), names, metadata)
         _CACHE.add(key, (replay, *_CACHE.plans.get(key, ()))[:MOST_ALIKE])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
+from torch.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, functional
 from torch.nn.modules import batchnorm
 
 from ._private import BatchNormBase, constant_when_compiled
@@ -48,7 +48,7 @@ _OPERATOR, _ = _own(torch, "batch_norm")
 def batch_norm_is_stock() -> bool:
     """From the layers' forward down to the operator."""
     return (
-        nn.BatchNorm2d.forward is nn.BatchNorm1d.forward is nn.BatchNorm3d.forward is _FORWARD
+        BatchNorm2d.forward is BatchNorm1d.forward is BatchNorm3d.forward is _FORWARD
         and _FORWARD.__code__ is _FORWARD_CODE
         and batchnorm.F.batch_norm is _FUNCTIONAL
         and _FUNCTIONAL.__code__ is _FUNCTIONAL_CODE
