@@ -7,7 +7,9 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ._private import BatchNormBase, is_lazy
-from .modules import STOCK_CLASSES, OnOurKernels
+from .copies import Bound
+from .foreign import Foreign, NormAct, stand_in_for
+from .modules import STOCK_CLASSES, BatchNorm2d, OnOurKernels
 from .sync import SyncBatchNorm
 
 _OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
@@ -16,12 +18,28 @@ _ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that n
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
 
 
-def obstacle(layer: nn.Module) -> str | None:
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is one of torch's, or another library's that we know."""
+    return isinstance(module, BatchNormBase | Foreign) or stand_in_for(type(module)) is not None
+
+
+def looks_like_batch_norm(module: nn.Module) -> bool:
+    """For messages only: a name says nothing of what a layer computes."""
+    by_name = "BatchNorm" in type(module).__name__ and hasattr(module, "running_var")
+    return by_name or is_batch_norm(module)
+
+
+def obstacle(layer: nn.Module, sync: bool = False) -> str | None:
     """Why the layer must keep its class, if it must."""
     kind: Any = type(layer)
-    if "forward" in vars(layer) or not all(
-        any(getattr(kind, name) is getattr(known, name) for known in _KNOWN)
-        for name in ("forward", "__call__")
+    foreign = not sync and (isinstance(layer, Foreign) or stand_in_for(kind))
+    patched = "forward" in vars(layer) and not isinstance(layer.forward, Bound)
+    if patched or not (
+        foreign
+        or all(
+            any(getattr(kind, name) is getattr(known, name) for known in _KNOWN)
+            for name in ("forward", "__call__")
+        )
     ):
         return "has a forward of its own"
     if is_lazy(layer):
@@ -35,7 +53,11 @@ def make_ours(layer: nn.Module) -> None:
     kind: type = type(layer)
     if kind is nn.SyncBatchNorm:
         layer.__class__ = SyncBatchNorm
-    elif not isinstance(layer, OnOurKernels):
+    elif isinstance(layer, OnOurKernels | Foreign):
+        return
+    elif foreign := stand_in_for(kind):
+        layer.__class__ = _derived(kind, foreign)
+    else:
         bases = {**_OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
         ours = next((bases[base] for base in kind.__mro__ if base in bases), OnOurKernels)
         layer.__class__ = ours if kind in _OUR_CLASSES else _derived(kind, ours)
@@ -76,7 +98,10 @@ def _derived(theirs: type, ours: type) -> type:
 
     members = {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": theirs.__doc__}
     metaclass: Any = type(theirs)
-    derived = metaclass(theirs.__name__, (theirs, ours), members)
+    bases: tuple[type, ...] = theirs, ours
+    if issubclass(ours, Foreign):  # it is their forward that ours replaces
+        bases = (ours, theirs, BatchNorm2d) if ours is NormAct else (ours, theirs)
+    derived = metaclass(theirs.__name__, bases, members)
     (_ORIGINALS if ours is SyncBatchNorm else STOCK_CLASSES)[derived] = theirs
     return derived
 

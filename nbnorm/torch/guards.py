@@ -18,6 +18,10 @@ class Guards:
         """`condition` is source, with `{}` for each object."""
         self._conditions.append(condition.format(*map(self._name, objects)))
 
+    def extend(self, others: "Guards") -> None:
+        self._conditions += others._conditions
+        self._objects |= others._objects
+
     def item(self, table: Any, name: str) -> Any:
         """The entry in a live namespace, or `MISSING`. It must stay so."""
         return self.entry("{}", table, table, name)

@@ -117,11 +117,8 @@ def test_the_second_derivative_after_an_add():
 
 
 def fused_with(name):
-    from nbnorm.torch.fusion.patterns import _ACTIVATIONS
-
-    kinds = [kind for kind, each in _ACTIVATIONS.items() if each == name and isinstance(kind, type)]
-    assert kinds, f"{name} needs torch's module in nbnorm/torch/fusion/patterns.py"
-    model, exact = pair(nn.Sequential(nn.BatchNorm2d(SHAPE[1]), kinds[0]()))
+    (kind,) = [each for each in dir(nn) if each.lower() == name.replace("_", "")]
+    model, exact = pair(nn.Sequential(nn.BatchNorm2d(SHAPE[1]), getattr(nn, kind)()))
     assert ours.fusions(model) == {"0": name}
     return model, exact
 

@@ -1,11 +1,12 @@
 """timm's and torchvision's own ResNets, converted and fused, against themselves in float64."""
 
 import copy
-import importlib.util
 
 import pytest
 
 import nbnorm
+
+from ..support.models import import_torchvision
 
 torch = pytest.importorskip("torch")
 nn, ours = torch.nn, nbnorm.torch
@@ -16,18 +17,7 @@ PRETRAINED = "timm/resnet18.a1_in1k"
 
 @pytest.fixture(scope="module")
 def torchvision():
-    if importlib.util.find_spec("torchvision") is None:
-        pytest.skip("needs torchvision: install the test-models extra")
-    try:
-        return importlib.import_module("torchvision")
-    except RuntimeError as error:
-        if "torchvision::nms does not exist" not in str(error):
-            raise
-    # Its CUDA build cannot load its operators beside a CPU build of torch, and the import fails
-    # unless these two are at least declared. No ResNet calls them.
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    return importlib.import_module("torchvision")
+    return import_torchvision()
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from torch import nn
 from .._private import MODULES_ARE_KNOWN, in_checkpoint
 from ..copies import PLAN, Bound
 from ..dispatch import in_memory, torch_is_watching
+from ..foreign import Activating
 from ..guards import Guards
 from .bytecode import Untraceable
 from .codegen import function_of
@@ -25,20 +26,24 @@ class Plan:
         self.module, self.original = module, type(module).forward
         self.chains: list[Chain] = []
         self.obstacle: str | None = None
+        self._forward: Callable[..., Any]
         guards, late, observers = Guards(), Guards(), Guards()
         try:
             if not MODULES_ARE_KNOWN:
                 raise Untraceable("this torch keeps children or hooks in a way that is new to us")
             if hasattr(type(module), "__copy__"):
                 raise Untraceable("it has a __copy__ of its own")
-            graph = trace(module, guards, late)
+            graph = None if isinstance(module, Activating) else trace(module, guards, late)
         except Untraceable as error:
             self.obstacle = str(error)
         else:
-            fuser = Fuser(graph, module, guards, observers)
-            self.chains = fuser.fuse()
-            fuser.check_after_user_code(self._check)
-            self._forward = function_of(graph, module)
+            fuser = Fuser(module, guards, late, observers)
+            if graph is None:
+                self.chains, self._forward = fuser.own_chain(), _run_the_chain
+            else:
+                self.chains = fuser.fuse(graph)
+                fuser.check_after_user_code(graph, self._check)
+                self._forward = function_of(graph, module)
         self.holds, self.unobserved = guards.compile(), observers.compile()
         self._held = late.compile()
 
@@ -57,6 +62,10 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy traces again when it is first called
+
+
+def _run_the_chain(chains: list[Chain], x: Any) -> Any:
+    return chains[0].run(x)
 
 
 def plan_of(module: nn.Module) -> Plan | None:

@@ -9,83 +9,78 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...kernels.formulas.activations import activations
-from .._private import (
-    BUFFER_TABLE,
-    CALL_METHODS,
-    CALL_OVERRIDES,
-    CHILDREN,
-    GLOBAL_HOOKS,
-    HOOKS,
-    BatchNormBase,
-)
+from .._private import BUFFER_TABLE, CALL_METHODS, CHILDREN, GLOBAL_HOOKS, BatchNormBase
 from ..copies import Bound
 from ..dispatch import torch_is_watching
+from ..foreign import Activating, Foreign, Frozen, NormAct, is_known
 from ..guards import Guards
 from ..modules import STOCK_CLASSES, OnOurKernels
+from ..spellings import IDENTITY, Activation
 from ..stock import stays_stock
+from .epilogues import Epilogues, require_no_hooks, require_no_overrides
 
-_ACTIVATIONS = {  # torch's spellings of ours; of their options, only a module's slope is read
-    nn.ReLU: "relu",
-    nn.LeakyReLU: "leaky_relu",
-    nn.SiLU: "silu",
-    nn.Mish: "mish",
-    nn.ReLU6: "relu6",
-    nn.Hardswish: "hardswish",
-    nn.GELU: "gelu",
-    torch.relu: "relu",
-    nn.functional.relu: "relu",
-    nn.functional.silu: "silu",
-    nn.functional.mish: "mish",
-}
-_AFTER_AN_ADD = [name for name, each in activations(0.0).items() if each.takes_residual]
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _ADD_METHODS = ("__add__", "__iadd__", "__radd__")
 _OUR_METHODS = {name: vars(OnOurKernels)[name] for name in ("forward", "__call__")}
+_FOREIGN_FORWARDS = NormAct.forward, Frozen.forward
+
+Step = Callable[[Any], Any]
 
 
 @dataclass(slots=True, eq=False)
 class Chain:
-    name: str  # the layer's, in its parent
-    modules: list[nn.Module]  # the layer, any `Identity`s, and the activation if it is a module
+    name: str  # the layer's, in its parent; empty if the layer does its own activation
+    layer: nn.Module
+    activation: Activation
+    # The same unfused: the layer and what leaves its result alone, any add, and the rest.
+    before: list[Step]
     add: Callable[[Any, Any], Any] | None  # of the layer's result and the residual
-    activate: Any
-    activation: str
+    after: list[Step]
 
     def run(self, x: Any, residual: Any = None) -> Any:
-        layer = self.modules[0]
         if (self.add is None or residual is not None) and not torch_is_watching():
-            slope = self.activate.negative_slope if self.activation == "leaky_relu" else 0.0
             try:
-                y = layer._on_our_kernels(x, residual, self.activation, slope)
+                y = self.layer._on_our_kernels(x, residual, *self.activation)
             except (TypeError, ValueError):  # the layer will meet it again, and report it
                 y = None
             if y is not None:
                 return y
-        for module in self.modules:
-            if module is not self.activate:
-                x = module(x)
-        return self.activate(x if self.add is None else self.add(x, residual))
+        for step in self.before:
+            x = step(x)
+        if self.add is not None:
+            x = self.add(x, residual)
+        for step in self.after:
+            x = step(x)
+        return x
 
 
 class Fuser:
     """What decides a chain goes into `guards`, and what would miss its calls into `observers`."""
 
-    def __init__(
-        self, graph: fx.Graph, parent: nn.Module, guards: Guards, observers: Guards
-    ) -> None:
-        self._graph, self._children = graph, getattr(parent, CHILDREN)
+    def __init__(self, parent: nn.Module, guards: Guards, late: Guards, observers: Guards) -> None:
+        self._parent, self._children = parent, getattr(parent, CHILDREN)
         self._guards, self._observers = guards, observers
-
-    def fuse(self) -> list[Chain]:
-        """Makes each chain a call to an item of the list returned, the graph's new first input."""
-        graph = self._graph
+        self._epilogues = Epilogues(guards, late, observers)
         for name in GLOBAL_HOOKS:
-            self._observers.require(f"not {{}}.{name}", nn.modules.module)
+            observers.require(f"not {{}}.{name}", nn.modules.module)
+
+    def own_chain(self) -> list[Chain]:
+        """That of a parent which is itself a layer with an activation, if it has one."""
+        layer = self._parent
+        kind: Any = self._guards.class_of(layer)
+        for child in layer.children():
+            self._guards.class_of(child)
+        activation = self._epilogues.of_method(layer, "_activate")
+        if not (activation and activation.name and self._has_our_forward(kind)):
+            return []
+        return [Chain("", layer, activation, [partial(kind.forward, layer)], None, [])]
+
+    def fuse(self, graph: fx.Graph) -> list[Chain]:
+        """Makes each chain a call to an item of the list returned, the graph's new first input."""
         for node in graph.nodes:
             if (child := self._child(node)) is not None:
                 self._guards.class_of(child)
-                self._require_no_hooks(child)  # any child's might change what the trace has read
+                require_no_hooks(self._observers, child)  # any might change what the trace has read
         chains: list[Chain] = []
         with graph.inserting_before():
             table = graph.placeholder("chains")
@@ -100,13 +95,13 @@ class Fuser:
                 chains.append(chain)
         return chains
 
-    def check_after_user_code(self, check: Callable[[], None]) -> None:
+    def check_after_user_code(self, graph: fx.Graph, check: Callable[[], None]) -> None:
         """A child of the user's making may change what the rest of the graph relies on."""
-        for node in list(self._graph.nodes):
+        for node in list(graph.nodes):
             child = self._child(node)
             if child is not None and not all(map(_is_stock_layer, child.modules())):
-                with self._graph.inserting_after(node):
-                    self._graph.call_function(check)
+                with graph.inserting_after(node):
+                    graph.call_function(check)
 
     def _child(self, node: Any) -> Any:
         is_call = isinstance(node, fx.Node) and node.op == "call_module"
@@ -114,42 +109,43 @@ class Fuser:
 
     def _chain_from(self, start: fx.Node) -> tuple[Chain, list[fx.Node], list[Any]] | None:
         """The chain, its nodes and its inputs."""
-        child = self._child
-        if type(child(start)) not in STOCK_CLASSES or len(start.args) != 1 or start.kwargs:
+        layer = self._child(start)
+        if type(layer) not in STOCK_CLASSES or isinstance(layer, Activating):
             return None
-        nodes, inputs, add = [start], [start.args[0]], None
-        node = _only_user(start)
-        while node and type(child(node)) is nn.Identity and node.args == (nodes[-1],):
+        if len(start.args) != 1 or start.kwargs:
+            return None
+        nodes, inputs, activation = [start], [start.args[0]], IDENTITY
+        steps: list[Step] = [layer]
+        add, added_at = None, None
+        while not activation.name and (node := _only_user(nodes[-1])):
+            if add is None and (addition := _addition(node, nodes[-1])):
+                add, added_at = addition[0], len(steps)
+                inputs.append(addition[1])
+            elif node.args[:1] == (nodes[-1],) and (
+                found := self._epilogues.of_call(node, self._parent)
+            ):
+                if add and node.prev is not nodes[-1]:  # the residual might change meanwhile
+                    return None
+                activation = found
+                steps.append(self._step(node))
+            else:
+                return None
             nodes.append(node)
-            node = _only_user(node)
-        if node and (addition := _addition(node, nodes[-1])):
-            add, residual = addition
-            inputs.append(residual)
-            nodes.append(node)
-            node = _only_user(node)
-        if node is None or node.args != (nodes[-1],) or node.prev is not nodes[-1]:
-            return None
-        nodes.append(node)
-
-        if node.op == "call_module":
-            activate, spelling = child(node), type(child(node))
-        elif node.op == "call_function" and _at_most_inplace(node):
-            activate, spelling = partial(node.target, **node.kwargs), node.target
-        else:
-            return None
-        activation = next((name for key, name in _ACTIVATIONS.items() if key is spelling), None)
-        if activation is None or (add and activation not in _AFTER_AN_ADD):
-            return None
-        calls = [member for member in nodes if member.op == "call_module"]
-        modules = list(map(child, calls))
         if (
-            any(call.kwargs for call in calls)
-            or not all(map(self._is_unpatched, modules))
-            or not self._functions_are_stock(activation, add is not None)
+            not activation.name
+            or (add and not (activation.takes_residual and self._adds_are_stock()))
+            or not self._is_unpatched(layer)
             or not self._may_delay(nodes)
         ):
             return None
-        return Chain(start.target, modules, add, activate, activation), nodes, inputs
+        before, after = (steps[:added_at], steps[added_at:]) if add else (steps, [])
+        return Chain(start.target, layer, activation, before, add, after), nodes, inputs
+
+    def _step(self, node: fx.Node) -> Step:
+        if node.op == "call_module":
+            return self._child(node)
+        function, (_, *args), kwargs = node.target, node.args, dict(node.kwargs)
+        return lambda x: function(x, *args, **kwargs)
 
     def _may_delay(self, nodes: list[fx.Node]) -> bool:
         """The layer will run where the activation did: after a ResNet's shortcut, say.
@@ -167,7 +163,7 @@ class Fuser:
             for module in self._child(passed).modules():
                 children = list(getattr(module, CHILDREN).values())
                 self._guards.require(f"list({{}}.{CHILDREN}.values()) == {{}}", module, children)
-                self._require_no_hooks(module)
+                require_no_hooks(self._observers, module)
                 if not self._leaves_alone(module, self._child(layer)):
                     return False
         return True
@@ -178,6 +174,10 @@ class Fuser:
         if module is layer or not _is_stock_layer(module):
             return False
         self._observers.require("isinstance({}.__dict__.get('forward'), {})", module, Bound | None)
+        if isinstance(module, Foreign) and not self._has_our_forward(kind):
+            return False
+        if isinstance(module, Frozen):
+            return True
         if not isinstance(module, BatchNormBase):
             return stays_stock(self._guards, kind, "forward", *CALL_METHODS)
         self._observers.require("{}({}, {})", _apart, module, layer)
@@ -186,27 +186,23 @@ class Fuser:
     def _is_unpatched(self, module: nn.Module) -> bool:
         """Does calling it do what torch wrote for its class?"""
         kind, guards = type(module), self._guards
-        for name in CALL_OVERRIDES:
-            self._observers.require("{}.__dict__.get({}) is None", module, name)
+        require_no_overrides(self._observers, module)
         if kind not in STOCK_CLASSES:
             return stays_stock(guards, kind, "forward", *CALL_METHODS)
+        if issubclass(kind, Foreign):
+            return self._has_our_forward(kind) and stays_stock(guards, kind, *CALL_METHODS)
         ours = all(guards.attribute(kind, name) is own for name, own in _OUR_METHODS.items())
         return ours and stays_stock(guards, STOCK_CLASSES[kind], *CALL_METHODS)
 
-    def _functions_are_stock(self, activation: str, adds: bool) -> bool:
-        guards = self._guards
-        in_torch = [name for name in (activation, f"{activation}_") if name in vars(torch)]
-        return (
-            guards.attribute(nn.modules.activation, "F") is nn.functional
-            and stays_stock(guards, nn.functional, activation)
-            and stays_stock(guards, torch, *in_torch)
-            and (not adds or stays_stock(guards, torch, "add"))
-            and (not adds or stays_stock(guards, torch.Tensor, *_ADD_METHODS))
-        )
+    def _has_our_forward(self, kind: type[Foreign]) -> bool:
+        self._observers.require("{}({})", is_known, kind)
+        return self._guards.attribute(kind, "forward") in _FOREIGN_FORWARDS
 
-    def _require_no_hooks(self, module: nn.Module) -> None:
-        for name in HOOKS:
-            self._observers.require(f"not {{}}.{name}", module)
+    def _adds_are_stock(self) -> bool:
+        guards = self._guards
+        return stays_stock(guards, torch, "add") and stays_stock(
+            guards, torch.Tensor, *_ADD_METHODS
+        )
 
 
 def _is_stock_layer(module: nn.Module) -> bool:
@@ -220,12 +216,6 @@ def _apart(first: nn.Module, second: nn.Module) -> bool:
 
 def _only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _at_most_inplace(node: fx.Node) -> bool:
-    if node.target is torch.relu:  # it has no such option
-        return not node.kwargs
-    return all(name == "inplace" and type(value) is bool for name, value in node.kwargs.items())
 
 
 def _addition(node: fx.Node, value: fx.Node) -> tuple[Callable[[Any, Any], Any], Any] | None:

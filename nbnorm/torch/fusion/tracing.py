@@ -14,33 +14,42 @@ from torch import fx, nn
 
 from .._private import CHILDREN, REGISTRIES
 from ..guards import MISSING, Guards
+from ..spellings import spelling_of
 from ..stock import is_stock, stays_stock
 from . import bytecode
 from .bytecode import Untraceable
 from .proxies import SCALARS, Callee, Namespace, Value, argument, inside, record
 
 
-def trace(module: nn.Module, guards: Guards, late: Guards) -> fx.Graph:
-    """The graph of `module(x)`, which is right while the guards hold.
+def trace(
+    module: nn.Module,
+    guards: Guards,
+    late: Guards,
+    method: str = "forward",
+    after_a_call: bool = False,
+) -> fx.Graph:
+    """The graph of `module.forward(x)`, or another method, which is right while the guards hold.
 
     `late` gets those for the attributes that are read after a call, which might change them.
     """
     if isinstance(module, fx.GraphModule):
         raise Untraceable("it is written anew whenever its graph is edited")
-    tracer = _Tracer(module, guards, late)
+    tracer = _Tracer(module, guards, late, after_a_call)
     try:
-        y = tracer.method(guards.member(tracer.kind, "forward"))(Value(tracer.input))
+        y = tracer.method(guards.member(tracer.kind, method))(Value(tracer.input))
         tracer.graph.output(argument(y, may_be_mutable=True))
     except Untraceable:
         raise
+    except NameError as error:
+        raise Untraceable(f"it uses `{error.name}`") from error
     except Exception as error:  # the user's code can fail on a stand-in in any way
         raise Untraceable(f"{type(error).__name__}: {error}") from error
     return tracer.graph
 
 
 class _Tracer:
-    def __init__(self, module: nn.Module, guards: Guards, late: Guards) -> None:
-        self._module, self._guards, self._late = module, guards, late
+    def __init__(self, module: nn.Module, guards: Guards, late: Guards, called: bool) -> None:
+        self._module, self._guards, self._late, self._called = module, guards, late, called
         self._self = Namespace(self._attribute, self._children)
         self.kind, self.graph = guards.class_of(module), fx.Graph()
         self.input = self.graph.placeholder("x")
@@ -110,13 +119,15 @@ class _Tracer:
                     if registry == CHILDREN and value is not None:
                         return self._recorded(name)
                     break
+        if spelling_of(value, (self.input,), {}) and type(value) is not str and value is own:
+            return self._recorded(value)
         if type(value) not in SCALARS:
             raise Untraceable(f"it reads self.{name}, which is not a scalar, a child or a method")
         return value
 
     def _entry(self, table: str, name: str) -> Any:
         place = f"{{}}.{table}", self._module, getattr(self._module, table), name
-        if len(self.graph.nodes) > 1:
+        if self._called or len(self.graph.nodes) > 1:
             self._late.entry(*place)
         return self._guards.entry(*place)
 

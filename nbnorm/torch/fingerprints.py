@@ -1,0 +1,45 @@
+"""Recognises another library's function by what it says, whatever it is called."""
+
+import ast
+import hashlib
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def fingerprint(function: Any) -> str | None:
+    """A digest of its parameters and statements. None if its source is not at hand."""
+    if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
+        return None
+    return _of_code(function.__code__)
+
+
+@lru_cache(maxsize=256)
+def _of_code(code: CodeType) -> str | None:
+    source = "".join(linecache.getlines(code.co_filename))
+    try:
+        tree = ast.parse(source)
+        compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return None
+    if code not in _nested(compiled):  # the file has changed, or the code was rewritten
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno:
+            statements = [ast.unparse(each) for each in node.body if not _is_comment(each)]
+            text = "\n".join([*code.co_varnames[: code.co_argcount], *statements])
+            return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _is_comment(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

@@ -1,0 +1,146 @@
+"""Other libraries' batch norm layers, which have a forward of their own, on our kernels.
+
+Each class goes before the library's among the bases. It stands in only for the forward whose
+fingerprint it has, and asks again on every call, since that may have been patched.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ._private import constant_when_compiled, in_checkpoint
+from .autograd import normalize
+from .dispatch import in_memory, torch_is_watching
+from .fingerprints import fingerprint
+from .modules import OnOurKernels
+from .stock import batch_norm_is_stock, is_stock
+
+_ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen layer's forward
+
+
+class Foreign(nn.Module):  # type: ignore[misc]
+    FINGERPRINT: str
+
+
+class Activating(Foreign):
+    """timm's layers end with two children."""
+
+    def _activate(self, y: Tensor) -> Tensor:
+        return self.act(self.drop(y))
+
+
+class NormAct(Activating):
+    """timm's `BatchNormAct2d`. `OnOurKernels` comes after that among the bases."""
+
+    FINGERPRINT = "aa3a26c5bcdfcb0f"
+
+    def forward(self, x: Tensor) -> Tensor:
+        ours = self.keep_when_compiled or not is_compiling()
+        if ours and is_known(type(self)) and isinstance(x, Tensor) and x.ndim == 4:
+            return self._activate(OnOurKernels.forward(self, x))
+        return super().forward(x)
+
+
+class Frozen(Foreign):
+    """torchvision's `FrozenBatchNorm2d`."""
+
+    FINGERPRINT = "18df26ed245258ee"
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A checkpoint's other run may be watched, and must save the same tensors.
+        if torch_is_watching() or in_checkpoint() or not is_known(type(self)):
+            return super().forward(x)
+        try:
+            y = self._on_our_kernels(x)
+        except (TypeError, ValueError):  # it may broadcast, or else torch words the error
+            y = None
+        if y is None:
+            return super().forward(x)
+        return self._activate(y) if isinstance(self, Activating) else y
+
+    def _eps(self) -> float:
+        return self.eps
+
+    def _on_our_kernels(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        negative_slope: float = 0.0,
+    ) -> Tensor | None:
+        state = weight, bias, _, var = self.weight, self.bias, self.running_mean, self.running_var
+        if not (in_memory(x) and x.ndim == 4 and all(map(in_memory, state))):
+            return None
+        if any(each.dtype != weight.dtype for each in state):
+            return None
+        x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with the scale is
+        tensors = x, *state, None, residual
+        options = False, 0.0, self._eps(), activation, negative_slope
+        if activation not in (None, "relu") or weight.requires_grad or bias.requires_grad:
+            return normalize(tensors, options)
+        with torch.no_grad():
+            y = normalize(tensors, options)
+        inputs = [each for each in (x, residual) if each is not None]
+        if y is None or not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+            return y
+        scale = weight * (var + self._eps()).rsqrt()
+        return NbnormFrozenBatchNorm.apply((y, scale, activation), *inputs)
+
+
+class FrozenAct(Frozen, Activating):
+    """timm's `FrozenBatchNormAct2d`."""
+
+    FINGERPRINT = "1bd2779f528d11c6"
+
+
+class FrozenWithFixedEps(Frozen):
+    """`DetrFrozenBatchNorm2d`, and its many copies in transformers."""
+
+    FINGERPRINT = "82a6210881c3bfbc"
+
+    def _eps(self) -> float:
+        return 1e-5
+
+
+class NbnormFrozenBatchNorm(torch.autograd.Function):  # type: ignore[misc]
+    """Like the layer that it stands in for, it does not keep x, which would double the memory."""
+
+    @staticmethod
+    def forward(ctx: Any, results: tuple[Tensor, Tensor, str | None], *inputs: Tensor) -> Tensor:
+        y, scale, activation = results
+        ctx.save_for_backward(scale, y if activation else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        scale, y = ctx.saved_tensors
+        dz = dy if y is None else torch.ops.aten.threshold_backward(dy, y, 0)
+        return (None, dz * scale.reshape(-1, 1, 1), dz)[: len(ctx.needs_input_grad)]
+
+
+def stand_in_for(kind: Any) -> type | None:
+    """The class of ours that computes what this one's forward does."""
+    if kind.__call__ is not nn.Module.__call__:
+        return None
+    if issubclass(kind, nn.BatchNorm2d):
+        choices: list[type[Foreign]] = [NormAct]
+    else:  # to spare the fingerprint of every module in a model
+        reads = getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+        choices = [Frozen, FrozenAct, FrozenWithFixedEps] if "running_var" in reads else []
+    return next((ours for ours in choices if _stands_in(ours, kind.forward)), None)
+
+
+@constant_when_compiled
+def is_known(kind: Any) -> bool:
+    """Does a converted class still have the forward that it was converted for?"""
+    return _stands_in(kind, super(Foreign, kind).forward)
+
+
+def _stands_in(ours: type[Foreign], forward: Any) -> bool:
+    if fingerprint(forward) != ours.FINGERPRINT:
+        return False
+    if issubclass(ours, Frozen):
+        return all(is_stock(Tensor, name) for name in _ARITHMETIC)
+    return forward.__globals__.get("F") is nn.functional and batch_norm_is_stock()
