@@ -25,9 +25,12 @@ class Statistics(NamedTuple):
         return self.array.seen_as(shaped, index * layout.strides[0])
 
 
+def statistics_pitch(channels: int) -> int:
+    return (channels + 3) // 4 * 4  # cuDNN needs every row 16-byte aligned
+
+
 def statistics_layout(view: ReductionView) -> TensorLayout:
-    pitch = -(-view.channels // 4) * 4  # cuDNN needs every row 16-byte aligned
-    return row_major((STATISTICS_ROWS, pitch), view.working.dtype.acc)
+    return row_major((STATISTICS_ROWS, statistics_pitch(view.channels)), view.working.dtype.acc)
 
 
 class Forward(NamedTuple):

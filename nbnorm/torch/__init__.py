@@ -13,6 +13,7 @@ except ModuleNotFoundError as _error:
 from .conversion import convert, fusions, revert
 from .functional import batch_norm
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .reporting import report
 from .sync import SyncBatchNorm
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "batch_norm",
     "convert",
     "fusions",
+    "report",
     "revert",
 ]

@@ -151,6 +151,24 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def _no_inductor(*_: Any) -> Any:
+    raise RuntimeError('backend="nbnorm" does not know this torch; use backend="inductor"')
+
+
+Inductor = _find("_TorchCompileInductorWrapper", _no_inductor)  # of mode, options and dynamic
+DUAL_LEVEL_NODE = "_enter_dual_level"
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Does it stand for a plain tensor in Dynamo's graph?"""
+    kind = _find("_subclasses.FakeTensor")
+    return type(value) is kind and value.layout is torch.strided and not value.is_nested
+
+
+def is_checkpoint_node(node: Any) -> bool:
+    return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
 # Modules.
 
 BatchNormBase: Any = _find("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)
@@ -187,6 +205,11 @@ def check_rank(layer: nn.Module, x: Tensor) -> bool:
     if _CHECKS_RANK:
         layer._check_input_dim(x)
     return _CHECKS_RANK
+
+
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    """Where its attributes lie, for putting them back."""
+    return [vars(module), *(vars(module)[name] for name in REGISTRIES if name in vars(module))]
 
 
 def is_lazy(layer: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from . import fast_path
 from ._private import bare_apply, call_backward_directly, increment_versions
 from .dispatch import has_memory, in_memory, served, span_of, torch_is_watching
 from .double_backward import differentiable_backward
+from .replay import Arguments
 
 Tensors = tuple[Any, ...]  # x, weight, bias, running mean, running variance, counter, residual
 Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
@@ -50,7 +51,7 @@ def normalize(tensors: Tensors, options: Options) -> Tensor | None:
             increment_versions((counter,))
     elif served(x, weight, bias, mean, var, residual, options[0], options[2]):
         try:
-            results, executable = _forward(tensors, options)
+            results, executable = first_forward(tensors, options)
         except (TypeError, ValueError):
             _refuse_freed(tensors)
             raise
@@ -72,7 +73,7 @@ def _refuse_freed(tensors: Tensors) -> None:
             ) from None
 
 
-def _forward(tensors: Tensors, options: Options) -> tuple[Results, Executable]:
+def first_forward(tensors: Tensors, options: Options) -> tuple[Results, Executable]:
     (x, *others), (training, momentum, eps, activation, slope) = tensors, options
     y, saved, executable = run_forward(
         (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
@@ -109,8 +110,10 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         x, weight, bias, mask = ctx.saved_tensors
         if not (is_grad_enabled() or torch_is_watching()):
             arguments = x, ctx.statistics.data_ptr(), mask, dy
-            if gradients := fast_path.run(ctx.info, arguments) or _backward(ctx, dy, x, mask):
+            if gradients := fast_path.run(ctx.info, arguments):
                 return gradients
+            if in_memory(dy):
+                return first_backward(ctx.info, arguments, _saved(ctx, x, mask))
         saved, activation = _saved(ctx, x, mask), (ctx.info.activation, ctx.info.negative_slope)
         return *differentiable_backward(dy, x, weight, bias, saved, *activation), None
 
@@ -119,19 +122,16 @@ call_backward_directly(NbnormBatchNorm)
 _attach = bare_apply(NbnormBatchNorm)  # calls under torch.func never come here
 
 
-def _backward(ctx: Any, dy: Tensor, x: Tensor, mask: Tensor | None) -> tuple[Any, ...] | None:
-    """A gradient for each argument of the node's forward, or None if our kernels cannot read dy."""
-    if not in_memory(dy):
-        return None
-    wanted = ctx.info.settings.view.working
-    if copied := not laid_out_alike(as_array(dy, "dy").layout, wanted):
+def first_backward(key: Any, arguments: Arguments, saved: Saved) -> tuple[Any, ...]:
+    """The `GRADIENTS` and a None, for arguments that have no fast path: x, table, mask and dy."""
+    dy, wanted = arguments[-1], saved._settings.view.working
+    if not laid_out_alike(as_array(dy, "dy").layout, wanted):
         # As after a pool or a sum. A plan that makes a copy of its own has no fast path.
         dy = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
-    arguments = x, ctx.statistics.data_ptr(), mask, dy
-    if copied and (found := fast_path.run(ctx.info, arguments)):
-        return found
-    gradients, executable = run_backward(dy, _saved(ctx, x, mask), None, None)
-    fast_path.keep(ctx.info, arguments, executable, GRADIENTS, None)
+        if found := fast_path.run(key, arguments := (*arguments[:-1], dy)):
+            return found
+    gradients, executable = run_backward(dy, saved, None, None)
+    fast_path.keep(key, arguments, executable, GRADIENTS, None)
     return *(gradients[name] for name in GRADIENTS), None
 
 

@@ -12,7 +12,7 @@ from . import _private
 from ._private import dispatch_modes, in_forward_ad, in_func_transform, in_jit_trace
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
+PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
     getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.acc.name))
     for name, dtype in FLOATS.items()
 }
@@ -48,7 +48,7 @@ def served(
         return False
     if residual is not None and not (in_memory(residual) and _kind(residual) == _kind(x)):
         return False
-    dtypes = _PARAMETER_DTYPES.get(x.dtype, ())
+    dtypes = PARAMETER_DTYPES.get(x.dtype, ())
     for tensor in (weight, bias, mean, var):
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.dtype not in dtypes):
             return False

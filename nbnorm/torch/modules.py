@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from . import operators
 from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered_tensors
 from .autograd import normalize
 from .checkpoints import checkpointed, saving_like_ours
 from .dispatch import torch_is_watching, warn_of_refusal
+from .fused_operator import FUSED
+from .operators import VERSIONED
 from .stock import batch_norm_is_stock
 
 
@@ -90,23 +91,19 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
             return super().forward(x)
         mean, var, counter, training, momentum = self._in_use(*self._statistics())
         if self.keep_when_compiled and not is_exporting() and x.numel():
-            frozen: tuple[Any, Any] = (None, None) if training else (mean, var)
-            y, batch_mean, batch_var = operators.normalize(
-                x, self.weight, self.bias, *frozen, self.eps
-            )
-        elif momentum is None and mean is not None and var is not None:
-            batch_mean, batch_var = mean.clone(), var.clone()  # an empty batch leaves them so
-            y = nn.functional.batch_norm(
-                x, batch_mean, batch_var, self.weight, self.bias, True, 1.0, self.eps
-            )
-        else:
+            tensors = x, self.weight, self.bias, mean, var
+            if training:
+                return FUSED(*tensors, counter, None, momentum, self.eps, None, 0.0)
+            return VERSIONED(*tensors, self.eps)[0]
+        if momentum is not None or mean is None or var is None:
             return super().forward(x)
-        if counter is not None:
-            counter.add_(1)
-        if training and mean is not None:
-            for running, batch in (mean, batch_mean), (var, batch_var):
-                gap = batch - running
-                running.add_(gap / counter if momentum is None else gap * momentum)
+        batch_mean, batch_var = mean.clone(), var.clone()  # an empty batch leaves them so
+        y = nn.functional.batch_norm(
+            x, batch_mean, batch_var, self.weight, self.bias, True, 1.0, self.eps
+        )
+        counter.add_(1)
+        for running, batch in (mean, batch_mean), (var, batch_var):
+            running.add_((batch - running) / counter)
         return y
 
 

@@ -1,4 +1,4 @@
-"""Our kernels as custom operators, which a compiled graph can hold."""
+"""`torch.ops.nbnorm.batch_norm`, which changes no argument. Frozen layers compile to it."""
 
 import hashlib
 from functools import partial
@@ -11,22 +11,10 @@ from torch import Tensor
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels import checks
 from ..kernels.formulas.structs import M2, MEAN, STATISTICS_ROWS
+from ..kernels.jobs import statistics_pitch
 from ..kernels.tensor.array import as_array
 from ..kernels.tensor.layout import row_major
 from ..results import Saved, Settings
-
-
-def normalize(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    var: Tensor | None,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """y. If no statistics are given, the other two are the batch's mean and unbiased variance."""
-    y, table = _VERSIONED(x, weight, bias, mean, var, eps)
-    return y, table[MEAN], table[M2] / (x.numel() // x.shape[1] - 1)
 
 
 def _forward(
@@ -97,13 +85,13 @@ def _define(suffix: str) -> Any:
     return getattr(torch.ops.nbnorm, forward_name)
 
 
-def _digest() -> str:
-    """Of all that a compiled graph takes in: this file, and the layout of the table."""
-    layout = repr((MEAN, M2, STATISTICS_ROWS)).encode()
-    return hashlib.sha256(Path(__file__).read_bytes() + layout).hexdigest()[:12]
+def digest(path: str) -> str:
+    """Of all that a compiled graph takes in: an operator's file, and the layout of the table."""
+    layout = repr((MEAN, M2, STATISTICS_ROWS, statistics_pitch(1))).encode()
+    return hashlib.sha256(Path(path).read_bytes() + layout).hexdigest()[:12]
 
 
 # Inductor's cache knows an operator only by its name, and would outlive a change to its fake or
 # its backward. So the layers call a name that changes with them.
-_VERSIONED = _define(f"_{_digest()}")
+VERSIONED = _define(f"_{digest(__file__)}")
 _define("")

@@ -8,7 +8,7 @@ from functools import reduce
 
 import pytest
 
-from ..support import ROOT, python
+from ..support import ROOT
 from .test_checkpoints import OBSERVERS, gradients
 from .test_fusion import Block
 from .test_layers import SHAPE, assert_same_step, on_our_kernels, ours, pair
@@ -43,7 +43,7 @@ class Without:
 
 def load_without(names, monkeypatch):
     """A second copy of `nbnorm.torch`, whose `_private` does not find the names."""
-    from nbnorm.torch import operators
+    from nbnorm.torch import fused_operator, operators
 
     def module(name, path):
         spec = importlib.util.spec_from_file_location(name, path)
@@ -53,6 +53,7 @@ def load_without(names, monkeypatch):
     package = module("nbnorm.newer", PRIVATE.with_name("__init__.py"))
     private = module("nbnorm.newer._private", PRIVATE)
     monkeypatch.setitem(sys.modules, "nbnorm.newer.operators", operators)  # they register once
+    monkeypatch.setitem(sys.modules, "nbnorm.newer.fused_operator", fused_operator)
     newer = Without(torch, [name.split(".") for name in names])
     tree = ast.parse(PRIVATE.read_text())
     tree.body = [n for n in tree.body if not re.match("(import|from) torch", ast.unparse(n))]
@@ -67,7 +68,7 @@ def load_without(names, monkeypatch):
 def without(monkeypatch):
     yield lambda *names: load_without(names, monkeypatch)
     for name in [name for name in sys.modules if name.startswith("nbnorm.newer.")]:
-        if not name.endswith(("._private", ".operators")):
+        if not name.endswith(("._private", ".operators", ".fused_operator")):
             del sys.modules[name]
 
 
@@ -159,13 +160,13 @@ def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):
 
 
 def test_a_compiled_operators_name_changes_with_its_source(tmp_path):
-    (target,) = compiled_targets(ours)
-    edited = tmp_path / "operators.py"
-    edited.write_text(PRIVATE.with_name("operators.py").read_text() + "# edited\n")
-    code = f"from nbnorm.torch import operators as o; o.__file__ = {str(edited)!r}"
-    before, after = python("-c", f"{code}; print(o._VERSIONED, o._digest())").stdout.split()
-    assert target == before
-    assert after not in target
+    from nbnorm.torch.operators import digest
+
+    (target,), source = compiled_targets(ours), PRIVATE.with_name("fused_operator.py")
+    edited = tmp_path / source.name
+    edited.write_text(source.read_text() + "# edited\n")
+    assert digest(source) in target
+    assert digest(edited) not in target
 
 
 def test_a_patch_reaches_a_layer_that_is_kept_when_compiled(monkeypatch):

@@ -1,0 +1,110 @@
+"""A batch norm in Dynamo's graph, as a call to our operator."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+
+from .._private import is_plain_fake
+from ..dispatch import PARAMETER_DTYPES
+from ..fused_operator import FUSED
+from ..stock import batch_norm_is_stock
+
+
+class Call(NamedTuple):
+    """The arguments of `FUSED`."""
+
+    x: Any
+    weight: Any
+    bias: Any
+    running_mean: Any
+    running_var: Any
+    counter: Any
+    residual: Any
+    momentum: Any
+    eps: Any
+    activation: str | None = None
+    negative_slope: float = 0.0
+
+
+class LeftToInductor(Exception):
+    """Its message says which layers those are."""
+
+
+def is_batch_norm(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in (functional.batch_norm, FUSED)
+
+
+def call_of(node: fx.Node) -> Call:
+    if node.target is FUSED:  # a layer with `keep_when_compiled`
+        return Call(*node.args)
+    if not batch_norm_is_stock():
+        raise LeftToInductor("that are patched")
+    call = _from_torchs(*node.args, **node.kwargs)
+    x, *per_channel = (example(each) for each in call[:5])
+    if not all(is_plain_fake(example(each)) for each in call[:5] if each is not None):
+        raise LeftToInductor("on tensor subclasses, or under torch.func")
+    if not _kernels_take(x, [each for each in per_channel if each is not None], call):
+        raise LeftToInductor("with arguments that the kernels do not take")
+    return call
+
+
+def example(node: Any) -> Any:
+    """The fake tensor that Dynamo has for it, if any."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def are_alike(a: Any, b: Any) -> bool:
+    """In shape, dtype and device, for every input that the graph serves."""
+    if not (is_plain_fake(a) and is_plain_fake(b)):
+        return False
+    return (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and all(
+        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+    )
+
+
+def counter_before(node: fx.Node, call: Call) -> fx.Node | None:
+    """A layer's `num_batches_tracked.add_(1)`, which our kernel does with no launch of its own."""
+    add = node.prev
+    if add.op != "call_method" or add.target != "add_" or add.users or add.kwargs:
+        return None
+    counter = example(add.args[0])
+    fits = is_plain_fake(counter) and counter.dtype is torch.int64 and counter.ndim == 0
+    counts = type(add.args[1]) is int and add.args[1] == 1 and call.counter is None
+    return add if fits and counts and counter.device == example(call.x).device else None
+
+
+def _from_torchs(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Call:
+    if training is not True:
+        raise LeftToInductor("with frozen statistics, which it merges into their neighbours")
+    if type(momentum) not in (int, float) or type(eps) not in (int, float):
+        # If they are the layer's attributes, Dynamo comes back with their values.
+        raise LeftToInductor("whose momentum or eps is not a constant")
+    state = running_mean, running_var
+    return Call(input, weight, bias, *state, None, None, float(momentum), float(eps))
+
+
+def _kernels_take(x: Any, per_channel: list[Any], call: Call) -> bool:
+    """What torch might refuse is left to it."""
+    if not (x.is_cuda or x.is_cpu) or x.dtype not in PARAMETER_DTYPES or x.ndim < 2:
+        return False
+    statistics = [example(each) for each in call[3:5] if each is not None]
+    return (
+        call.eps > 0
+        and all(statically_known_true(length > 0) for length in x.shape)
+        and len(statistics) != 1
+        and not any(each.requires_grad for each in statistics)
+        and all(each.dtype in PARAMETER_DTYPES[x.dtype] for each in per_channel)
+        and all(each.device == x.device and each.ndim == 1 for each in per_channel)
+    )

@@ -1,0 +1,127 @@
+"""`report`: what ran for each norm layer of a model, and why it was not more."""
+
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from . import classes
+from .conversion import check_model
+from .dry_run import Calls, dry_run
+from .foreign import Activating, Foreign
+from .fusion.forward import Plan, plan_of
+from .modules import OnOurKernels
+
+COMPILE = 'torch.compile(model, backend="nbnorm")'
+_OTHER_NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+
+
+class Outcome(NamedTuple):
+    kind: str  # the layer's class
+    ours: bool  # it ran on our kernels
+    fused: str  # with what, as `fusions` says it
+    reason: str  # why it is not on them, or not fused
+    cure: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it."""
+
+    layers: dict[str, Outcome]  # by name
+
+    def __str__(self) -> str:
+        counts = Counter(self.layers.values())
+        examples = {outcome: name for name, outcome in reversed(self.layers.items())}
+        ordered = sorted(counts, key=lambda each: (each.kind, not each.fused, -counts[each]))
+        lines = []
+        for kind, group in groupby(ordered, lambda each: each.kind):
+            outcomes = list(group)
+            ours = sum(counts[each] for each in outcomes if each.ours)
+            lines.append(f"{kind}: {ours} of {sum(map(counts.__getitem__, outcomes))} on nbnorm")
+            for each in outcomes:
+                text = f"{counts[each]} {_described(each, examples[each] or 'the model')}"
+                lines.append(
+                    textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    ")
+                )
+        return "\n".join(lines) or "The model has no norm layers."
+
+    __repr__ = __str__  # for a notebook
+
+
+def report(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
+    """Run `model(*inputs, **keywords)` once, uncompiled, and tell what each norm layer did.
+
+    The model's tensors and attributes and the random state are left as they were.
+
+    Example:
+        print(nbnorm.torch.report(nbnorm.torch.convert(model, fuse=True), images))
+    """
+    check_model(model)
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if classes.looks_like_batch_norm(module) or isinstance(module, _OTHER_NORMS)
+    }
+    calls, outcomes = dry_run(model, layers.values(), *inputs, **keywords), {}
+    for name, layer in layers.items():
+        if (fused := calls.get(layer)) is None:
+            why = _why_not_ours(layer, calls)
+        else:
+            why = ("", "") if fused else _why_not_fused(model, name)
+        outcomes[name] = Outcome(type(layer).__name__, fused is not None, fused or "", *why)
+    return Report(outcomes)
+
+
+def _described(outcome: Outcome, example: str) -> str:
+    if outcome.fused:
+        return f"fused with {outcome.fused}"
+    state = "not fused" if outcome.ours else "not on nbnorm"
+    cure = f" Cure: {outcome.cure}." if outcome.cure else ""
+    return f"{state}, such as {example}: {outcome.reason}.{cure}"
+
+
+def _why_not_ours(layer: nn.Module, calls: Calls) -> tuple[str, str]:
+    if layer not in calls:
+        return "this forward did not call it", ""
+    if isinstance(layer, _OTHER_NORMS):
+        return "nbnorm has batch norm only", ""
+    if obstacle := classes.obstacle(layer):
+        return f"it {obstacle}", f"{COMPILE}, if it calls F.batch_norm"
+    if not isinstance(layer, OnOurKernels | Foreign):
+        return "it is not converted", "nbnorm.torch.convert(model, fuse=True)"
+    return (
+        "its input, a patch or one of torch's modes needs torch's own code",
+        'see "When torch\'s own code runs" in docs/pytorch.md',
+    )
+
+
+def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
+    layer, (path, _, own_name) = model.get_submodule(name), name.rpartition(".")
+    if isinstance(layer, nn.SyncBatchNorm):
+        return "a SyncBatchNorm is never fused", ""
+    parent = model.get_submodule(path)
+    if isinstance(layer, Activating):
+        parent, own_name = layer, ""
+    forward = f"{type(parent).__name__}.forward"
+    if isinstance(parent, nn.ModuleList | nn.ModuleDict):
+        return f"it is called out of a {type(parent).__name__}", COMPILE
+    in_use = plan_of(parent)
+    plan = in_use or Plan(parent)
+    if plan.obstacle:
+        return f"{forward} cannot be traced, as {plan.obstacle}", COMPILE
+    if all(chain.name != own_name for chain in plan.chains):
+        return f"no activation that can be fused follows it in {forward}", ""
+    if in_use is None and "forward" in vars(parent):
+        return f"{forward} is wrapped", "convert the model before you wrap it"
+    if in_use is None:
+        return "the model was converted without fusion", "convert it with fuse=True"
+    if not plan.unobserved():
+        return f"a module that {forward} calls has a hook or a patch", "remove that"
+    return (
+        f"{forward} has other arguments, is checkpointed, or adds another shape or dtype",
+        COMPILE,
+    )

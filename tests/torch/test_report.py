@@ -1,0 +1,93 @@
+"""`report` says what ran and why, and leaves no trace."""
+
+import copy
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+from .test_conversion import Doubled
+from .test_fusion import Block, with_forward
+from .test_layers import SHAPE, ours
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+def asks_for_a_type(self, x):
+    return self.act(self.bn1(x)) if isinstance(x, torch.Tensor) else x
+
+
+def test_each_layer_has_its_outcome():
+    hooked = Block()
+    hooked.act.register_forward_hook(lambda *_: None)
+    parts = Block(), with_forward(asks_for_a_type), hooked, Doubled(6), nn.GroupNorm(2, 6)
+    model = ours.convert(nn.Sequential(*parts, nn.BatchNorm2d(6)), fuse=True)
+    model.extend([nn.BatchNorm2d(6), ours.convert(Block())])
+    report = ours.report(model, torch.randn(SHAPE))
+    told = {name: each.fused or each.reason for name, each in report.layers.items()}
+    assert told == {
+        "0.bn1": "relu",
+        "0.bn2": "add+relu",
+        "1.bn1": "Custom.forward cannot be traced, as it uses `isinstance`",
+        "1.bn2": "this forward did not call it",
+        "2.bn1": "a module that Block.forward calls has a hook or a patch",
+        "2.bn2": "a module that Block.forward calls has a hook or a patch",
+        "3": "it has a forward of its own",
+        "4": "nbnorm has batch norm only",
+        "5": "no activation that can be fused follows it in Sequential.forward",
+        "6": "it is not converted",
+        "7.bn1": "the model was converted without fusion",
+        "7.bn2": "the model was converted without fusion",
+    }
+    text = " ".join(str(report).split())
+    assert text.startswith("BatchNorm2d: 8 of 10 on nbnorm 1 fused with relu")
+    assert 'uses `isinstance`. Cure: torch.compile(model, backend="nbnorm").' in text
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.gain = 0, nn.Parameter(torch.ones(1))
+        self.register_buffer("last", torch.zeros(1))
+
+    def forward(self, x, fail=False):
+        self.calls, self.last, self.seen = self.calls + 1, x.detach().sum(), True
+        self.gain.data += random.random() + np.random.rand()
+        if fail:
+            raise KeyError
+        return x * torch.rand_like(x)
+
+
+def test_the_model_and_the_random_state_stay(device):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1, device=device).item()
+
+    def seed():
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+
+    model = ours.convert(nn.Sequential(Block(), Restless()).to(device), fuse=True)
+    state, x = copy.deepcopy(model.state_dict()), torch.randn(SHAPE, device=device)
+    seed()
+    ours.report(model, x)
+    with pytest.raises(KeyError):
+        ours.report(model[1], x, fail=True)
+    after = draws()
+    seed()
+    assert after == draws()
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert (model[1].calls, hasattr(model[1], "seen")) == (0, False)
+
+
+def test_a_lazy_model_is_refused():
+    with pytest.raises(ValueError, match="lazy '0'; run the model first"):
+        ours.report(nn.Sequential(nn.LazyBatchNorm2d()), torch.randn(SHAPE))
+
+
+def test_convert_warns_only_if_it_takes_none():
+    with pytest.warns(UserWarning, match="none of this model's 1 batch norm layers"):
+        ours.convert(Doubled(6))
+    with warnings.catch_warnings(action="error"):
+        ours.convert(nn.Sequential(Doubled(6), nn.BatchNorm2d(6)))
+        assert str(ours.report(ours.convert(nn.ReLU()), torch.ones(1))).endswith("no norm layers.")
