@@ -12,6 +12,7 @@ import pytest
 from nbnorm import cli
 
 from .support import ROOT
+from .support.models import import_torchvision
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -45,6 +46,9 @@ def test_an_example(sources, tmp_path, monkeypatch):
     for source in sources:
         if "import torch" in source:
             pytest.importorskip("torch")
+        for library in re.findall("^(?:import|from) (timm|accelerate|lightning)", source, re.M):
+            import_torchvision()
+            pytest.importorskip(library)
         exec(source, variables)
     assert len(variables) > 1
 
