@@ -13,7 +13,7 @@ from torch import nn
 from ._private import REPLICATE
 
 PLAN = "_nbnorm_plan"  # a module may run fused only while it has this attribute
-_ATTRIBUTES = (PLAN, "__reduce_ex__", REPLICATE)
+_ATTRIBUTES = (PLAN, "__reduce_ex__", REPLICATE, "__prepare_scriptable__")
 
 
 class Bound:
@@ -21,8 +21,8 @@ class Bound:
 
     def __init__(self, module: nn.Module) -> None:
         self.__self__ = module
-        copiers = partial(_reduce, module), partial(_replicate, module)
-        vars(module).update(zip(_ATTRIBUTES, (None, *copiers), strict=True))
+        methods = (partial(each, module) for each in (_reduce, _replicate, _prepare_scriptable))
+        vars(module).update(zip(_ATTRIBUTES, (None, *methods), strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.__self__,)
@@ -39,6 +39,11 @@ def release(module: nn.Module) -> None:
             del state[name]
         elif isinstance(value, Bound):  # a wrapper has put it aside
             state[name] = type(value.__self__).forward.__get__(value.__self__)
+
+
+def _prepare_scriptable(module: nn.Module) -> nn.Module:
+    release(module)
+    return getattr(module, "__prepare_scriptable__", lambda: module)()
 
 
 def _is_own(forward: Any, module: nn.Module) -> bool:

@@ -64,4 +64,8 @@ def _restoring(model: nn.Module) -> Iterator[None]:
             table.clear()
             table.update(entries)
         for tensor, value in zip(tensors, values, strict=True):
-            tensor.data.copy_(value)  # by `data`, so that a graph which saved it stays valid
+            # By `data`, so that a graph which saved the tensor stays valid.
+            if tensor.shape != value.shape or tensor.layout is not torch.strided:
+                tensor.data = value
+            elif not torch.equal(tensor, value):
+                tensor.data.copy_(value)

@@ -14,7 +14,7 @@ from ._private import constant_when_compiled, in_checkpoint
 from .autograd import normalize
 from .dispatch import in_memory, torch_is_watching
 from .fingerprints import fingerprint
-from .modules import OnOurKernels
+from .modules import STOCK_CLASSES, OnOurKernels
 from .stock import batch_norm_is_stock, is_stock
 
 _ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen layer's forward
@@ -22,6 +22,12 @@ _ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen
 
 class Foreign(nn.Module):  # type: ignore[misc]
     FINGERPRINT: str
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript can compile the library's class, and not ours."""
+        self.__dict__.pop("keep_when_compiled", None)
+        self.__class__ = STOCK_CLASSES[type(self)]
+        return self
 
 
 class Activating(Foreign):
@@ -41,6 +47,11 @@ class NormAct(Activating):
         if ours and is_known(type(self)) and isinstance(x, Tensor) and x.ndim == 4:
             return self._activate(OnOurKernels.forward(self, x))
         return super().forward(x)
+
+    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | None:
+        """For other strides torch's result is contiguous, and ours would not be."""
+        usual = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+        return OnOurKernels._on_our_kernels(self, x, *fusion) if usual else None
 
 
 class Frozen(Foreign):
@@ -70,20 +81,22 @@ class Frozen(Foreign):
         activation: str | None = None,
         negative_slope: float = 0.0,
     ) -> Tensor | None:
-        state = weight, bias, _, var = self.weight, self.bias, self.running_mean, self.running_var
+        state = weight, _, _, var = self.weight, self.bias, self.running_mean, self.running_var
         if not (in_memory(x) and x.ndim == 4 and all(map(in_memory, state))):
             return None
-        if any(each.dtype != weight.dtype for each in state):
+        if any(each.dtype != weight.dtype or each.requires_grad for each in state):
+            return None
+        if weight.itemsize == 2 and torch.is_autocast_enabled(x.device.type):  # it widens rsqrt
             return None
         x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with the scale is
-        tensors = x, *state, None, residual
-        options = False, 0.0, self._eps(), activation, negative_slope
-        if activation not in (None, "relu") or weight.requires_grad or bias.requires_grad:
-            return normalize(tensors, options)
-        with torch.no_grad():
-            y = normalize(tensors, options)
         inputs = [each for each in (x, residual) if each is not None]
-        if y is None or not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        records = torch.is_grad_enabled() and any(getattr(t, "requires_grad", 0) for t in inputs)
+        if records and activation not in (None, "relu"):  # the backward would need x
+            return None
+        with torch.no_grad():
+            options = False, 0.0, self._eps(), activation, negative_slope
+            y = normalize((x, *state, None, residual), options)
+        if y is None or not records:
             return y
         scale = weight * (var + self._eps()).rsqrt()
         return NbnormFrozenBatchNorm.apply((y, scale, activation), *inputs)

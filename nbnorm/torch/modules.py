@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, float32, nn, ones_like, promote_types, zeros_like
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
@@ -90,20 +90,26 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         if not (batch_norm_is_stock() and check_rank(self, x)):
             return super().forward(x)
         mean, var, counter, training, momentum = self._in_use(*self._statistics())
-        if self.keep_when_compiled and not is_exporting() and x.numel():
-            tensors = x, self.weight, self.bias, mean, var
-            if training:
-                return FUSED(*tensors, counter, None, momentum, self.eps, None, 0.0)
-            return VERSIONED(*tensors, self.eps)[0]
-        if momentum is not None or mean is None or var is None:
+        kept = self.keep_when_compiled and not is_exporting() and x.numel()
+        updates = training and mean is not None and var is not None
+        if kept and not updates:
+            y, _ = VERSIONED(x, self.weight, self.bias, mean, var, self.eps)
+        elif kept:
+            # With a momentum of 1 these become the batch's, and the layer's may be any number.
+            real = promote_types(x.dtype, float32)
+            batch = zeros_like(mean, dtype=real), ones_like(var, dtype=real)
+            y = FUSED(x, self.weight, self.bias, *batch, None, None, 1.0, self.eps, None, 0.0)
+        elif updates and momentum is None:
+            batch = zeros_like(mean), ones_like(var)
+            y = nn.functional.batch_norm(x, *batch, self.weight, self.bias, True, 1.0, self.eps)
+        else:
             return super().forward(x)
-        batch_mean, batch_var = mean.clone(), var.clone()  # an empty batch leaves them so
-        y = nn.functional.batch_norm(
-            x, batch_mean, batch_var, self.weight, self.bias, True, 1.0, self.eps
-        )
-        counter.add_(1)
-        for running, batch in (mean, batch_mean), (var, batch_var):
-            running.add_((batch - running) / counter)
+        if counter is not None:
+            counter.add_(1)
+        if updates and x.numel():
+            for running, new in zip((mean, var), batch, strict=True):
+                gap = new - running
+                running.add_(gap / counter if momentum is None else gap * momentum)
         return y
 
 

@@ -75,9 +75,13 @@ FORWARDS = {
     "y = self.bn1(x)\nreturn y + y": "nothing",
     "y = x * 2\nview = y.mT\ny += self.bn1(x)\nreturn F.relu(y) + view.mT": "nothing",
     "z = x * 2\ny = self.bn1(x)\nz.mul_(3)\nreturn F.relu(y + z)": "nothing",
+    "z = x * 2\nv = z.mT\ny = self.bn1(x)\nv.mul_(3)\nreturn F.relu(y + z)": "nothing",
     "y = F.leaky_relu(self.bn1(x) + x)\nreturn y.mul_(-2)": "add+leaky_relu",
     "y = self.bn1(x)\nwith torch.no_grad():\n y = F.relu(y)\nreturn y * x * self.bn1.bias[0] "
     "* self.bn1.weight[0]": "nothing",
+    "y = self.bn1.running_var * 2\nreturn self.bn1(x) + y.view(-1, 1, 1)": "left",
+    "y = self.bn1.running_mean[:1] * 2\n"
+    "return checkpoint(self.bn1, x, use_reentrant=False) + y": "left",
     # The add is not one that the kernels do.
     "return F.relu(self.bn1(x) + x.mean(0))": "nothing",
     "return F.relu(torch.add(self.bn1(x), x, alpha=2))": "nothing",
@@ -154,6 +158,15 @@ def test_a_stock_cumulative_average():
     compiled = torch.compile(model, backend=Traced())
     for _ in range(3):
         assert_same_step(compiled, exact, torch.randn(SHAPE))
+
+
+def test_a_view_of_the_result_for_a_transposed_input(device):
+    def flattened(x):
+        y = F.batch_norm(x.mT, None, None, training=True)
+        return y.view(4, -1).view_as(y) if y.is_contiguous() else y
+
+    x = torch.randn(4, 25, 6, device=device)
+    assert_close(torch.compile(flattened, backend=Traced())(x), flattened(x))
 
 
 def test_autocast(device):

@@ -43,3 +43,13 @@ def test_export_still_gives_plain_batch_norm():
     ours.convert(layer, keep_when_compiled=True)
     program = torch.export.export(layer.eval(), (torch.randn(SHAPE),))
     assert torch.ops.aten.batch_norm.default in [node.target for node in program.graph.nodes]
+
+
+def test_a_momentum_that_changes_on_every_step():
+    torch.compiler.reset()
+    layer, exact = pair()
+    ours.convert(layer, keep_when_compiled=True)
+    model = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for count in range(12):  # more than Dynamo would recompile for
+        layer.momentum = exact.momentum = 1 / (count + 2)
+        assert_same_step(model, exact, torch.randn(SHAPE))

@@ -193,6 +193,22 @@ def test_a_later_patch_runs(monkeypatch, kind):
     assert_close(model(x), x + 7)
 
 
+@pytest.mark.parametrize("kind", [NormAct, Frozen])
+def test_scripting_still_works(kind):
+    stock, x = varied(nn.Sequential(kind(6), nn.ReLU())), torch.randn(SHAPE)
+    assert_close(torch.jit.script(ours.convert(copy.deepcopy(stock), fuse=True))(x), stock(x))
+
+
+@pytest.mark.parametrize("kind", [NormAct, Frozen])
+def test_the_strides_stay_and_so_does_the_freedom_to_change_x(kind):
+    stock, x = nn.Sequential(kind(6), nn.SiLU()), torch.randn(SHAPE, requires_grad=True)
+    model = ours.convert(copy.deepcopy(stock), fuse=True)
+    assert model(x.mT).stride() == stock(x.mT).stride()
+    if kind is Frozen:
+        outputs = [(h := x * 2).add_(twin(h)) for twin in (model, stock)]
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in outputs))
+
+
 def test_timms_layer_is_not_synchronised_in_silence():
     with pytest.warns(UserWarning, match="stays unsynchronised"):
         ours.convert(ours.convert(NormAct(6), fuse=True), sync=True)

@@ -51,10 +51,13 @@ class Restless(nn.Module):
         super().__init__()
         self.calls, self.gain = 0, nn.Parameter(torch.ones(1))
         self.register_buffer("last", torch.zeros(1))
+        self.register_buffer("grid", torch.zeros(1).expand(3))
+        self.register_buffer("range", torch.zeros(0))
 
     def forward(self, x, fail=False):
         self.calls, self.last, self.seen = self.calls + 1, x.detach().sum(), True
         self.gain.data += random.random() + np.random.rand()
+        self.range.resize_(2)
         if fail:
             raise KeyError
         return x * torch.rand_like(x)

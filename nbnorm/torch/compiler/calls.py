@@ -33,11 +33,34 @@ class LeftToInductor(Exception):
     """Its message says which layers those are."""
 
 
+class Reads:
+    """The memory that the graph has read so far, other than by our operator.
+
+    Inductor puts an elementwise read off until its result is needed, and does not notice that a
+    custom operator has written to the memory meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._storages: set[Any] = set()
+
+    def note(self, node: fx.Node) -> None:
+        if node.target is not FUSED and not _counts(node):
+            values = map(example, node.all_input_nodes)
+            self._storages.update(each.untyped_storage() for each in filter(is_plain_fake, values))
+
+    def may_overwrite(self, node: fx.Node) -> bool:
+        own = node.op == "placeholder" or node.target in (torch.zeros_like, torch.ones_like)
+        return own and not self.has(node)
+
+    def has(self, node: fx.Node) -> bool:
+        return example(node).untyped_storage() in self._storages
+
+
 def is_batch_norm(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target in (functional.batch_norm, FUSED)
 
 
-def call_of(node: fx.Node) -> Call:
+def call_of(node: fx.Node, read: Reads) -> Call:
     if node.target is FUSED:  # a layer with `keep_when_compiled`
         return Call(*node.args)
     if not batch_norm_is_stock():
@@ -48,6 +71,10 @@ def call_of(node: fx.Node) -> Call:
         raise LeftToInductor("on tensor subclasses, or under torch.func")
     if not _kernels_take(x, [each for each in per_channel if each is not None], call):
         raise LeftToInductor("with arguments that the kernels do not take")
+    if not are_laid_out_alike(example(node), torch.empty_like(x)):
+        raise LeftToInductor("whose result torch lays out unlike their input")
+    if not all(read.may_overwrite(each) for each in call[3:5] if each is not None):
+        raise LeftToInductor("whose running statistics something else has read or made")
     return call
 
 
@@ -65,15 +92,27 @@ def are_alike(a: Any, b: Any) -> bool:
     )
 
 
-def counter_before(node: fx.Node, call: Call) -> fx.Node | None:
+def are_laid_out_alike(a: Any, b: Any) -> bool:
+    """A later `view` may rely on that."""
+    return all(
+        statically_known_true(length == 1) or statically_known_true(m == n)
+        for length, m, n in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def counter_before(node: fx.Node, call: Call, read: Reads) -> fx.Node | None:
     """A layer's `num_batches_tracked.add_(1)`, which our kernel does with no launch of its own."""
-    add = node.prev
-    if add.op != "call_method" or add.target != "add_" or add.users or add.kwargs:
+    if not (_counts(add := node.prev) and read.may_overwrite(add.args[0])):
         return None
-    counter = example(add.args[0])
+    return add if example(add.args[0]).device == example(call.x).device else None
+
+
+def _counts(node: fx.Node) -> bool:
+    if node.op != "call_method" or node.target != "add_" or node.users or node.kwargs:
+        return False
+    counter, step = example(node.args[0]), node.args[1]
     fits = is_plain_fake(counter) and counter.dtype is torch.int64 and counter.ndim == 0
-    counts = type(add.args[1]) is int and add.args[1] == 1 and call.counter is None
-    return add if fits and counts and counter.device == example(call.x).device else None
+    return fits and type(step) is int and step == 1
 
 
 def _from_torchs(
@@ -104,6 +143,7 @@ def _kernels_take(x: Any, per_channel: list[Any], call: Call) -> bool:
         call.eps > 0
         and all(statically_known_true(length > 0) for length in x.shape)
         and len(statistics) != 1
+        and (not statistics or call.running_mean is not call.running_var)
         and not any(each.requires_grad for each in statistics)
         and all(each.dtype in PARAMETER_DTYPES[x.dtype] for each in per_channel)
         and all(each.device == x.device and each.ndim == 1 for each in per_channel)

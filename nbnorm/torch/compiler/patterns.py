@@ -5,6 +5,7 @@ The operator stays where the batch norm was, so nothing that the layer reads or 
 
 import operator
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +16,9 @@ from ..spellings import spelling_of
 from .calls import (
     Call,
     LeftToInductor,
+    Reads,
     are_alike,
+    are_laid_out_alike,
     call_of,
     counter_before,
     example,
@@ -26,29 +29,35 @@ _ADDS = {operator.add: False, torch.add: False, "add": False, operator.iadd: Tru
 _MAKE_NEW_TENSORS = (torch.conv1d, torch.conv2d, torch.conv3d, torch.nn.functional.linear)
 
 
-def rewrite(module: fx.GraphModule) -> Counter[str]:
+def rewrite(module: fx.GraphModule, read: Reads | None = None) -> Counter[str]:
     """Changes the module in place, and counts what became of its batch norms."""
     outcomes: Counter[str] = Counter()
-    nodes = list(module.graph.nodes)
-    if any(getattr(node.target, "__name__", None) == DUAL_LEVEL_NODE for node in nodes):
+    if any(
+        getattr(node.target, "__name__", None) == DUAL_LEVEL_NODE for node in module.graph.nodes
+    ):
         return outcomes  # the operator has no forward-mode derivative
-    for node in nodes:
+    read = read or Reads()
+    for node in module.graph.nodes:
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
-            outcomes += rewrite(getattr(module, node.args[0].target))
-    for node in filter(is_batch_norm, nodes):
-        try:
-            call = _fuse(node, call_of(node))
-        except LeftToInductor as which:
-            outcomes[f"left to Inductor: those {which}"] += 1
-        else:
-            fused = "+".join(filter(None, (call.residual and "add", call.activation)))
-            outcomes[f"on nbnorm's kernels, fused with {fused or 'nothing'}"] += 1
+            outcomes += rewrite(getattr(module, node.args[0].target), read)
+        elif is_batch_norm(node):
+            outcomes[_replace(node, read)] += 1
+        read.note(node)
     module.recompile()
     return outcomes
 
 
-def _fuse(node: fx.Node, call: Call) -> Call:
-    if counting := counter_before(node, call):
+def _replace(node: fx.Node, read: Reads) -> str:
+    try:
+        call = _fuse(node, call_of(node, read), read)
+    except LeftToInductor as which:
+        return f"left to Inductor: those {which}"
+    fused = "+".join(filter(None, (call.residual and "add", call.activation)))
+    return f"on nbnorm's kernels, fused with {fused or 'nothing'}"
+
+
+def _fuse(node: fx.Node, call: Call, read: Reads) -> Call:
+    if counting := counter_before(node, call, read):
         call = call._replace(counter=counting.args[0])
         node.graph.erase_node(counting)
     _set(node, call)
@@ -87,11 +96,16 @@ def _with_add(call: Call, node: fx.Node, reader: fx.Node) -> Call | None:
     """Of two batch norms that meet in an add, the later takes it."""
     if reader.target not in _ADDS or reader.kwargs or len(reader.args) != 2:
         return None
-    if call.residual or reader is not node.next or reader.args.count(node) != 1:
+    if call.residual or reader.args.count(node) != 1:
         return None
     left, right = reader.args
     other, in_place = right if left is node else left, _ADDS[reader.target]
-    if not are_alike(example(other), example(node)):
+    if not are_alike(example(other), example(node)) or other > node:
+        return None
+    meanwhile = Reads()
+    for each in _between(node, reader):
+        meanwhile.note(each)
+    if meanwhile.has(other):  # and may have changed it
         return None
     if len(node.users) > 1 and not (in_place and left is node):
         return None
@@ -99,15 +113,17 @@ def _with_add(call: Call, node: fx.Node, reader: fx.Node) -> Call | None:
         fresh = is_batch_norm(other) or other.target in _MAKE_NEW_TENSORS
         if not fresh or len(other.users) > 1:
             return None
-    # Its strides may differ from x's, and a later `view` may rely on them.
-    if example(reader).stride() != example(node).stride():
+    if not are_laid_out_alike(example(reader), example(node)):
         return None
     return call._replace(residual=other)
 
 
 def _in_the_same_mode(first: fx.Node, last: fx.Node) -> bool:
-    """The nodes that switch gradients, autocast or streams are among those with no tensor."""
+    """The nodes that switch gradients, autocast or streams are among those with no value."""
+    values = map(example, _between(first, last))
+    return all(isinstance(value, Tensor | torch.SymInt | torch.SymFloat) for value in values)
+
+
+def _between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
     while (first := first.next) is not last:
-        if not isinstance(example(first), Tensor):
-            return False
-    return True
+        yield first
