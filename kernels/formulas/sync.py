@@ -56,8 +56,9 @@ def train_jointly(channel: int, total: Moments, params: SyncTrainParams) -> Coef
     weight, bias, saved, running, _, eps = params.training
     mean, variance, _, momentum, counter, tally = running
     # Fewer than two values have no variance to track, and to raise would take a host read.
-    tracked = Parameter(mean.address, mean.code if count > 1 else ABSENT)
-    joint = Running(tracked, variance, 1 / max(count - 1, 1.0), momentum, counter, tally)
+    mean = Parameter(mean.address, mean.code if count > 1 else ABSENT)
+    variance = Parameter(variance.address, variance.code if count > 1 else ABSENT)
+    joint = Running(mean, variance, 1 / max(count - 1, 1.0), momentum, counter, tally)
     floor = eps if count else 1.0  # with no values and no eps, dweight would be 0 times NaN
     return train(
         channel, total, TrainParams(weight, bias, saved, joint, 1 / max(count, 1.0), floor)

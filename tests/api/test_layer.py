@@ -230,8 +230,8 @@ def test_an_activation_and_a_residual(device, activation, residual, training):
 
 
 def test_a_bad_fusion_leaves_the_layer_as_it_was():
-    with pytest.raises(ValueError, match=r"activation must be one of.*got 'gelu'"):
-        BatchNorm(1, activation="gelu")
+    with pytest.raises(ValueError, match=r"activation must be one of.*got 'tanh'"):
+        BatchNorm(1, activation="tanh")
     with pytest.raises(TypeError, match="got 'residual'"):
         BatchNorm(1, residual=X)
     layer = BatchNorm(1, activation="silu")

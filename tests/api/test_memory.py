@@ -31,6 +31,7 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "nbnorm/cudnn/batch_norm/calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/batch_norm/calls.py reserve": "the arrays that one call leaves",
     "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
+    "nbnorm/torch/compiler/calls.py _storages": "the tensors of the graph that is being compiled",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
 }
 UNBOUNDED_DECORATOR = re.compile(r"(functools\.)?(cache|remember|lru_cache\((maxsize=)?None\))")

@@ -30,11 +30,15 @@ def compiled(variant, arch):
 
 
 def loops_over_the_tensor(ptx):
-    """The text of each loop that loads or stores whole vectors of the tensor."""
+    """The text of each innermost loop that loads whole vectors of the tensor.
+
+    A loop round those also finalizes channels, whose running statistics are blended in float64.
+    """
     labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
     jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
     loops = [ptx[labels[jump[1]] : jump.end()] for jump in jumps if labels[jump[1]] < jump.start()]
-    return [loop for loop in loops if re.search(r"ld\.global\.c[gs]|cp\.async\.cg", loop)]
+    loops = [loop for loop in loops if re.search(r"ld\.global\.c[gs]|cp\.async\.cg", loop)]
+    return [loop for loop in loops if not any(other in loop for other in set(loops) - {loop})]
 
 
 def test_there_are_few_variants():
