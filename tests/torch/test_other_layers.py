@@ -222,11 +222,15 @@ def test_fusing_by_hand(device, activation, added):
     fusion = {"activation": activation, "residual": added and residual}
     y = ours.batch_norm(x, None, None, weight, bias, True, **fusion)
     expected = F.batch_norm(x, None, None, weight, bias, True) + (residual if added else 0)
-    expected = getattr(F, activation)(expected) if activation else expected
+    # On CUDA, torch's hardswish has float32 constants. After an add it is what runs.
+    expected = getattr(F, activation)(expected.cpu()).to(device) if activation else expected
     assert on_our_kernels(y) == (not added or (added == SHAPE and activation != "hardswish"))
-    assert_close(y, expected)
+    tolerance = {"rtol": 1e-6, "atol": 1e-6} if added and activation == "hardswish" else {}
+    assert_close(y, expected, **tolerance)
     used = inputs[: 4 if added else 3]
-    assert_close(*(torch.autograd.grad(each.sin().sum(), used) for each in (y, expected)))
+    assert_close(
+        *(torch.autograd.grad(each.sin().sum(), used) for each in (y, expected)), **tolerance
+    )
 
 
 def test_an_unknown_activation_is_refused_before_anything_is_written():
