@@ -36,6 +36,7 @@ def campaign(
             for verdict in run.verdicts(problems, started + time_limit):
                 report.add(verdict)
                 progress.update(task, advance=1, description=f"{len(report.findings)} faults")
+            report.conclude()
             shrunk = run.shrunk(report.findings, time.monotonic() + SHRINKING_SHARE * time_limit)
             if report.findings:
                 tracked = progress.track(shrunk, len(report.findings), description="shrinking")
@@ -43,6 +44,7 @@ def campaign(
                     report.findings[place] = found
     except KeyboardInterrupt:
         stopped = CTRL_C
+        report.conclude()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         workers.close()

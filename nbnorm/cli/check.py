@@ -1,10 +1,9 @@
 """Run forward and backward on every back end found, and report errors and times."""
 
 import argparse
-import re
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,28 +15,30 @@ from ..backends.darknet import DarknetBackend
 from ..cudnn.batch_norm.backend import MODES, CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
-from ..testing.cases import Case, Results, worst_shares
-from ..testing.tolerances import ErrorBound
+from ..testing.cases import Case, Results
 from ..testing.transfer import LAYOUTS
 from . import networks
+from .arguments import add_target, refuse_without_a_target, shape
 from .display import progress_bar
 from .errors import UsageError
+from .grading import grade
 from .info import gather
 from .inputs import load_activations
-from .report import Row, print_json, print_tables, shape_text
+from .report import Row, passed, print_json, print_summary, shape_text
 from .timing import microseconds
+from .yours import Yours
 
 LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (16, 2), (4, 1)
-MOST_ELEMENTS = sys.maxsize // 8  # that NumPy can address in float64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--shape",
-        type=_shape,
+        type=shape,
         action="append",
         help="as 32,64,56,56, channels second; may be repeated (default: ResNet-50's and YOLO's)",
     )
@@ -56,67 +57,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: LAYOUT_ALIASES.get(text.lower().replace("-", "_"), text.lower()),
         choices=LAYOUTS,
         action="append",
-        help="the order in memory (default: both)",
+        help="the order in memory (default: both, or nchw for your functions)",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument(
+        "--backend",
+        choices=[*BY_NAME, DarknetBackend(on_host=True).name],
+        action="append",
+        help="only this one, which must be present; may be repeated (default: all found)",
+    )
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="also print a row for each run"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(options: argparse.Namespace) -> int:
     facts = gather()
-    backends = [backend for name, backend in BY_NAME.items() if name not in facts["missing"]]
     with_gpu = "cuda" not in facts["missing"]
-    backends.append(DarknetBackend(on_host=not with_gpu))
+    backends = _backends(options.backend, facts["missing"])
     given = None if options.input is None else _given(options.input, options.channel_axis)
     shapes = _shapes(options, with_gpu) if given is None else [given.shape]
     dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
-    layouts = list(dict.fromkeys(options.layout or LAYOUTS))
-    for shape in shapes:
-        if prod(shape) == shape[1]:
-            raise UsageError(f"training needs more than one value per channel, got shape {shape}")
+    layouts = list(dict.fromkeys(options.layout or (["nchw"] if options.forward else LAYOUTS)))
+    for each in shapes:
+        if prod(each) == each[1]:
+            raise UsageError(f"training needs more than one value per channel, got shape {each}")
+    if not options.forward:
+        refuse_without_a_target(options, ["backward", "device", "arrays", "tolerance"])
+    yours = Yours(options, dtypes) if options.forward else None
 
     rows: list[Row] = []
     with progress_bar() as progress:
-        task = progress.add_task("", total=len(dtypes) * len(shapes) * len(layouts) * len(backends))
-        for dtype in dtypes:
-            for shape in shapes:
-                progress.update(task, description=f"{dtype} {shape_text(shape)}")
-                x = _activations(shape) if given is None else given
-                for row in _rows(Case.around(x.astype(FLOATS[dtype].numpy)), layouts, backends):
-                    rows.append(row)
-                    progress.advance(task)
-    (print_json if options.json else print_tables)(rows, facts)
-    return int(any(row.status == "wrong" for row in rows))
+        runs = len(dtypes) * len(shapes) * len(layouts) * (len(backends) + bool(yours))
+        task = progress.add_task("", total=runs)
+        for dtype, each in product(dtypes, shapes):
+            progress.update(task, description=f"{dtype} {shape_text(each)}")
+            x = _activations(each) if given is None else given
+            x = x.astype(FLOATS[dtype].numpy, copy=False)
+            for row in _rows(Case.around(x), layouts, backends, yours):
+                rows.append(row)
+                progress.advance(task)
+    if options.json:
+        print_json(rows, facts)
+    else:
+        print_summary(rows, facts, options.verbose)
+    return int(not passed(rows))
 
 
-def _rows(case: Case, layouts: list[str], backends: list[Backend]) -> Iterator[Row]:
-    bounds = case.bars()
+def _backends(names: list[str] | None, missing: dict[str, str]) -> list[Backend]:
+    if absent := [f"{name} is missing: {missing[name]}" for name in names or () if name in missing]:
+        raise BackendError("\n".join(absent))
+    found = [backend for name, backend in BY_NAME.items() if name not in missing]
+    found.append(DarknetBackend(on_host="cuda" in missing))
+    return [backend for backend in found if not names or backend.name in names]
+
+
+def _rows(
+    case: Case, layouts: list[str], backends: list[Backend], yours: Yours | None = None
+) -> Iterator[Row]:
     for layout in layouts:
         laid_out = replace(case, x=LAYOUTS[layout](case.x), dy=LAYOUTS[layout](case.dy))
-        rows = {backend.name: _row(laid_out, bounds, layout, backend) for backend in backends}
-        rival = rows["cudnn"].microseconds if "cudnn" in rows else None
-        for row in rows.values():
+        rows = [_row(case, laid_out, layout, backend) for backend in backends]
+        rows += [yours.row(laid_out, layout)] if yours else []
+        rival = next((row for row in rows if row.backend == "cudnn" and row.microseconds), None)
+        for row in rows:
             if rival and row.microseconds:
-                row.speedup_over_cudnn = rival / row.microseconds
+                row.speedup_over_cudnn = rival.microseconds_like(row) / row.microseconds
             yield row
 
 
-def _row(case: Case, bounds: dict[str, ErrorBound], layout: str, backend: Backend) -> Row:
+def _row(case: Case, laid_out: Case, layout: str, backend: Backend) -> Row:
+    """The reference reads `case`, which has the same values with each channel's side by side."""
     row = Row(case.x.shape, case.x.dtype.name, layout, backend.name)
     try:
         if isinstance(backend, CudnnBackend):
-            results = _in_fastest_modes(case, row)
+            results = _in_fastest_modes(laid_out, row)
         else:
-            results = case.run(backend, backend.on_host)
-            row.forward_us, row.backward_us = microseconds(case, backend)
+            row.forward_us, row.backward_us = microseconds(laid_out, backend)
+            results = laid_out.run(backend, backend.on_host)
     except BackendError as error:
         if not backend.peer:
             raise
         row.status, row.reason = "refused", str(error)
         return row
-    row.share_of_bar = worst_shares(bounds, results)
-    row.error = {name: bounds[name].largest_error(results[name]) for name in ("y", "dx")}
-    if max(row.share_of_bar.values()) > 1:
-        row.status = "inexact" if backend.peer else "wrong"
+    row.take(grade(case, results), "inexact" if backend.peer else "wrong")
     return row
 
 
@@ -160,17 +184,3 @@ def _given(path: Path, channel_axis: int) -> Any:
     if not -x.ndim <= channel_axis < x.ndim:
         raise UsageError(f"--channel-axis must be an axis of shape {x.shape}, got {channel_axis}")
     return np.ascontiguousarray(np.moveaxis(x, channel_axis, 1))
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    lengths = re.split(r"[\s,x]+", text.strip("()[], "))
-    if len(lengths) < 2 or not all(length.isdecimal() and int(length) for length in lengths):
-        raise argparse.ArgumentTypeError(
-            f"must be two or more positive integers, as 32,64,56,56, got {text!r}"
-        )
-    shape = tuple(map(int, lengths))
-    if prod(shape) > MOST_ELEMENTS:
-        raise argparse.ArgumentTypeError(
-            f"must have at most {MOST_ELEMENTS} elements, got {text!r}"
-        )
-    return shape

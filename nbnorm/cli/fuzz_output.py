@@ -16,6 +16,7 @@ COLUMNS = {
 }
 HEADINGS = ("On", "dtype", "Problems", *COLUMNS, "Out of tolerance", "Ill-conditioned", "Refused")
 LEGEND = "Each error is the worst against float64, as a share of nbnorm's own tolerance."
+MORE = " --verbose adds what was covered, why problems were skipped, and the errors."
 CTRL_C = "Ctrl-C"
 
 
@@ -27,17 +28,17 @@ class Outcome:
     seconds: float
 
 
-def print_summary(outcome: Outcome) -> None:
+def print_summary(outcome: Outcome, verbose: bool) -> None:
     report = outcome.report
-    for finding in report.findings:
-        print(f"{finding}\nProblems with a fault of this kind: {finding.occurrences}\n")
-    print(report, "", *_table(report), LEGEND, "", sep="\n")
+    print(*report.summary(), sep="\n")
     for name, reason in outcome.missing.items():
-        print(f"{name} is missing: {reason}")
-    if outcome.stopped_by:
-        print(f"The run was cut short by {outcome.stopped_by}.")
-    found = f"Distinct faults: {len(report.findings)}" if report.findings else "No disagreement"
-    print(f"{found} in {report.examples} problems, {outcome.seconds:.0f} s.")
+        print(f"  {name} is missing: {reason}")
+    cut = f", and was cut short by {outcome.stopped_by}" if outcome.stopped_by else ""
+    print(f"The run took {outcome.seconds:.0f} s{cut}." + MORE * (not verbose))
+    for finding in report.findings:
+        print(f"\n{finding}\nProblems with a fault of this kind: {finding.occurrences}")
+    if verbose:
+        print("", *report.details(), "", *_table(report), LEGEND, sep="\n")
 
 
 def print_json(outcome: Outcome) -> None:
@@ -54,6 +55,7 @@ def print_json(outcome: Outcome) -> None:
         "stopped_by": outcome.stopped_by,
         "missing": outcome.missing,
         "findings": [_described(finding) for finding in report.findings],
+        "summary": report.summary(),
         "refusals": report.refusals,
         "coverage": report.coverage,
         "accuracy": accuracy,

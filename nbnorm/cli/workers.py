@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import pkgutil
 import queue
 import signal
 import sys
@@ -14,9 +13,11 @@ from typing import Any
 from ..kernels.errors import BackendError
 from ..testing.candidate import Candidate
 from ..testing.findings import Judge, Script, Verdict, script_for
+from ..testing.functions import Functions
 from ..testing.implementations import present
 from ..testing.parity import Parity
 from ..testing.problem import Problem
+from .arguments import load
 from .errors import UsageError
 from .interrupts import children_ignore_ctrl_c
 
@@ -30,8 +31,8 @@ class Subject:
     """What to judge: functions, each as package.module:name, or else back ends."""
 
     targets: dict[str, str] = field(default_factory=dict)
-    device: str = "cpu"
-    strict: bool = False
+    saved: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)  # `Candidate`'s
     backends: tuple[str, ...] = ()
 
 
@@ -160,17 +161,10 @@ def _prepare(subject: Subject, announce: Callable[[str], None]) -> tuple[Judge, 
         implementations, missing = present(subject.backends)
         script = script_for([impl.name for impl in implementations])
         return Parity(implementations, announce), Greeting(script, missing)
-    sys.path.insert(0, os.getcwd())  # as under `python -m nbnorm`
-    functions = {role: _load(target) for role, target in subject.targets.items()}
-    candidate = Candidate(functions, subject.device, subject.strict, announce)
-    return candidate, Greeting(candidate.script(subject.targets), {})
-
-
-def _load(target: str) -> Any:
+    loaded = {role: load(target) for role, target in subject.targets.items()}
     try:
-        function = pkgutil.resolve_name(target)
-    except Exception as error:
-        raise UsageError(f"cannot load {target}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise UsageError(f"{target} must be a function, got {type(function).__name__}")
-    return function
+        functions = Functions(loaded, subject.saved, subject.targets)
+        candidate = Candidate(functions, **subject.options, announce=announce)
+    except (ImportError, ValueError) as error:
+        raise UsageError(error) from error
+    return candidate, Greeting(candidate.script(), {})

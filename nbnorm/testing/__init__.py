@@ -1,11 +1,11 @@
-"""Fuzzes any batch norm against float64. docs/fuzzing.md is the manual."""
+"""Fuzzes any batch, group or instance norm against float64. docs/fuzzing.md is the manual."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .findings import Finding, ParityError
-    from .fuzzer import fuzz, replay
+    from .fuzzer import fuzz, fuzz_module, replay
     from .problem import Plan, Problem
     from .report import Report
     from .strategies import plans, problems, shapes
@@ -17,6 +17,7 @@ __all__ = [
     "Problem",
     "Report",
     "fuzz",
+    "fuzz_module",
     "plans",
     "problems",
     "replay",

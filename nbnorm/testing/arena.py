@@ -7,6 +7,8 @@ write shows. One allocation also means one copy to the GPU and one back.
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from ..kernels.tensor.array import as_array
 from .transfer import aligned_bytes, to_device, to_host, view_like
 
@@ -29,14 +31,22 @@ class Arena:
             self._origins[name], self._spans[name] = start - low, range(start, end)
         self._before = aligned_bytes(end + GUARD_BYTES)
         self._before.fill(NAN_BYTE)
-        for name in models.keys() - blank:
-            self._view(self._before, name)[...] = models[name]
+        self._filled = models.keys() - blank
+        self._write(models)
         if on_host:
             self._memory = aligned_bytes(self._before.size)
             self._memory[:] = self._before
         else:
             self._memory = to_device(self._before)
         self.arrays = {name: self._view(self._memory, name) for name in models}
+
+    def refill(self, values: dict[str, Any]) -> None:
+        """Put other values at the same addresses."""
+        self._write(values)
+        if isinstance(self._memory, np.ndarray):
+            self._memory[:] = self._before
+        else:
+            self._memory.set(self._before)
 
     def collect(self, written: Collection[str]) -> tuple[dict[str, Any], tuple[str, str] | None]:
         """The written arrays, on the host; and if anything else changed, near which, and how."""
@@ -48,6 +58,10 @@ class Arena:
             view[...] = self._view(self._before, name)
         changed = after != self._before
         return results, self._describe(int(changed.argmax())) if changed.any() else None
+
+    def _write(self, values: dict[str, Any]) -> None:
+        for name in self._filled:
+            self._view(self._before, name)[...] = values[name]
 
     def _view(self, memory: Any, name: str) -> Any:
         return view_like(self._models[name], memory, self._origins[name])

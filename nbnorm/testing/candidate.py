@@ -1,39 +1,36 @@
-"""Judges someone else's batch norm, given as plain functions."""
+"""Judges someone else's norm."""
 
-import sys
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
+from ..kernels import checks
 from ..kernels.dtypes import FLOATS
-from ..protocol import require_gpu
+from ..kernels.tensor.array import import_cupy
 from .arena import Arena
-from .cases import Case, Results
+from .cases import RUNNING_STATE, Case, Results
 from .diagnosis import diagnose
-from .findings import Script, Verdict, is_partly_judged
+from .findings import Script, Verdict
+from .functions import Call
+from .libraries import as_numpy, converter
 from .problem import Problem
-from .rounding import Standard, Tolerance
-from .transfer import context_is_lost, to_host
-
-Function = Callable[..., Any]
-
-
-class Role(NamedTuple):
-    training: bool
-    arrays: tuple[str, ...]
-    scalar: str
-    outputs: tuple[str, ...]
+from .reference import share_of_the_batch
+from .standard import TOLERANCES, Standard, Tolerance
+from .transfer import context_is_lost
 
 
-RUNNING = ("running_mean", "running_var")
-ROLES = {
-    "forward": Role(True, ("x", "weight", "bias"), "eps", ("y",)),
-    "backward": Role(True, ("dy", "x", "weight"), "eps", ("dx", "dweight", "dbias")),
-    "inference": Role(False, ("x", "weight", "bias", *RUNNING), "eps", ("y",)),
-    "update": Role(True, ("x", *RUNNING), "momentum", RUNNING),
-}
+class Subject(Protocol):
+    def calls(self, problem: Problem) -> list[Call]: ...
+
+    def script(self) -> Script: ...
+
+
+class Malformed(Exception):
+    """A function does not take its inputs, or returned something other than its outputs."""
 
 
 class Candidate:
@@ -41,123 +38,154 @@ class Candidate:
 
     def __init__(
         self,
-        functions: dict[str, Function | None],
+        subject: Subject,
         device: str,
-        strict: bool,
+        arrays: str | None,
+        tolerance: Tolerance,
+        dtypes: Sequence[str],
         announce: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._functions: dict[str, Function] = {}
-        for role, function in functions.items():
-            if callable(function):
-                self._functions[role] = function
-            elif function is not None or role == "forward":
-                raise TypeError(f"{role} must be a function, got {type(function).__name__}")
-        if device not in ("cpu", "cuda"):
-            raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
-        if device == "cuda":
-            require_gpu()
-        self._device, self._announce = device, announce
-        self._tolerance: Tolerance = "strict" if strict else "two_pass"
+        self._convert = converter(arrays, device, dtypes)
+        self._subject, self._device, self._arrays = subject, device, arrays
+        self._tolerance, self._announce = tolerance, announce
 
     def __call__(self, problem: Problem) -> Verdict:
-        verdict, standard = Verdict(problem), Standard(problem.case())
-        for name in self._functions:
-            if ROLES[name].training == problem.training and not verdict.fatal:
-                self._announce(name)
-                verdict.checks.append(name)
-                results = self._results(name, standard.case, verdict)
-                if results is not None:
-                    self._judge(name, standard, results, verdict)
+        verdict, case, calls = Verdict(problem), problem.case(), self._subject.calls(problem)
+        has_backward = any("dy" in call.inputs for call in calls)
+        standard = Standard(case if has_backward else replace(case, dy=None))
+        rounds = [inputs_of(problem, each) for each in (problem.earlier_case(), case) if each]
+        for call in calls:
+            if verdict.fatal or set(call.inputs) - rounds[-1].keys():
+                continue  # the forward gave no statistics for it
+            self._announce(call.name)
+            verdict.tried.append(call.name)
+            # A NaN that we put in is no cause for NumPy to warn.
+            with np.errstate(invalid="ignore" if problem.non_finite else None):
+                results = self._results(call, rounds, case, verdict)
+            if results is not None:
+                verdict.checks.append(call.name)
+                self._judge(call.name, standard, results, verdict)
         return verdict
 
-    def script(self, homes: dict[str, str] | None = None) -> Script:
-        """`homes` says where the functions are, as module:name, if they cannot say themselves."""
-        imports = []
-        for role, function in self._functions.items():
-            module, _, name = (homes[role] if homes else _home(function)).partition(":")
-            if not module:
-                imports.append(f"# Define {role} here: it cannot be imported.")
-            elif "." in name:
-                imports += [f"import {module}", f"{role} = {module}.{name}"]
-            else:
-                imports.append(f"from {module} import {name}" + f" as {role}" * (name != role))
-        arguments = [f"{role}={role}" for role in self._functions]
-        arguments += [f"device={self._device!r}"] * (self._device != "cpu")
-        arguments += ["strict=True"] * (self._tolerance == "strict")
-        return Script(tuple(imports), tuple(arguments))
+    def script(self) -> Script:
+        imports, arguments = self._subject.script()
+        options = {"device": self._device, "arrays": self._arrays, "tolerance": self._tolerance}
+        defaults = "cpu", None, "two_pass"
+        given = (f"{name}={value!r}" for name, value in options.items() if value not in defaults)
+        return Script(imports, (*arguments, *given))
 
-    def _results(self, name: str, case: Case, verdict: Verdict) -> Results | None:
-        role = ROLES[name]
-        arena = Arena({array: getattr(case, array) for array in role.arrays}, self._device == "cpu")
+    def _results(
+        self, call: Call, rounds: list[dict[str, Any]], case: Case, verdict: Verdict
+    ) -> Results | None:
+        """Those of the last round. Each round has other values in the same memory."""
+        arrays = {n: a for n in call.inputs if isinstance(a := rounds[-1][n], np.ndarray)}
+        arena = Arena(arrays, self._device == "cpu")
         try:
-            returned = self._functions[name](*arena.arrays.values(), case.options[role.scalar])
-            results = _as_results(returned, role.outputs, case)
-            _, trespass = arena.collect(set(role.outputs) & set(role.arrays))
-        except _Malformed as error:
-            verdict.add(name, "interface", "", str(error))
+            for values in rounds:
+                if len(rounds) > 1:
+                    arena.refill(values)
+                given = values | {name: self._convert(a) for name, a in arena.arrays.items()}
+                returned = called(call, [given[name] for name in call.inputs])
+                results = as_results(returned, call.outputs, case, self._device)
+                values |= {name: a.copy() for name, a in results.items() if name not in values}
+            _, trespass = arena.collect(set(call.outputs) & set(arrays))
+        except Malformed as error:
+            verdict.add(call.name, "interface", "", str(error))
             return None
         except Exception as error:
-            verdict.add_error(name, "it", error)
-            verdict.fatal = self._device == "cuda" and context_is_lost()
+            if reason := reason_to_skip(error):
+                verdict.refusals[call.name] = reason
+            else:
+                verdict.add_error(call.name, "it", error)
+                verdict.fatal = self._device == "cuda" and context_is_lost()
             return None
         if trespass:
-            verdict.add(name, "memory", *trespass)
+            verdict.add(call.name, "memory", *trespass)
         return results
 
     def _judge(self, name: str, standard: Standard, results: Results, verdict: Verdict) -> None:
-        bounds = standard.bounds(self._tolerance)
-        verdict.record_accuracy(name, standard.bounds("strict"), results)
-        if is_partly_judged(bounds):
-            verdict.ill_conditioned.append(name)
-        if not verdict.compare(name, "float64", bounds, results):
+        if not verdict.judge(name, standard, self._tolerance, results):
             found = verdict.findings[-1]
-            causes = diagnose(standard, self._tolerance, found.output, results[found.output])
+            causes = diagnose(standard, self._tolerance, found, results[found.output])
             verdict.findings[-1] = replace(found, causes=causes)
 
 
-class _Malformed(Exception):
-    """A function returned something other than its outputs."""
+def chosen_tolerance(tolerance: str | None, strict: bool) -> Tolerance:
+    if tolerance is None:
+        return "strict" if strict else "two_pass"
+    checks.one_of(tolerance, "tolerance", ("strict",) if strict else TOLERANCES)
+    return next(each for each in TOLERANCES if each == tolerance)
 
 
-def _as_results(returned: Any, names: Sequence[str], case: Case) -> Results:
+def called(call: Call, arguments: list[Any]) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `(assume|reject)` outside a property-based")
+            return call.function(*arguments)
+    except TypeError as error:
+        if not _takes(call.function, arguments):
+            raise Malformed(f"it must take ({', '.join(call.inputs)}): {error}") from error
+        raise
+
+
+def reason_to_skip(error: Exception) -> str | None:
+    if type(error).__name__ == "UnsatisfiedAssumption":  # `nbnorm check` imports no Hypothesis
+        return "an assumption failed"
+    if isinstance(error, NotImplementedError):
+        return str(error).partition("\n")[0] or "not implemented"
+    return None
+
+
+def as_results(returned: Any, names: Sequence[str], case: Case, device: str) -> Results:
     values = [returned] if len(names) == 1 else returned
     if not isinstance(values, tuple | list) or len(values) != len(names):
         got = type(values).__name__
         got += f" of {len(values)}" if isinstance(values, tuple | list) else ""
-        raise _Malformed(f"it must return ({', '.join(names)}), got {got}")
-    return {name: _result(name, value, case) for name, value in zip(names, values, strict=True)}
+        raise Malformed(f"it must return ({', '.join(names)}), got {got}")
+    if device == "cuda":
+        import_cupy().cuda.runtime.deviceSynchronize()  # they may be written on any stream
+    return {name: _result(name, a, case) for name, a in zip(names, values, strict=True)}
+
+
+def inputs_of(problem: Problem, case: Case) -> dict[str, Any]:
+    """All that a call may be given."""
+    momentum = share_of_the_batch(problem.momentum, case.num_batches_tracked)
+    return vars(case) | {"eps": problem.eps, "momentum": momentum, "num_groups": problem.num_groups}
 
 
 def _result(name: str, value: Any, case: Case) -> Any:
-    array, is_tensor = _on_host(name, value), name in ("y", "dx")
-    model = case.x if is_tensor else case.weight
-    if array.shape != model.shape and (is_tensor or array.size != model.size):
-        raise _Malformed(f"{name} must have shape {model.shape}, got {array.shape}")
+    array, shape = as_numpy(value), _shape_of(name, case)
+    if array is None:
+        hint = "; saved= names the statistics that follow it" * isinstance(value, tuple | list)
+        raise Malformed(
+            f"{name} must be an array, got {type(value).__name__}{hint * (name == 'y')}"
+        )
+    if array.shape != shape and (name in ("y", "dx") or array.size != np.prod(shape)):
+        raise Malformed(f"{name} must have shape {shape}, got {array.shape}")
     if array.dtype.name not in FLOATS:
-        raise _Malformed(f"{name} must hold floats, got {array.dtype}")
+        raise Malformed(f"{name} must hold floats, got {array.dtype}")
     # A result is allowed its own last place, so a coarser dtype would buy it a looser tolerance.
-    dtype = array.dtype if array.dtype == case.x.dtype else model.dtype
+    keeps = name in ("y", "dx") or array.dtype == case.x.dtype
+    dtype = case.x.dtype if keeps else FLOATS[case.x.dtype.name].acc.numpy
     with np.errstate(over="ignore"):
-        return array.astype(dtype).reshape(model.shape)
+        return array.astype(dtype).reshape(shape)
 
 
-def _on_host(name: str, value: Any) -> Any:
-    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    if isinstance(value, np.ndarray):
-        return value
-    if torch and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
-        dtype = FLOATS.get(str(tensor.dtype).removeprefix("torch."))
-        if dtype and not dtype.in_numpy:
-            return tensor.float().numpy().astype(dtype.numpy)
-        return tensor.numpy()
-    if cupy and (isinstance(value, cupy.ndarray) or hasattr(value, "__cuda_array_interface__")):
-        cupy.cuda.runtime.deviceSynchronize()  # it may have been written on any stream
-        return to_host(value if isinstance(value, cupy.ndarray) else cupy.asarray(value))
-    raise _Malformed(f"{name} must be an array, got {type(value).__name__}")
+def _shape_of(name: str, case: Case) -> tuple[int, ...]:
+    if name in ("y", "dx"):
+        return case.x.shape
+    if name in RUNNING_STATE:
+        return getattr(case, name).shape
+    if case.num_groups and name not in ("dweight", "dbias"):
+        return len(case.x), case.num_groups
+    return case.x.shape[1:2] if case.weight is None else case.weight.shape
 
 
-def _home(function: Function) -> str:
-    module, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
-    found = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
-    return f"{module}:{name}" if found else ""
+def _takes(function: Callable[..., Any], arguments: list[Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to go by
+        pass
+    return True

@@ -21,6 +21,7 @@ from .tolerances import (
 from .transfer import stored_like, to_device, to_host
 
 Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
+RUNNING_STATE = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Case:
     running_var: Any = None
     options: dict[str, Any] = field(default_factory=dict)  # more of `batch_norm`'s keywords
     residual: Any = None
+    num_batches_tracked: Any = None  # for momentum=None
+    num_groups: int | None = None  # statistics for each sample and group, not for the batch
+    backward_ddof: int | None = None
 
     @classmethod
     def around(cls, x: Any, seed: int = 0, residual: bool = False, **options: Any) -> Case:
@@ -59,21 +63,28 @@ class Case:
         exact = self.forward()
         arithmetic = "float64" if self.x.dtype == np.float64 else "float32"
         distance = reference.distance_to_a_kink(exact.z, activation)
-        near = distance <= TOLERANCE[arithmetic] * y_scale(exact)
+        near = (distance <= TOLERANCE[arithmetic] * y_scale(exact)).reshape(self.x.shape)
+        if np.isnan(self.x).any():  # what it spoils is on neither side
+            near |= np.isnan(distance).reshape(self.x.shape)
         broadcast = tuple(axis for axis, stride in enumerate(self.dy.strides) if stride == 0)
         dy = np.where(near.any(broadcast, keepdims=True), np.zeros_like(self.dy), self.dy)
         return replace(self, dy=stored_like(self.dy, dy))
 
-    def forward(self) -> reference.Reference:
-        running = {"running_mean": self.running_mean, "running_var": self.running_var}
-        return reference.forward(
-            self.x, self.weight, self.bias, **running, residual=self.residual, **self.options
-        )
+    def channels(self, part: slice) -> Case:
+        """The case for some of the channels of a batch norm that has them on axis 1."""
+        return replace(self, **channels_of(vars(self), part))
 
-    def bars(self) -> dict[str, ErrorBound]:
-        exact = self.forward()
-        gradients, dtype = reference.backward(self.dy, exact), self.x.dtype.name
-        bounds = forward_bounds(exact, dtype) | backward_bounds(gradients, exact, self.dy, dtype)
+    def forward(self) -> reference.Reference:
+        more = {name: getattr(self, name) for name in (*RUNNING_STATE, "residual", "num_groups")}
+        return reference.forward(self.x, self.weight, self.bias, **more, **self.options)
+
+    def bars(self, exact: reference.Reference | None = None) -> dict[str, ErrorBound]:
+        """The strict tolerance of each result; of the forward's alone if there is no dy."""
+        exact, dtype = exact or self.forward(), self.x.dtype.name
+        bounds = forward_bounds(exact, dtype)
+        if self.dy is not None:
+            gradients = reference.backward(self.dy, exact, self.backward_ddof)
+            bounds |= backward_bounds(gradients, exact, self.dy, dtype)
         bounds = excuse_nan_past_the_range(bounds, exact, dtype)
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
         return {name: bound for name, bound in bounds.items() if not absent.get(name)}
@@ -84,9 +95,7 @@ class Case:
                 return None
             return to_device(array) if not on_host else array.copy() if written else array
 
-        running = {
-            name: move(getattr(self, name), True) for name in ("running_mean", "running_var")
-        }
+        running = {name: move(getattr(self, name), True) for name in RUNNING_STATE}
         x, weight, bias = move(self.x), move(self.weight), move(self.bias)
         y, saved = batch_norm(
             x,
@@ -101,6 +110,15 @@ class Case:
         results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
         results |= {entry.name: getattr(gradients, entry.name) for entry in fields(gradients)}
         return {name: to_host(array) for name, array in results.items() if array is not None}
+
+
+def channels_of(arrays: dict[str, Any], part: slice) -> dict[str, Any]:
+    """Views of the tensors, whose channels are on axis 1, and of the flat per-channel arrays."""
+    return {
+        name: array[:, part] if array.ndim > 1 else array[part]
+        for name, array in arrays.items()
+        if isinstance(array, np.ndarray) and name != "num_batches_tracked"
+    }
 
 
 def worst_shares(bounds: dict[str, ErrorBound], results: Results) -> dict[str, float]:

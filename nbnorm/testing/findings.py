@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,10 @@ import numpy as np
 from .cases import Results
 from .problem import Problem
 from .reference import Floats
+from .standard import TOLERANCES, Standard, Tolerance
 from .tolerances import ErrorBound
+
+SWALLOWED = "non-finite"  # the check that a NaN or an infinity of the input reaches the results
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Finding:
 
     problem: Problem
     contestant: str  # the implementation that failed
-    check: str  # "float64", another property, "error" or "crash"
+    check: str  # "float64", another property, "interface", "error", "crash" or "skipped"
     output: str  # empty if the fault is in no one array
     detail: str
     share: float | None = None  # the worst error, as a share of what is allowed
@@ -28,6 +31,12 @@ class Finding:
     script: str = ""
     first_seen: Problem | None = None  # before shrinking
     occurrences: int = 1
+    passes_under: Tolerance | None = None  # a looser tolerance, if it is only a loss of precision
+
+    @property
+    def rank(self) -> int:
+        """Real faults come first, then swallowed NaNs, then losses of precision."""
+        return 2 if self.passes_under else 1 if self.check == SWALLOWED else 0
 
     @property
     def kind(self) -> tuple[str, str, str]:
@@ -41,6 +50,12 @@ class Finding:
         lines = [f"{self.contestant} fails the {self.check} check: {self.detail}"]
         if self.diagnosis:
             lines.append(f"Diagnosis: {self.diagnosis}.")
+        if self.passes_under:
+            lines.append(
+                f"It is a loss of precision, which tolerance={self.passes_under!r} allows."
+            )
+        if self.check == SWALLOWED:
+            lines.append("With non_finite=False, no input holds a NaN or an infinity.")
         lines.append(f"Case: {self.problem}")
         if self.first_seen not in (None, self.problem):
             lines.append(f"Shrunk from: {self.first_seen}")
@@ -48,7 +63,7 @@ class Finding:
 
 
 class ParityError(AssertionError):
-    """A batch norm is wrong. `finding` has the case, the output, a diagnosis and a script."""
+    """A norm is wrong. `finding` has the case, the output, a diagnosis and a script."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -61,6 +76,7 @@ class Verdict:
 
     problem: Problem
     findings: list[Finding] = field(default_factory=list)
+    tried: list[str] = field(default_factory=list)  # the implementations that were given it
     shares: dict[str, dict[str, float]] = field(default_factory=dict)  # of the strict tolerance
     checks: list[str] = field(default_factory=list)  # those that were carried out
     refusals: dict[str, str] = field(default_factory=dict)
@@ -74,31 +90,56 @@ class Verdict:
         trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
         self.add(impl, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
 
-    def record_accuracy(self, impl: str, strict: dict[str, ErrorBound], results: Results) -> None:
-        shares = {name: strict[name].worst(results[name]) for name in strict if name in results}
+    def judge(self, impl: str, standard: Standard, tolerance: Tolerance, results: Results) -> bool:
+        """Compare with float64, and record how near the results are."""
+        strict = standard.bounds("strict")
+        shares = {
+            name: worst_share(strict[name], results[name]) for name in strict if name in results
+        }
         self.shares.setdefault(impl, {}).update(shares)
+        # What meets the strict tolerance needs no other, however little that could ask.
+        is_exact = max(shares.values()) <= 1
+        if standard.is_ill_conditioned("strict" if is_exact else tolerance):
+            self.ill_conditioned.append(impl)
+        if is_exact or not (off := _off(standard.bounds(tolerance), results)):
+            return True
+        passes_under = None
+        for looser in TOLERANCES[TOLERANCES.index(tolerance) + 1 :]:
+            if not (still_off := _off(standard.bounds(looser), results)):
+                passes_under = looser
+                break
+            off = still_off
+        self.compare(impl, "float64", {n: standard.bounds(tolerance)[n] for n in off}, results)
+        self.findings[-1] = replace(self.findings[-1], passes_under=passes_under)
+        return False
 
     def compare(
         self, impl: str, check: str, bounds: dict[str, ErrorBound], results: Results
     ) -> bool:
-        """Whether the results are within their bars. The first that is not becomes a finding."""
-        for name, bound in bounds.items():
-            if name not in results:
-                continue
-            result = results[name]
-            shares = judged_shares(bound, result)
-            worst = int(shares.argmax())
-            if (share := float(shares.flat[worst])) <= 1:
-                continue
-            index = tuple(map(int, np.unravel_index(worst, result.shape)))
-            detail = (
-                f"{name}{list(index)} is {float(result[index])!r} and should be "
-                f"{float(bound.exact.flat[worst])!r}, which is {share:.3g} times the error "
-                f"allowed; {_extent(shares.reshape(result.shape) > 1)}"
-            )
-            self.findings.append(Finding(self.problem, impl, check, name, detail, share, index))
-            return False
-        return True
+        """Whether the results are within their bounds. The first that is not becomes a finding."""
+        found = [
+            self._finding(impl, check, name, bounds[name], results[name])
+            for name in _off(bounds, results)
+        ]
+        self.findings += sorted(found, key=lambda finding: finding.rank)[:1]
+        return not found
+
+    def _finding(self, impl: str, check: str, name: str, bound: ErrorBound, result: Any) -> Finding:
+        shares = judged_shares(bound, result)
+        where_finite = np.where(np.isfinite(bound.exact), shares, 0.0)
+        swallowed = where_finite.max() <= 1
+        shares = (shares if swallowed else where_finite).reshape(result.shape)
+        worst = int(shares.argmax())
+        share = float(shares.flat[worst])
+        index = tuple(map(int, np.unravel_index(worst, result.shape)))
+        detail = (
+            f"{name}{list(index)} is {float(result[index])!r} and should be "
+            f"{float(bound.exact.flat[worst])!r}"
+            + f", which is {share:.3g} times the error allowed" * bool(np.isfinite(share))
+            + f"; {_extent(shares > 1)}"
+        )
+        check = SWALLOWED if swallowed and self.problem.non_finite else check
+        return Finding(self.problem, impl, check, name, detail, share, index)
 
 
 Judge = Callable[[Problem], Verdict]
@@ -127,8 +168,16 @@ def judged_shares(bound: ErrorBound, result: Any) -> Floats:
     return np.where(unjudged, 0.0, bound.shares(result)) if unjudged.any() else bound.shares(result)
 
 
-def is_partly_judged(bounds: dict[str, ErrorBound]) -> bool:
-    return bool(np.isposinf(bounds["invstd"].allowed).any())
+def worst_share(bound: ErrorBound, result: Any) -> float:
+    if np.isposinf(bound.allowed).any():
+        return float(judged_shares(bound, result).max())
+    return bound.worst(result)
+
+
+def _off(bounds: dict[str, ErrorBound], results: Results) -> list[str]:
+    return [
+        name for name in bounds if name in results and worst_share(bounds[name], results[name]) > 1
+    ]
 
 
 def _extent(wrong: Any) -> str:

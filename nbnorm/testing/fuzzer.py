@@ -1,75 +1,149 @@
-"""`fuzz` and `replay`."""
+"""`fuzz`, `fuzz_module` and `replay`."""
 
+import math
 import secrets
+import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from ..kernels import checks
-from .candidate import Candidate, Function
+from .candidate import Candidate, Subject, chosen_tolerance
 from .diagnosis import says_no_less
 from .findings import Finding, Judge, ParityError, Script, script_for
+from .functions import Function, Functions, modes_of
 from .implementations import present
+from .modules import Modules
 from .parity import Parity
 from .problem import Problem
 from .report import Report
-from .scope import LARGEST, RANKS, Scope
+from .scope import RANKS, Scope, scope_of_a_candidate
 from .shrinking import shrink
 from .strategies import draw_problems
 
 SECOND_OPINIONS = 6
+PROGRESS_SECONDS = 10
+NOT_SHRUNK = ("interface", "skipped")  # checks whose case does not matter
 
 
 def fuzz(
-    forward: Function,
+    forward: Function | None = None,
     backward: Function | None = None,
     *,
     inference: Function | None = None,
     update: Function | None = None,
-    device: str = "cpu",
-    dtypes: Sequence[str] = ("float32",),
-    layouts: Sequence[str] = ("channels_first",),
-    examples: int = 200,
-    seed: int | None = None,
-    strict: bool = False,
-    ranks: Sequence[int] = RANKS,
-    max_size: int = LARGEST,
+    norm: str = "batch",
+    num_groups: int | Sequence[int] | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    saved: Sequence[str] = (),
     ddof: int = 0,
     running_ddof: int = 1,
+    backward_ddof: int | None = None,
+    device: str = "cpu",
+    arrays: str | None = None,
+    tolerance: str | None = None,
+    strict: bool = False,
+    dtypes: Sequence[str] = ("float32",),
+    layouts: Sequence[str] = ("channels_first",),
+    ranks: Sequence[int] = RANKS,
+    max_size: int | None = None,
+    shapes: Any = None,
+    eps: float | Sequence[float] | None = None,
+    momentum: float | Sequence[float] | None = None,
+    non_finite: bool = True,
+    examples: int = 200,
+    seed: int | None = None,
+    time_limit: float | None = None,
 ) -> Report:
-    """Check a batch norm against float64 on generated problems. Channels are on axis 1.
+    """Check a norm against float64 on generated problems. Channels are on axis 1.
+
+    Any of the functions may be left out. One that raises NotImplementedError, or fails a
+    `hypothesis.assume`, skips that problem.
+
+        print(fuzz(torch.nn.functional.group_norm, norm="group", arrays="torch"))
 
     Args:
         forward: (x, weight, bias, eps) -> y, with the batch's statistics.
         backward: (dy, x, weight, eps) -> (dx, dweight, dbias).
         inference: (x, weight, bias, mean, var, eps) -> y.
         update: (x, mean, var, momentum) -> the new running (mean, var).
+        norm: "batch", "instance" or "group". Group norm's functions take the groups after x.
+        num_groups: the count or counts of groups, if not any.
+        activation, negative_slope: what is fused. The backward then takes bias after weight.
+        saved: some of "mean", "invstd" and "var". The forward returns them after y, and the
+            backward takes them before eps.
+        ddof, running_ddof: the normalizing and the running variance divide by the count less this.
+        backward_ddof: the same for dx's term for the variance, if not ddof. Darknet's is 0.
         device: "cpu" passes NumPy arrays, and "cuda" CuPy arrays.
+        arrays: "torch" or "jax", to be passed those instead.
+        tolerance: "two_pass", the default; "one_pass", for E[x^2] - E[x]^2; or nbnorm's "strict".
+        strict: the same as tolerance="strict".
         dtypes, layouts, ranks, max_size: what x may be; `max_size` counts elements.
+        shapes: a list of x's shapes or a strategy for them, in place of ranks and max_size.
+        eps, momentum: the value or values to keep to.
+        non_finite: now and then put a NaN or an infinity in x or dy, which must come through.
         examples: how many problems.
         seed: fixes the problems. None takes a new one.
-        strict: hold the functions to nbnorm's own tolerance, with no allowance for a large mean.
-        ddof, running_ddof: the normalizing and the running variance divide by the count less this.
+        time_limit: seconds after which no problem is begun.
 
     Raises:
-        ParityError: a function is wrong, writes where it should not, or raises.
+        ParityError: a function is wrong, writes where it should not, raises, or skips everything.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line and the message
-    scope = Scope(dtypes, layouts, ranks, max_size, inference is not None, True, ddof, running_ddof)
-    checks.integer(examples, "examples", 1)
-    report = Report(chosen_seed(seed))
     functions = {"forward": forward, "backward": backward, "inference": inference, "update": update}
-    candidate = Candidate(functions, device, strict)
-    for problem in islice(draw_problems(scope, report.seed), examples):
-        verdict = candidate(problem)
-        report.add(verdict)
-        if verdict.findings:
-            found = verdict.findings[-1 if verdict.fatal else 0]
-            found = found if verdict.fatal else smallest(found, candidate, scope)
-            error = ParityError(with_script(found, candidate.script()))
-            error.add_note(f"This was problem {report.examples} of seed={report.seed}.")
-            raise error
-    return report
+    subject = Functions(functions, saved)
+    scope = scope_of_a_candidate(
+        modes_of([role for role, function in functions.items() if function is not None], norm),
+        dtypes=dtypes,
+        layouts=layouts,
+        ranks=ranks,
+        max_size=max_size,
+        shapes=shapes,
+        norm=norm,
+        num_groups=num_groups,
+        activation=activation,
+        negative_slope=negative_slope,
+        eps=eps,
+        momentum=momentum,
+        ddof=ddof,
+        running_ddof=running_ddof,
+        backward_ddof=backward_ddof,
+        non_finite=non_finite,
+    )
+    candidate = Candidate(subject, device, arrays, chosen_tolerance(tolerance, strict), dtypes)
+    return _run(candidate, scope, examples, seed, time_limit)
+
+
+def fuzz_module(
+    factory: Function,
+    *,
+    ranks: Sequence[int] = (4,),
+    device: str = "cpu",
+    tolerance: str | None = None,
+    examples: int = 200,
+    seed: int | None = None,
+    time_limit: float | None = None,
+    **options: Any,
+) -> Report:
+    """`fuzz` for a torch module: its forward, its backward by autograd, and its running statistics.
+
+        print(fuzz_module(torch.nn.BatchNorm1d, ranks=(2, 3)))
+
+    Args:
+        factory: makes the module from the channels, or for group norm from the groups and the
+            channels. Its weight, bias, running_mean, running_var, eps and momentum are then set.
+        options: any of `fuzz`'s that say what the norm is, or what to draw.
+    """
+    __tracebackhide__ = True
+    subject = Modules(factory, device)
+    scope = subject.fitted(scope_of_a_candidate((True, False), ranks=ranks, **options))
+    candidate = Candidate(
+        subject, device, "torch", chosen_tolerance(tolerance, False), scope.dtypes
+    )
+    return _run(candidate, scope, examples, seed, time_limit)
 
 
 def replay(
@@ -79,13 +153,18 @@ def replay(
     *,
     inference: Function | None = None,
     update: Function | None = None,
+    module: Function | None = None,
+    saved: Sequence[str] = (),
     device: str = "cpu",
+    arrays: str | None = None,
+    tolerance: str | None = None,
     strict: bool = False,
     backends: Sequence[str] = (),
-) -> None:
+) -> Report:
     """Judge one problem as `fuzz` does, and raise ParityError for a fault.
 
-    Without functions, it judges the named back ends, or all that are present.
+    `module` is a factory, as for `fuzz_module`. With neither that nor functions, it judges the
+    named back ends, or all that are present.
     """
     __tracebackhide__ = True
     if not isinstance(problem, Problem):
@@ -93,23 +172,60 @@ def replay(
     if not problem.is_valid:
         raise ValueError(f"problem must have {problem.lacks}, got {problem}")
     functions = {"forward": forward, "backward": backward, "inference": inference, "update": update}
-    if any(functions.values()):
-        if problem.is_fused:
-            raise ValueError(
-                f"problem must have no activation or residual for your functions, got {problem}"
-            )
-        candidate = Candidate(functions, device, strict)
+    if module is not None and any(functions.values()):
+        raise ValueError("module must not be given together with functions")
+    if module is not None or any(functions.values()):
+        if problem.residual:
+            raise ValueError(f"problem must have no residual for your norm, got {problem}")
+        subject: Subject = Modules(module, device) if module else Functions(functions, saved)
+        if not subject.calls(problem):
+            role = "forward" if problem.training else "inference"
+            raise ValueError(f"{role} must be given for a problem with training={problem.training}")
+        arrays, held_to = "torch" if module else arrays, chosen_tolerance(tolerance, strict)
+        candidate = Candidate(subject, device, arrays, held_to, [problem.dtype])
         verdict, script = candidate(problem), candidate.script()
-        if not verdict.checks:
-            raise ValueError("inference must be given for a problem with training=False, got None")
     else:
+        if problem.norm != "batch" or problem.backward_ddof not in (None, problem.ddof):
+            raise ValueError(
+                f"problem must be an exact batch norm for the back ends, got {problem}"
+            )
         implementations, _ = present(backends)
-        verdict, script = (
-            Parity(implementations)(problem),
-            script_for([c.name for c in implementations]),
-        )
-    if verdict.findings:
-        raise ParityError(with_script(verdict.findings[0], script))
+        verdict = Parity(implementations)(problem)
+        script = script_for([impl.name for impl in implementations])
+    report = Report(problem.seed)
+    report.add(verdict)
+    report.conclude()
+    if report.findings:
+        raise ParityError(with_script(report.findings[0], script))
+    return report
+
+
+def _run(
+    candidate: Candidate, scope: Scope, examples: int, seed: int | None, time_limit: float | None
+) -> Report:
+    """It stops at a real fault. It goes on after a lesser one, which may hide a real one."""
+    __tracebackhide__ = True
+    checks.integer(examples, "examples", 1)
+    limit = math.inf if time_limit is None else checks.finite(time_limit, "time_limit", 0)
+    report, fatal = Report(chosen_seed(seed)), []
+    started = shown = time.monotonic()
+    for problem in islice(draw_problems(scope, report.seed), examples):
+        verdict, now = candidate(problem), time.monotonic()
+        report.add(verdict)
+        fatal = verdict.findings[-1:] * verdict.fatal
+        if any(finding.rank == 0 for finding in verdict.findings) or now - started > limit:
+            break
+        if now - shown > PROGRESS_SECONDS:
+            shown, done = now, f"{report.examples} of {examples} problems"
+            print(f"nbnorm fuzz: {done} in {now - started:.0f} s", file=sys.stderr)
+    report.conclude()
+    if not report.findings:
+        return report
+    found = fatal[0] if fatal else smallest(report.findings[0], candidate, scope)
+    error = ParityError(with_script(found, candidate.script()))
+    further = ", and showed no graver fault" * bool(found.rank)
+    error.add_note(f"{report.examples} problems of seed={report.seed} were tried{further}.")
+    raise error
 
 
 def chosen_seed(seed: int | None) -> int:
@@ -120,15 +236,19 @@ def chosen_seed(seed: int | None) -> int:
 
 def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:
     """The same fault, on as plain a problem as shows it."""
+    if finding.check in NOT_SHRUNK:
+        return finding
     best, judging = finding, True
+
+    def admits(problem: Problem) -> bool:
+        return judging and scope.admits(problem, finding.problem.shape)
 
     def same_fault(problem: Problem) -> Finding | None:
         nonlocal judging
-        if not (judging and scope.admits(problem)):
-            return None
         verdict = judge(problem)
         judging = not verdict.fatal
-        return next((found for found in verdict.findings if found.kind == finding.kind), None)
+        alike = (found for found in verdict.findings if found.kind == finding.kind)
+        return next((found for found in alike if found.rank <= best.rank), None)
 
     def fails(problem: Problem) -> bool:
         nonlocal best
@@ -138,12 +258,12 @@ def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:
         best = found
         return True
 
-    problem = shrink(finding.problem, fails)
+    problem = shrink(finding.problem, admits, fails, scope.listed_shapes)
     causes = best.causes
     # So few values can match a cause by chance, so it must hold for other values too.
     reseeded = [replace(problem, seed=problem.seed + 1 + step) for step in range(SECOND_OPINIONS)]
     for other in [replace(problem, constant=False), *reseeded]:
-        if causes and (again := same_fault(other)):
+        if causes and admits(other) and (again := same_fault(other)):
             causes = tuple(cause for cause in causes if cause in again.causes)
     return replace(best, causes=causes, first_seen=finding.problem, occurrences=finding.occurrences)
 

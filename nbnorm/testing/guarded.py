@@ -9,7 +9,7 @@ from ..backends import Backend
 from ..functional import batch_norm, batch_norm_backward
 from ..kernels.errors import BackendError
 from .arena import Arena
-from .cases import Case, Results
+from .cases import RUNNING_STATE, Case, Results
 from .problem import Out
 from .transfer import to_host
 
@@ -20,12 +20,24 @@ class Run(NamedTuple):
     trespass: tuple[str, str] | None
 
 
-def run_guarded(case: Case, out: Out, forward: Backend, backward: Backend | None) -> Run:
-    """`Case.run`, between guard bands."""
+def run_guarded(
+    case: Case, out: Out, forward: Backend, backward: Backend | None, earlier: Case | None = None
+) -> Run:
+    """`Case.run`, between guard bands. The `earlier` case is run first, in the same memory."""
     models = {name: value for name, value in vars(case).items() if isinstance(value, np.ndarray)}
     in_place = out == "in_place" and 0 not in case.dy.strides
     blank = [] if out == "new" else ["y"] if in_place else ["y", "dx"]
     arena = Arena(models | dict.fromkeys(blank, case.x), forward.on_host, blank)
+    if earlier is not None:
+        arena.refill(vars(earlier))
+        _run(arena, earlier, in_place, forward, backward)
+        arena.refill(models)
+    return _run(arena, case, in_place, forward, backward)
+
+
+def _run(
+    arena: Arena, case: Case, in_place: bool, forward: Backend, backward: Backend | None
+) -> Run:
     arguments = dict(arena.arrays)
     dy, y, dx = arguments.pop("dy"), arguments.pop("y", None), arguments.pop("dx", None)
 
@@ -35,7 +47,7 @@ def run_guarded(case: Case, out: Out, forward: Backend, backward: Backend | None
         y, saved = batch_norm(**arguments, **case.options, out=y, backend=forward)
         outputs = {"y": y, "mean": saved.mean, "invstd": saved.invstd}
         if case.options.get("training", True):
-            outputs |= {name: arguments.get(name) for name in ("running_mean", "running_var")}
+            outputs |= {name: arguments.get(name) for name in RUNNING_STATE}
         if backward is not None:
             gradients = batch_norm_backward(dy, saved, out=dy if in_place else dx, backend=backward)
             outputs |= {field.name: getattr(gradients, field.name) for field in fields(gradients)}
@@ -50,4 +62,6 @@ def run_guarded(case: Case, out: Out, forward: Backend, backward: Backend | None
         for name, array in outputs.items()
         if array is not None
     }
+    if "num_batches_tracked" in results:
+        results["num_batches_tracked"] = results["num_batches_tracked"].astype(np.float64)
     return Run(results, refusal, trespass)

@@ -9,7 +9,7 @@ from ..backends.cudnn import CudnnBackend
 from ..backends.darknet import DarknetBackend
 from ..kernels.errors import BackendError
 from ..kernels.gpu.policy import Policy
-from .rounding import Tolerance
+from .standard import Tolerance
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,11 +12,11 @@ import numpy as np
 from ..backends import Backend
 from . import variations
 from .cases import Case, Results
-from .findings import Verdict, is_partly_judged
+from .findings import Verdict
 from .guarded import run_guarded
 from .implementations import Implementation
 from .problem import Problem, policy_of
-from .rounding import Standard, Tolerance
+from .standard import TOLERANCES, Standard
 from .tolerances import ErrorBound
 from .transfer import context_is_lost
 
@@ -35,6 +35,7 @@ class Parity:
         trial = _Trial(problem)
         for impl in self._implementations:
             self._announce(impl.name)
+            trial.verdict.tried.append(impl.name)
             try:
                 trial.examine(impl)
             except Exception as error:
@@ -50,7 +51,7 @@ class _Trial:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.case, self.verdict = problem, problem.case(), Verdict(problem)
-        self.standard = Standard(self.case)
+        self.standard, self._earlier = Standard(self.case), problem.earlier_case()
         self.check = "float64"
         self._right: list[tuple[Implementation, Results]] = []  # those that agreed with float64
 
@@ -75,18 +76,14 @@ class _Trial:
 
     def _float64(self, impl: Implementation) -> Results:
         name, backend = impl.name, impl.backend
-        run = run_guarded(self.case, self.problem.out, backend, backend)
+        run = run_guarded(self.case, self.problem.out, backend, backend, self._earlier)
         if run.refusal:
             self._refused(impl, run.refusal, name)
         if run.trespass:
             self.verdict.add(name, "memory", *run.trespass)
         if run.results:
-            bounds = self.standard.bounds(impl.tolerance)
-            self.verdict.checks.append("memory")
-            self.verdict.record_accuracy(name, self.standard.bounds("strict"), run.results)
-            if is_partly_judged(bounds):
-                self.verdict.ill_conditioned.append(name)
-            self._compare(name, bounds, run.results)
+            self.verdict.checks += ["memory", "float64"]
+            self.verdict.judge(name, self.standard, impl.tolerance, run.results)
         return run.results
 
     def _repeat(self, impl: Implementation, results: Results) -> None:
@@ -107,7 +104,7 @@ class _Trial:
             self._compare(impl.name, self.standard.bounds(impl.tolerance), results)
 
     def _shift(self, impl: Implementation, _: Results) -> None:
-        if self.problem.training:
+        if self.problem.training and not self.problem.non_finite:
             results = self._run(impl, self._shifted.case)
             self._compare(impl.name, self._shifted.bounds(impl.tolerance), results)
 
@@ -118,7 +115,7 @@ class _Trial:
 
     def _finite_differences(self, impl: Implementation, results: Results) -> None:
         wide = self.problem.dtype == "float64" and self.problem.parameter_dtype in (None, "float64")
-        if wide and "dx" in results:
+        if wide and "dx" in results and not self.problem.non_finite:
             step = variations.Step(self.standard, self.problem.seed)
             ends = [self._run(impl, case, with_backward=False) for case in step.cases]
             if all(ends):
@@ -140,8 +137,7 @@ class _Trial:
         # Each back end then keeps the side of the kink in a form of its own.
         masked = self.problem.residual and self.problem.activation is not None
         for rival in [other for other, _ in self._right if other.backend.on_host == on_host][:1]:
-            order = get_args(Tolerance)
-            looser = max(impl.tolerance, rival.tolerance, key=order.index)
+            looser = max(impl.tolerance, rival.tolerance, key=TOLERANCES.index)
             for first, second in ((rival, impl), (impl, rival)):
                 name = f"{first.name} into {second.name}"
                 may_refuse = masked or first.may_refuse or second.may_refuse

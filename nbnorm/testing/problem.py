@@ -1,9 +1,9 @@
 """A problem is a short recipe for a case. Its repr is all that is needed to make it again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,9 @@ View = Literal["dense", "unaligned", "sliced", "reversed"]
 CompanionView = Literal["like_x", "dense", "other_layout", "broadcast"]
 Out = Literal["new", "given", "in_place"]
 Outlier = Literal["first", "last", "anywhere"]
+Norm = Literal["batch", "group", "instance"]
+Pattern = Literal["samples", "ramp", "relu"]
+NonFinite = Literal["nan_in_x", "inf_in_x", "nan_in_dy", "inf_in_dy"]
 
 LAYOUTS: dict[str, Callable[[Any], Any]] = {
     "channels_first": np.ascontiguousarray,
@@ -72,7 +75,7 @@ class Problem:
     channel_axis: int | tuple[int, ...] = 1
     training: bool = True
     eps: float = 1e-5
-    momentum: float = 0.1
+    momentum: float | None = 0.1
     ddof: int = 0
     running_ddof: int = 1
     activation: str | None = None
@@ -94,6 +97,14 @@ class Problem:
     dy_offset: float = 0.0
     plan: Plan | None = None
     seed: int = 0
+    norm: Norm = "batch"
+    num_groups: int = 1  # of group norm
+    pattern: Pattern | None = None  # None: a channel's values are independent and alike
+    zero_weights: bool = False  # every other one
+    non_finite: NonFinite | None = None  # one such value
+    batches: int = 0  # tracked so far, for momentum=None
+    reused: bool = False  # a call with other values has just used the same memory
+    backward_ddof: int | None = None  # in dx's term for the variance, if it is not ddof
 
     def __repr__(self) -> str:
         chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
@@ -110,19 +121,35 @@ class Problem:
         return tuple(axis for axis in range(len(self.shape)) if axis not in kept)
 
     @property
-    def count(self) -> int:
-        """Values in a channel."""
-        return prod(self.shape[axis] for axis in self.reduced_axes)
+    def groups_in_a_sample(self) -> int | None:
+        """None if the statistics are the whole batch's, or the running ones."""
+        groups = {"batch": None, "group": self.num_groups, "instance": self.shape[1]}
+        return groups[self.norm] if self.training else None
 
     @property
-    def is_fused(self) -> bool:
-        return self.activation is not None or self.residual
+    def count(self) -> int:
+        """Values that share a mean."""
+        if self.groups_in_a_sample:
+            return prod(self.shape[1:]) // self.groups_in_a_sample
+        return prod(self.shape[axis] for axis in self.reduced_axes)
 
     @property
     def lacks(self) -> str | None:
         """What it would need to be valid."""
         if self.residual and self.activation in (*SMOOTH, *CLAMPED):
             return f"no residual with {self.activation}"
+        if self.non_finite and not (
+            self.eps and self.non_finite in non_finite_for(self.activation)
+        ):
+            return f"a positive eps, and an activation that is sure to pass on {self.non_finite}"
+        if self.norm != "batch" and self.channel_axis != 1:
+            return "its channels on axis 1"
+        if self.norm == "instance" and len(self.shape) < 3:
+            return "three or more axes"
+        if self.norm == "group" and (self.shape[1] % self.num_groups or not self.training):
+            return "training=True, and channels that its groups divide"
+        if self.momentum is None and not (self.running and self.norm == "batch"):
+            return "a batch norm's running statistics"
         if not self.training:
             return None if self.running else "running statistics"
         enough = self.count > max(self.ddof, self.running_ddof, 1)
@@ -139,32 +166,58 @@ class Problem:
         dy = (random.standard_normal(self.shape) + self.dy_offset) * self.dy_scale
         dy = dy.astype(values.dtype)
         options = {name: getattr(self, name) for name in OPTIONS}
-        x = _stored(values, self.layout, self.view)
         arrays = self._parameters(values, random)
         if self.residual:
             residual = random.standard_normal(self.shape).astype(values.dtype)
             arrays["residual"] = self._beside_x(residual, self.residual_view)
-        return Case(x, self._beside_x(dy, self.dy_view), **arrays, options=options).off_the_kink()
+        if self.non_finite:
+            value, _, name = self.non_finite.split("_")
+            # A broadcast dy keeps only its first sample.
+            tensor = values if name == "x" else dy[:1] if self.dy_view == "broadcast" else dy
+            tensor[tuple(random.integers(tensor.shape))] = float(value)
+        return Case(
+            _stored(values, self.layout, self.view),
+            self._beside_x(dy, self.dy_view),
+            **arrays,
+            options=options,
+            num_groups=self.groups_in_a_sample,
+            backward_ddof=self.backward_ddof,
+        ).off_the_kink()
+
+    def earlier_case(self) -> Case | None:
+        """The values that the memory held in the call before."""
+        return replace(self, seed=self.seed + 1).case() if self.reused else None
 
     def _activations(self, random: np.random.Generator) -> Any:
+        if groups := self.groups_in_a_sample:
+            within = self.shape[1] // groups, *self.shape[2:]
+            return self._rows(random, self.shape[0], groups, within).reshape(self.shape)
         kept = [self.shape[axis] for axis in self.channel_axes]
-        channels = prod(kept)
-        x = random.standard_normal((channels, self.count))
-        x *= random.uniform(0.5, 2, (channels, 1))
+        within = tuple(self.shape[axis] for axis in self.reduced_axes)
+        x = self._rows(random, 1, prod(kept), within).reshape(*kept, *within)
+        return np.moveaxis(x, range(len(kept)), self.channel_axes)
+
+    def _rows(
+        self, random: np.random.Generator, samples: int, groups: int, within: tuple[int, ...]
+    ) -> Any:
+        """A row of values for each statistic. In x, a row has the shape `within`."""
+        rows = samples * groups
+        x = _patterned(random.standard_normal((rows, self.count)), self.pattern, within, random)
+        x *= random.uniform(0.5, 2, (rows, 1))
         if self.outlier:
-            anywhere = random.integers(self.count, size=channels)
+            anywhere = random.integers(self.count, size=rows)
             places: dict[str, Any] = {"first": 0, "last": -1, "anywhere": anywhere}
-            x[np.arange(channels), places[self.outlier]] = OUTLIER_SPREADS
+            x[np.arange(rows), places[self.outlier]] = OUTLIER_SPREADS
         if self.constant:
             x[::3] = 0
-        signs = random.choice([-1, 1], (channels, 1))
-        x += random.standard_normal((channels, 1))
-        x += self.offset * signs * random.uniform(0.5, 1, (channels, 1))
+        signs = random.choice([-1, 1], (groups, 1))
+        if self.pattern != "relu":  # whose zeros stay zeros
+            x += random.standard_normal((rows, 1))
+        x += np.tile(self.offset * signs * random.uniform(0.5, 1, (groups, 1)), (samples, 1))
         dtype = FLOATS[self.dtype].numpy
         room = float(ml_dtypes.finfo(dtype).max) / 8  # a shifted copy must be finite too
         x *= min(self.scale, room / max(float(np.abs(x).max()), 1))
-        x = x.astype(dtype).reshape(*kept, *(self.shape[axis] for axis in self.reduced_axes))
-        return np.moveaxis(x, range(len(kept)), self.channel_axes)
+        return x.astype(dtype)
 
     def _parameters(self, x: Any, random: np.random.Generator) -> dict[str, Any]:
         """Running statistics are near the batch's own, as those of a trained layer are."""
@@ -175,10 +228,14 @@ class Problem:
         dtype = FLOATS[self.parameter_dtype or real.name].numpy
         arrays = {}
         if self.weight:
+            if self.zero_weights:
+                weight.flat[::2] = 0
             arrays["weight"] = weight.astype(dtype)
         if self.bias:
             arrays["bias"] = bias.astype(dtype)
-        if self.running:
+        if self.momentum is None:
+            arrays["num_batches_tracked"] = np.array([self.batches], np.int64)
+        if self.running and self.norm != "group":
             arrays["running_mean"] = (mean + drift * np.sqrt(variance)).astype(real.numpy, "C")
             arrays["running_var"] = variance.astype(real.numpy, "C")
         return arrays
@@ -190,6 +247,26 @@ class Problem:
             other = "channels_last" if self.layout == "channels_first" else "channels_first"
             return _stored(values, other, "dense")
         return _stored(values, self.layout, self.view if view == "like_x" else "dense")
+
+
+def non_finite_for(activation: str | None) -> tuple[NonFinite, ...]:
+    """An activation may rightly turn an infinity, or the gradient where it is flat, into 0."""
+    if activation is None:
+        return get_args(NonFinite)
+    return () if activation in CLAMPED else ("nan_in_x",)
+
+
+def _patterned(
+    x: Any, pattern: Pattern | None, within: tuple[int, ...], random: np.random.Generator
+) -> Any:
+    """Rows whose parts differ, so that a part's statistics cannot pass for the whole's."""
+    if pattern == "samples":
+        parts = (len(x), next((length for length in within if length > 1), 1), 1)
+        scales, means = random.uniform(0.25, 1.5, parts), random.standard_normal(parts)
+        return (x.reshape(*parts[:2], -1) * scales + means).reshape(x.shape)
+    if pattern == "ramp":
+        return x / 2 + np.linspace(-1.5, 1.5, x.shape[1])
+    return np.maximum(x, 0) if pattern == "relu" else x
 
 
 def _stored(values: Any, layout: str, view: View) -> Any:

@@ -1,4 +1,4 @@
-"""Batch norm in plain float64 NumPy. It shares no code with any back end, and is their judge."""
+"""The norms in plain float64 NumPy. They share no code with any back end, and are their judge."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Reference:
-    """One forward. Per-channel arrays keep x's rank, with length 1 on the reduced axes."""
+    """One forward. Statistics and parameters keep x's rank, with length 1 where they are shared."""
 
     y: Floats
     z: Floats  # the activation's input
@@ -30,6 +30,12 @@ class Reference:
     count: int
     training: bool
     ddof: int
+    parameter_axes: tuple[int, ...]  # those that share a weight: in batch norm, the reduced ones
+
+    @property
+    def plane_axes(self) -> tuple[int, ...]:
+        """Those that share both a statistic and a weight."""
+        return tuple(axis for axis in self.reduced_axes if axis in self.parameter_axes)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ def forward(
     running_mean: Any = None,
     running_var: Any = None,
     training: bool = True,
-    momentum: float = 0.1,
+    momentum: float | None = 0.1,
+    num_batches_tracked: Any = None,
     eps: float = 1e-5,
     channel_axis: int | tuple[int, ...] = 1,
     ddof: int = 0,
@@ -57,12 +64,22 @@ def forward(
     activation: str | None = None,
     negative_slope: float = 0.1,
     residual: Any = None,
+    num_groups: int | None = None,
 ) -> Reference:
-    """Takes `batch_norm`'s arguments as NumPy arrays, and changes none of them."""
+    """Takes `batch_norm`'s arguments as NumPy arrays, and changes none of them.
+
+    With `num_groups` it is group norm, or instance norm if each channel is a group. Channels are
+    then on axis 1, and the results' axes are (sample, group, channel in the group, position).
+    """
     x = np.asarray(x, np.float64)
-    kept = {int(axis) % x.ndim for axis in np.atleast_1d(channel_axis)}
-    axes = tuple(axis for axis in range(x.ndim) if axis not in kept)
-    shape = tuple(length if axis in kept else 1 for axis, length in enumerate(x.shape))
+    axes: tuple[int, ...]
+    if num_groups is None:
+        kept = {int(axis) % x.ndim for axis in np.atleast_1d(channel_axis)}
+        axes = parameter_axes = tuple(axis for axis in range(x.ndim) if axis not in kept)
+    else:
+        x = x.reshape(len(x), num_groups, x.shape[1] // num_groups, -1)
+        axes, parameter_axes = (2, 3), (0, 3)
+    shape = _summed_shape(x, parameter_axes)
     count = int(np.prod([x.shape[axis] for axis in axes]))
 
     def per_channel(values: Any) -> Floats:
@@ -82,8 +99,12 @@ def forward(
         squares = total(centred * centred, axes)
         variance = squares / (count - ddof)
         if running_mean is not None:
-            running_mean = (1 - momentum) * running_mean + momentum * mean
-            running_var = (1 - momentum) * running_var + momentum * squares / (count - running_ddof)
+            share = share_of_the_batch(momentum, num_batches_tracked)
+            tracked = mean, squares / (count - running_ddof)
+            # Instance norm tracks the average of its samples' statistics.
+            new_mean, new_var = (each.mean(parameter_axes, keepdims=True) for each in tracked)
+            running_mean = (1 - share) * running_mean + share * new_mean
+            running_var = (1 - share) * running_var + share * new_var
     else:
         mean, variance = running_mean, running_var
         centred = x - mean
@@ -92,7 +113,7 @@ def forward(
     normalized = centred * invstd
     z = weight * normalized + bias
     if residual is not None:
-        residual = np.asarray(residual, np.float64)
+        residual = np.asarray(residual, np.float64).reshape(x.shape)
         z += residual
     y, activation_slope = (
         (z, None) if activation is None else activate(z, activation, negative_slope)
@@ -114,18 +135,28 @@ def forward(
         count=count,
         training=training,
         ddof=ddof,
+        parameter_axes=parameter_axes,
     )
 
 
+def share_of_the_batch(momentum: float | None, num_batches_tracked: Any) -> float:
+    """In the running statistics."""
+    return 1 / (np.asarray(num_batches_tracked).item() + 1) if momentum is None else momentum
+
+
 @np.errstate(all="ignore")
-def backward(dy: Any, of: Reference) -> ReferenceGradients:
-    dy = np.asarray(dy, np.float64)
-    dz = dy = dy if of.activation_slope is None else dy * of.activation_slope
-    dbias = total(dy, of.reduced_axes)
-    dweight = total(dy * of.normalized, of.reduced_axes)
+def backward(dy: Any, of: Reference, ddof: int | None = None) -> ReferenceGradients:
+    """The exact gradients, unless `ddof` is not the forward's, as in Darknet."""
+    dy = np.asarray(dy, np.float64).reshape(of.y.shape)
+    dz = dy if of.activation_slope is None else dy * of.activation_slope
+    sums, dots = total(dz, of.plane_axes), total(dz * of.normalized, of.plane_axes)
+    dnormalized = dz * of.weight
     if of.training:
-        dy = dy - dbias / of.count - of.normalized * (dweight / (of.count - of.ddof))
-    return ReferenceGradients(dy * (of.weight * of.invstd), dweight, dbias, dz)
+        divisor = of.count - (of.ddof if ddof is None else ddof)
+        dnormalized -= total(of.weight * sums, of.reduced_axes) / of.count
+        dnormalized -= of.normalized * (total(of.weight * dots, of.reduced_axes) / divisor)
+    dweight, dbias = total(dots, of.parameter_axes), total(sums, of.parameter_axes)
+    return ReferenceGradients(dnormalized * of.invstd, dweight, dbias, dz)
 
 
 def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats, Floats]:
@@ -189,11 +220,17 @@ AFTER_A_RESIDUAL = (None, *PIECEWISE_LINEAR)
 
 
 def total(values: Floats, axes: tuple[int, ...]) -> Floats:
-    """The sum over `axes`, which stay, with length 1.
+    """The sum over `axes`, which stay, with length 1."""
+    # NumPy sums pairwise only along contiguous memory.
+    sums: Floats = rows(values, axes).sum(axis=1)
+    return sums.reshape(_summed_shape(values, axes))
 
-    NumPy sums pairwise only along contiguous memory, so each channel is gathered first.
-    """
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))
+
+def rows(values: Floats, axes: tuple[int, ...]) -> Floats:
+    """The terms of each sum over `axes`, as one contiguous row."""
     gathered = np.ascontiguousarray(np.moveaxis(values, axes, range(-len(axes), 0)))
-    sums: Floats = gathered.reshape(int(np.prod(shape)), -1).sum(axis=1)
-    return sums.reshape(shape)
+    return gathered.reshape(math.prod(_summed_shape(values, axes)), -1)
+
+
+def _summed_shape(values: Floats, axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))

@@ -9,6 +9,7 @@ from .findings import Finding, Verdict
 from .problem import Problem
 
 SIZE_BANDS = (64, 4096, 65536)
+REASONS = 20  # the commonest; a message that names the shape is another reason each time
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Accuracy:
 
     problems: int = 0  # for which it gave results
     past_the_bar: int = 0  # nbnorm's strict one, whichever it is held to
-    ill_conditioned: int = 0  # with a channel of which its tolerance can ask nothing
+    ill_conditioned: int = 0  # with a channel of which its tolerance can ask little or nothing
     refused: int = 0  # in whole or in part
     worst: dict[str, float] = field(default_factory=dict)  # by output, as a share of the tolerance
 
@@ -31,11 +32,15 @@ class Report:
         self.accuracy: dict[tuple[str, str], Accuracy] = defaultdict(Accuracy)
         self.refusals: dict[str, Counter[str]] = defaultdict(Counter)
         self.findings: list[Finding] = []  # one of each kind, for each dtype and mode
+        self.tried: Counter[str] = Counter()  # problems, by implementation
         self._places: dict[Any, int] = {}
+        self._last: Problem | None = None
 
     def add(self, verdict: Verdict) -> None:
         problem = verdict.problem
         self.examples += 1
+        self.tried.update(verdict.tried)
+        self._last = problem
         for aspect, values in {**_aspects(problem), "checks": verdict.checks}.items():
             self.coverage[aspect].update(values)
         for name, shares in verdict.shares.items():
@@ -51,15 +56,46 @@ class Report:
         for finding in verdict.findings:
             self._add_finding(finding)
 
-    def __str__(self) -> str:
-        lines = [f"{self.examples} problems from seed {self.seed}"]
+    def conclude(self) -> None:
+        """Put the gravest findings first. A run that judged nothing has not passed."""
+        judged = any(accuracy.problems for accuracy in self.accuracy.values())
+        if self._last and not judged and not self.findings:
+            name, reasons = next(iter(self.refusals.items()))
+            detail = f"it skipped all of {self.examples} problems: {reasons.most_common(1)[0][0]}"
+            self.findings.append(Finding(self._last, name, "skipped", "", detail))
+        self.findings.sort(key=lambda finding: finding.rank)
+
+    def summary(self) -> list[str]:
+        """The verdict, and a line for each implementation."""
+        found = f"Distinct faults: {len(self.findings)}" if self.findings else "No disagreement"
+        lines = [f"{found} in {self.examples} problems from seed {self.seed}."]
+        for name in self.tried:
+            own = [accuracy for (whose, _), accuracy in self.accuracy.items() if whose == name]
+            judged, vague, skipped = (
+                sum(getattr(accuracy, count) for accuracy in own)
+                for count in ("problems", "ill_conditioned", "refused")
+            )
+            faults = sum(finding.contestant == name for finding in self.findings)
+            state = "FAILED" if faults else "passed" if judged else "NOT JUDGED"
+            lines.append(
+                f"  {name}: {state}. Judged {judged}, {vague} of them only in part "
+                f"(ill-conditioned); skipped {skipped}."
+            )
+        return lines
+
+    def details(self) -> list[str]:
+        """What was covered, and why problems were skipped."""
+        lines = ["Covered:"]
         for aspect, counts in self.coverage.items():
             if counts:
                 listed = ", ".join(f"{value} ({count})" for value, count in counts.most_common())
                 lines.append(f"  {aspect}: {listed}")
         for name, reasons in self.refusals.items():
-            lines += [f"{name} refused {count}: {why}" for why, count in reasons.most_common()]
-        return "\n".join(lines)
+            lines += [f"{name} refused {n}: {why}" for why, n in reasons.most_common(REASONS)]
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join([*self.summary(), *self.details()])
 
     def _add_finding(self, finding: Finding) -> None:
         key = (*finding.kind, finding.problem.dtype, finding.problem.training)
@@ -68,7 +104,7 @@ class Report:
             self.findings.append(finding)
         else:
             known = self.findings[place]
-            worse = finding if (finding.share or 0) > (known.share or 0) else known
+            worse = max(known, finding, key=lambda found: (-found.rank, found.share or 0))
             self.findings[place] = replace(worse, occurrences=known.occurrences + 1)
 
 
@@ -78,6 +114,11 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
         "scaled": problem.scale != 1,
         "constant": problem.constant,
         "outlier": problem.outlier,
+        str(problem.pattern): problem.pattern,
+        str(problem.non_finite): problem.non_finite,
+        "zero weights": problem.zero_weights,
+        "reused memory": problem.reused,
+        "momentum=None": problem.momentum is None,
     }
     absent = [name for name in ("weight", "bias", "running") if not getattr(problem, name)]
     axes = problem.channel_axes

@@ -1,97 +1,144 @@
-"""The tolerance, widened by what rounding may cost an honest batch norm: see docs/accuracy.md."""
+"""What rounding may cost an honest implementation, on this data: see docs/accuracy.md."""
 
-from dataclasses import replace
-from functools import cached_property
-from typing import Literal
+from math import prod
 
 import ml_dtypes
 import numpy as np
 
 from . import reference
 from .cases import Case
-from .reference import Floats, Reference, total
-from .tolerances import ErrorBound, y_scale
+from .reference import Floats, Reference, rows, total
+from .summation import STEPS, relative_error
+from .tolerances import y_scale
 
-# strict: nbnorm's tolerance. two_pass: the variance is taken about a rounded mean.
-# one_pass: it may also be E[x^2] - E[x]^2.
-Tolerance = Literal["strict", "two_pass", "one_pass"]
-STEPS = 16  # roundings besides those of the sum
+Losses = dict[str, Floats]  # by result; "normalized" is that of an x-hat of 1
 # Of the activations with no slope to choose. Between kinks their second derivatives stay below 1,
 # and at a kink their slopes jump by 1 at most.
 STEEPEST = {"silu": 1.1, "mish": 1.1, "gelu": 1.13, "relu6": 1.0, "hardswish": 1.5}
-
-
-class Standard:
-    """The bars of one case under each tolerance. An infinite allowance means: not judged."""
-
-    def __init__(self, case: Case, strict: dict[str, ErrorBound] | None = None) -> None:
-        self.case = case
-        self._bounds: dict[Tolerance, dict[str, ErrorBound]] = {"strict": strict or case.bars()}
-
-    @cached_property
-    def exact(self) -> Reference:
-        return self.case.forward()
-
-    def bounds(self, tolerance: Tolerance) -> dict[str, ErrorBound]:
-        if tolerance not in self._bounds:
-            losses = _losses(self.case, self.exact, tolerance == "one_pass")
-            # The strict one allows for rounding the exact value; what is lost gets rounded too.
-            case = self.case
-            like = {"y": case.x, "dx": case.x, "dweight": case.weight, "dbias": case.bias}
-            for name, array in (like | {"dresidual": case.residual}).items():
-                if array is not None:
-                    losses[name] = losses[name] * (1 + float(ml_dtypes.finfo(array.dtype).eps))
-            self._bounds[tolerance] = {
-                name: replace(bound, allowed=np.fmin(bound.allowed + losses.get(name, 0.0), np.inf))
-                for name, bound in self._bounds["strict"].items()
-            }
-        return self._bounds[tolerance]
+RUNS = 64  # a row is cut into this many, to see how its mean moves along it
 
 
 @np.errstate(all="ignore")
-def _losses(case: Case, exact: Reference, one_pass: bool) -> dict[str, Floats]:
+def losses(case: Case, exact: Reference, one_pass: bool) -> Losses:
     """Bounds on the errors of the mean and variance, carried through to each result."""
     roundoff = 2.0**-53 if case.x.dtype == np.float64 else 2.0**-24
-    of_a_sum = roundoff * (STEPS + exact.count / 2)  # relative, whatever the order of additions
-    size, spread = np.abs(exact.mean), np.sqrt(exact.variance)
-    mean, variance = STEPS * roundoff * size, np.zeros_like(size)
-    if exact.training:
-        mean = of_a_sum * (size + spread)
-        variance = of_a_sum * spread**2 + 2 * mean * spread + mean**2
-        if one_pass:
-            variance += 3 * of_a_sum * size**2
-    # Where the error may be as large as variance + eps itself, nothing can be asked of invstd.
-    growth = 1 / np.sqrt(np.maximum(1 - variance * exact.invstd**2, 0))
-    relative, shift = growth - 1, mean * exact.invstd * growth
-    magnitude = np.abs(exact.normalized)
-    normalized = shift + relative * magnitude
-
-    dy, axes = np.asarray(case.dy, np.float64), exact.reduced_axes
+    mean, below, above = _of_the_statistics(case, exact, roundoff, one_pass)
+    # A sum of squares is never negative. A difference can be, and then nothing bounds invstd.
+    least = 0.0 if one_pass else case.options.get("eps", 1e-5) * exact.invstd**2
+    growth = 1 / np.sqrt(np.maximum(1 - below * exact.invstd**2, least))
+    relative = np.maximum(growth - 1, 1 - 1 / np.sqrt(1 + above * exact.invstd**2))
+    shift = mean * exact.invstd * growth
+    normalized = shift + relative * np.abs(exact.normalized)
     y, slope = _through_the_activation(case, exact, np.abs(exact.weight) * normalized)
-    gradients, dz = reference.backward(dy, exact), np.abs(dy) * slope
-    sum_size = np.abs(gradients.dbias) + np.sqrt(total(gradients.dz**2, axes))
-    dot_size = np.abs(gradients.dweight) + np.sqrt(total((gradients.dz * magnitude) ** 2, axes))
-    dbias, dweight = of_a_sum * sum_size, (of_a_sum + relative) * dot_size + shift * sum_size
+    lost = {
+        "y": y,
+        "normalized": shift + relative,
+        "mean": mean,
+        "var": above,
+        "invstd": relative * exact.invstd,
+    }
+    if exact.training and exact.running_mean is not None:
+        lost |= _of_the_running_statistics(case, exact, roundoff, mean, above)
+    if case.dy is not None:
+        lost |= _of_the_gradients(case, exact, roundoff, (shift, relative, growth), slope)
+    return lost
+
+
+def _of_the_statistics(
+    case: Case, exact: Reference, roundoff: float, one_pass: bool
+) -> tuple[Floats, Floats, Floats]:
+    """How far the mean may be off, and how far the variance may be too small and too large."""
+    size, spread = np.abs(exact.mean), np.sqrt(exact.variance)
+    if not exact.training:
+        return STEPS * roundoff * size, np.zeros_like(size), np.zeros_like(size)
+
+    def of_a_mean(terms: Floats, size: Floats) -> Floats:
+        return relative_error(terms, exact.reduced_axes, exact.count * size, roundoff)
+
+    x = np.asarray(case.x, np.float64).reshape(exact.y.shape)
+    centred = x - exact.mean
+    of_values, of_squares = of_a_mean(x, size + spread), of_a_mean(centred**2, exact.variance)
+    mean = of_values * (size + spread)
+    # Welford's and Chan's updates multiply the error of the mean so far by its distance from the
+    # next values: a few roundings by the whole spread, and a long sum's by the mean's trend.
+    few = STEPS * roundoff * (size + spread)
+    below = 2 * np.minimum(few * spread + mean * _trend(centred, exact), mean * spread)
+    if one_pass:
+        of_squares = np.maximum(of_squares, of_a_mean(x**2, size**2 + exact.variance))
+        below += 3 * np.maximum(of_values, of_squares) * size**2 + 2 * of_values * size * spread
+    below += of_squares * exact.variance
+    return mean, below, below + mean**2
+
+
+def _trend(centred: Floats, exact: Reference) -> Floats:
+    """The spread of the means of consecutive runs of values."""
+    starts = np.linspace(0, exact.count, min(RUNS, exact.count), endpoint=False, dtype=int)
+    sums = np.add.reduceat(rows(centred, exact.reduced_axes), starts, axis=1)
+    means = sums / np.diff(starts, append=exact.count)
+    trend: Floats = np.sqrt((means**2).mean(axis=1))
+    return trend.reshape(exact.mean.shape)
+
+
+def _of_the_running_statistics(
+    case: Case, exact: Reference, roundoff: float, mean: Floats, variance: Floats
+) -> Losses:
+    momentum = case.options.get("momentum", 0.1)
+    share = abs(reference.share_of_the_batch(momentum, case.num_batches_tracked))
+    size, axes = np.abs(exact.mean), exact.parameter_axes
+    samples = prod(size.shape[axis] for axis in axes)  # whose statistics instance norm averages
+    of_the_average = roundoff * (samples - 1) / 2
+    mean = share * (mean + of_the_average * size) + STEPS * roundoff * size
+    variance = share * (variance + of_the_average * exact.variance)
+    return {
+        "running_mean": mean.mean(axes, keepdims=True),
+        "running_var": variance.mean(axes, keepdims=True) * exact.count / max(exact.count - 1, 1),
+    }
+
+
+def _of_the_gradients(
+    case: Case,
+    exact: Reference,
+    roundoff: float,
+    of_normalized: tuple[Floats, Floats, Floats],
+    slope: Floats,
+) -> Losses:
+    (shift, relative, growth), plane = of_normalized, exact.plane_axes
+    dy = np.asarray(case.dy, np.float64).reshape(exact.y.shape)
+    gradients, dz = reference.backward(dy, exact, case.backward_ddof), np.abs(dy) * slope
+    weight, magnitude = np.abs(exact.weight), np.abs(exact.normalized)
+    normalized = shift + relative * magnitude
+    terms, products = gradients.dz, gradients.dz * exact.normalized
+
+    def size_of(terms: Floats, axes: tuple[int, ...]) -> Floats:
+        size: Floats = np.abs(total(terms, axes)) + np.sqrt(total(terms**2, axes))
+        return size
+
+    def rounded(terms: Floats, axes: tuple[int, ...]) -> Floats:
+        size = size_of(terms, axes)
+        return relative_error(terms, axes, size, roundoff) * size
+
+    # What the errors of x-hat and of the slope do to each plane's two sums.
+    dot_size = size_of(products, plane)
+    sums, dots = np.zeros_like(dot_size), relative * dot_size + shift * size_of(terms, plane)
     dx = relative * np.abs(gradients.dx)
     if exact.activation_slope is not None:
-        dbias += total(dz, axes)
-        dweight += total(dz * (magnitude + normalized), axes)
-        dx += np.abs(exact.weight) * exact.invstd * growth * dz
+        sums += total(dz, plane)
+        dots += total(dz * (magnitude + normalized), plane)
+        dx += weight * exact.invstd * growth * dz
+
+    axes = exact.parameter_axes
+    dbias = rounded(terms, axes) + total(sums, axes)
+    dweight = rounded(products, axes) + total(dots, axes)
     if exact.training:
-        terms = dbias + magnitude * dweight + normalized * (dot_size + dweight)
-        dx += np.abs(exact.weight) * exact.invstd * growth * terms / (exact.count - exact.ddof)
-    momentum = abs(case.options.get("momentum", 0.1))
-    return {
-        "y": y,
-        "mean": mean,
-        "invstd": relative * exact.invstd,
-        "running_mean": momentum * mean + STEPS * roundoff * size,
-        "running_var": momentum * variance * exact.count / max(exact.count - 1, 1),
-        "dx": dx,
-        "dweight": dweight,
-        "dbias": dbias,
-        "dresidual": dz,
-    }
+        axes = exact.reduced_axes
+        if axes == exact.parameter_axes:  # then dx's two sums are those two, times the weight
+            of_sum, of_dot = weight * dbias, weight * dweight
+        else:
+            of_sum = rounded(exact.weight * terms, axes) + total(weight * sums, axes)
+            of_dot = rounded(exact.weight * products, axes) + total(weight * dots, axes)
+        both = of_sum + magnitude * of_dot + normalized * (total(weight * dot_size, axes) + of_dot)
+        dx += exact.invstd * growth * both / (exact.count - exact.ddof)
+    return {"dx": dx, "dweight": dweight, "dbias": dbias, "dresidual": dz}
 
 
 def _through_the_activation(case: Case, exact: Reference, z: Floats) -> tuple[Floats, Floats]:

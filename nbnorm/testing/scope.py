@@ -1,15 +1,20 @@
 """Which problems a run may draw, and may shrink to."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import numpy as np
 
 from ..kernels import checks
 from ..kernels.dtypes import FLOATS
-from .problem import LAYOUTS, Problem
+from ..kernels.formulas import activations
+from .problem import LAYOUTS, Norm, Problem
 
 RANKS = (2, 3, 4, 5)
-LARGEST = 2**19  # elements: the float64 reference sets how long a problem takes
+LARGEST = 2**19  # elements, but for a few real layers: the float64 reference sets the pace
+NORMS = get_args(Norm)
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -17,35 +22,136 @@ class Scope:
     dtypes: Sequence[str] = tuple(FLOATS)
     layouts: Sequence[str] = tuple(LAYOUTS)
     ranks: Sequence[int] = RANKS
-    max_size: int = LARGEST
-    inference: bool = True
+    max_size: int | None = None
     plain: bool = False
-    ddof: int = 0  # of plain problems; the others draw theirs
-    running_ddof: int = 1
+    shapes: Any = None  # a tuple of them or a strategy, in place of ranks and max_size
+    # Fields of a problem, each with the only values that it may have.
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _some_of(self.dtypes, "dtypes", FLOATS)
-        _some_of(self.layouts, "layouts", LAYOUTS)
-        _some_of(self.ranks, "ranks", range(2, 9))
-        checks.integer(self.max_size, "max_size", 2)
-        for name in ("ddof", "running_ddof"):
-            if getattr(self, name) not in (0, 1):
-                raise ValueError(f"{name} must be 0 or 1, got {getattr(self, name)!r}")
+        some_of(self.dtypes, "dtypes", FLOATS)
+        some_of(self.layouts, "layouts", LAYOUTS)
+        some_of(self.ranks, "ranks", range(2, 9))
+        if self.max_size is not None:
+            checks.integer(self.max_size, "max_size", 2)
 
-    def admits(self, problem: Problem) -> bool:
-        divisors = (problem.ddof, problem.running_ddof) == (self.ddof, self.running_ddof)
+    @property
+    def norm(self) -> Norm:
+        return self.choices.get("norm", ("batch",))[0]
+
+    @property
+    def listed_shapes(self) -> tuple[Shape, ...]:
+        return self.shapes if isinstance(self.shapes, tuple) else ()
+
+    def admits(self, problem: Problem, drawn: Shape) -> bool:
+        """A strategy cannot say which shapes it might draw, so its shape stays as `drawn`."""
+        if self.shapes is None:
+            has_shape = len(problem.shape) in self.ranks
+        else:
+            has_shape = problem.shape in (drawn, *self.listed_shapes)
         return (
-            problem.is_valid
+            has_shape
+            and problem.is_valid
             and problem.dtype in self.dtypes
             and problem.layout in self.layouts
-            and len(problem.shape) in self.ranks
-            and (divisors or not self.plain)
+            and all(getattr(problem, name) in values for name, values in self.choices.items())
         )
 
 
-def _some_of(values: Any, name: str, known: Collection[Any]) -> None:
+def scope_of_a_candidate(
+    modes: Sequence[bool],
+    *,
+    dtypes: Sequence[str] = ("float32",),
+    layouts: Sequence[str] = ("channels_first",),
+    ranks: Sequence[int] = RANKS,
+    max_size: int | None = None,
+    shapes: Any = None,
+    norm: str = "batch",
+    num_groups: int | Sequence[int] | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    eps: float | Sequence[float] | None = None,
+    momentum: float | Sequence[float | None] | None = None,
+    ddof: int = 0,
+    running_ddof: int = 1,
+    backward_ddof: int | None = None,
+    non_finite: bool = True,
+) -> Scope:
+    """From `fuzz`'s options. `modes` has the values of `training` that there are functions for."""
+    checks.one_of(norm, "norm", NORMS)
+    if activation is not None:
+        checks.one_of(activation, "activation", activations.NAMES)
+    if num_groups is not None and norm != "group":
+        raise ValueError(f"num_groups must go with norm='group', got norm={norm!r}")
+    if backward_ddof is not None:
+        checks.integer(backward_ddof, "backward_ddof", 0, 1)
+    fixed = {
+        "norm": norm,
+        "activation": activation,
+        "negative_slope": checks.finite(negative_slope, "negative_slope"),
+        "ddof": checks.integer(ddof, "ddof", 0, 1),
+        "running_ddof": checks.integer(running_ddof, "running_ddof", 0, 1),
+        "backward_ddof": backward_ddof,
+    }
+    choices: dict[str, Sequence[Any]] = {name: (value,) for name, value in fixed.items()}
+    choices |= _narrowed("eps", eps, lambda value: checks.finite(value, "eps", 0))
+    choices |= _narrowed("momentum", momentum, _momentum)
+    choices |= _narrowed("num_groups", num_groups, lambda n: checks.integer(n, "num_groups", 1))
+    if None in choices.get("momentum", ()) and norm != "batch":
+        raise ValueError(f"momentum must be a number for {norm} norm, got None")
+    if len(modes) == 1 or norm == "group":
+        choices["training"] = modes[:1]
+    if not checks.flag(non_finite, "non_finite"):
+        choices["non_finite"] = (None,)
+    some_of(ranks, "ranks", range(2, 9))
+    if norm == "instance" and not (ranks := [rank for rank in ranks if rank > 2]):
+        raise ValueError("ranks must hold one above 2 for instance norm, got none")
+    return Scope(dtypes, layouts, ranks, max_size, True, _shapes(shapes, choices), choices)
+
+
+def some_of(values: Any, name: str, known: Collection[Any]) -> None:
     choices = ", ".join(map(repr, known))
     if not isinstance(values, tuple | list | range):
         raise TypeError(f"{name} must be a tuple of some of {choices}, got {values!r}")
     if not values or any(value not in list(known) for value in values):
         raise ValueError(f"{name} must hold one or more of {choices}, got {values!r}")
+
+
+def usable_shape(shape: Any, choices: Mapping[str, Sequence[Any]]) -> Shape:
+    """One of the user's shapes. It must serve for some of the group counts, and in every mode."""
+    if not isinstance(shape, tuple | list) or len(shape) < 2:
+        raise ValueError(f"shapes must each have two or more lengths, got {shape!r}")
+    shape = tuple(checks.integer(length, "shapes", 1) for length in shape)
+    norm, training = choices["norm"][0], choices.get("training", (True,))[0]
+    problems = [
+        Problem(shape, norm=norm, num_groups=groups, training=training)
+        for groups in choices.get("num_groups", (1,))
+    ]
+    if not any(problem.is_valid for problem in problems):
+        raise ValueError(f"shapes must each have {problems[0].lacks}, got {shape}")
+    return shape
+
+
+def _shapes(shapes: Any, choices: Mapping[str, Sequence[Any]]) -> Any:
+    if shapes is None:
+        return None
+    if hasattr(shapes, "flatmap"):  # a strategy, which `nbnorm check` must not import
+        return shapes.map(lambda shape: usable_shape(shape, choices))
+    if not isinstance(shapes, tuple | list) or not shapes:
+        raise TypeError(f"shapes must be a list of shapes or a strategy, got {shapes!r}")
+    listed = shapes if isinstance(shapes[0], tuple | list) else [shapes]
+    return tuple(usable_shape(shape, choices) for shape in listed)
+
+
+def _narrowed(name: str, given: Any, check: Callable[[Any], Any]) -> dict[str, Sequence[Any]]:
+    """An option that takes one value or several; None leaves the choice to the fuzzer."""
+    if given is None:
+        return {}
+    values = tuple(map(check, given if np.ndim(given) else [given]))
+    if not values:
+        raise ValueError(f"{name} must hold one value or more, got {given!r}")
+    return {name: values}
+
+
+def _momentum(value: Any) -> float | None:
+    return None if value is None else checks.finite(value, "momentum")

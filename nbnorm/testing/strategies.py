@@ -6,6 +6,7 @@ seed would no longer fix the problems.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import count
 from math import prod
@@ -16,9 +17,9 @@ from hypothesis import strategies as st
 
 from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
-from .problem import LAYOUTS, Family, Plan, Problem
+from .problem import LAYOUTS, Family, NonFinite, Plan, Problem, non_finite_for
 from .reference import AFTER_A_RESIDUAL
-from .scope import LARGEST, RANKS, Scope
+from .scope import LARGEST, RANKS, Scope, Shape
 
 DTYPES = ("float32", *(name for name in FLOATS if name != "float32"))
 SMALL = tuple(range(1, 10))
@@ -47,10 +48,16 @@ VALUES: dict[str, Sequence[Any]] = {
     "eps": (1e-5, 1e-5, 1e-3, 0.1),
     "momentum": (0.1, 0.1, 0.01, 0.5, 0.9, 0.0, 1.0),
     "seed": range(100),
+    "pattern": (None, None, None, "samples", "samples", "ramp", "ramp", "relu"),
+    "zero_weights": (False,) * 7 + (True,),
+    "non_finite": (None,) * 24 + ("nan_in_x", *get_args(NonFinite)),
+    "batches": (0, 1, 2, 9, 1000),
+    "reused": (False,) * 5 + (True,),
 }
 # What `nbnorm.batch_norm` takes, and the functions given to `fuzz` need not.
 FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "eps": (*VALUES["eps"], 1e-12, 0.0),
+    "momentum": (*VALUES["momentum"], None),
     "ddof": (0,) * 7 + (1,),
     "running_ddof": (1, 1, 1, 0),
     "activation": (None,) * 10 + ("relu", "relu", *activations.NAMES),
@@ -65,7 +72,24 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "residual_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
     "out": ("new", "given", "given", "in_place"),
 }
+GROUPS = (1, 2, 2, 3, 4, 8, 32, None)  # None: one for each channel
 BATCH = 25  # problems in one example, which Hypothesis limits in size
+
+# Layers of a real size, each with an offset. Batch norm's have few channels where they have many
+# values in one, since the values in all set how long a problem takes.
+BATCH_NORM_LAYERS = (
+    ((32, 2, 56, 56), 0.0),
+    ((4, 2048, 7, 7), 0.0),
+    ((32, 2, 112, 112), 100.0),
+    ((128, 1, 112, 112), 0.0),
+)
+OTHER_LAYERS = (
+    ((2, 64, 56, 56), 0.0),
+    ((16, 512, 7, 7), 0.0),
+    ((1, 32, 128, 128), 100.0),
+    ((1, 2, 768, 768), 0.0),
+)
+LAYER_STEP, LAYER_PERIOD = 20, 1000  # they follow each other, and come round again, after so many
 
 
 def shapes(
@@ -99,6 +123,7 @@ def problems(
     max_size: int = LARGEST,
     inference: bool = True,
     plain: bool = False,
+    non_finite: bool = False,
 ) -> st.SearchStrategy[Problem]:
     """Whole problems; `Problem.case()` makes their arrays.
 
@@ -107,19 +132,45 @@ def problems(
         inference: draw inference as well as training.
         plain: keep to what any batch norm takes: dense tensors, channels on axis 1, every
             parameter present, a positive eps, and no activation or residual.
+        non_finite: now and then, put a NaN or an infinity in x or dy.
     """
-    return _problems(Scope(dtypes, layouts, ranks, max_size, inference, plain))
+    choices: dict[str, Sequence[Any]] = {"momentum": VALUES["momentum"]}  # None needs a counter
+    choices |= {} if inference else {"training": (True,)}
+    choices |= {} if non_finite else {"non_finite": (None,)}
+    return _problems(Scope(dtypes, layouts, ranks, max_size, plain, None, choices))
 
 
 def draw_problems(scope: Scope, seed: int) -> Iterator[Problem]:
-    """Different problems without end. The same seed gives the same ones."""
+    """Different problems without end, real layers among them. A seed gives the same ones."""
     seen: set[Problem] = set()
     strategy = _problems(scope)
+    layers = BATCH_NORM_LAYERS if scope.norm == "batch" else OTHER_LAYERS
+    due = {LAYER_STEP * place: layer for place, layer in enumerate(layers, start=1)}
     for number in count():
         for problem in _batch(strategy, f"{seed} {number}"):
+            if scope.shapes is None and (layer := due.get(len(seen) % LAYER_PERIOD)):
+                problem = _as_layer(problem, *layer, scope)
             if problem not in seen:
                 seen.add(problem)
                 yield problem
+
+
+def _as_layer(problem: Problem, shape: Shape, offset: float, scope: Scope) -> Problem:
+    """The problem on a real layer, with values so tame that little goes unjudged."""
+    samples, channels, height, width = shape
+    rank = min(scope.ranks, key=lambda rank: (abs(rank - 4), -rank))
+    if scope.norm == "group" and channels % problem.num_groups:
+        more = channels + -channels % problem.num_groups
+        channels, height = more, max(height * channels // more, 1)
+    area = height * width
+    flat = (samples * area, channels) if scope.norm == "batch" else (samples, channels * area)
+    padded = (samples, channels, *[1] * (rank - 4), height, width)
+    shape = {2: flat, 3: (samples, channels, area)}.get(rank, padded)
+    tame = ("scale", "constant", "outlier", "zero_weights", "non_finite", "reused", "channel_axis")
+    plain = {name: getattr(Problem, name) for name in (*tame, "plan")}
+    training = True in scope.choices.get("training", (True,))
+    layer = replace(problem, shape=shape, offset=offset, training=training, **plain)
+    return layer if prod(shape) <= (scope.max_size or prod(shape)) else problem
 
 
 def _batch(strategy: st.SearchStrategy[Problem], seed: str) -> list[Problem]:
@@ -150,23 +201,46 @@ def _batch(strategy: st.SearchStrategy[Problem], seed: str) -> list[Problem]:
 
 @st.composite
 def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
-    shape = draw(_lengths(_pick(draw, sorted(scope.ranks)), scope.max_size))
+    max_size = scope.max_size or LARGEST
+    if scope.shapes is None:
+        shape = draw(_lengths(_pick(draw, sorted(scope.ranks)), max_size))
+    else:
+        shape = _pick(draw, scope.shapes) if scope.listed_shapes else draw(scope.shapes)
     tables: dict[str, Sequence[Any]] = {
         "dtype": scope.dtypes,
         "layout": [name for name in scope.layouts for _ in range(1 if name == "transposed" else 4)],
-        "training": (True, True, True, not scope.inference),
+        "training": (True, True, True, False),
         **VALUES,
     }
     if not scope.plain:
         tables |= {**FULL_INTERFACE, "channel_axis": _channel_axes(len(shape))}
-    chosen = {name: _pick(draw, table) for name, table in tables.items()}
-    if scope.plain:
-        chosen |= {"ddof": scope.ddof, "running_ddof": scope.running_ddof}
-    else:
+    chosen = {name: _pick(draw, table) for name, table in {**tables, **scope.choices}.items()}
+    if not scope.plain:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
+        chosen["running"] |= chosen["momentum"] is None
         chosen["residual"] &= chosen["activation"] in AFTER_A_RESIDUAL
+    if chosen["momentum"] is not None:
+        del chosen["batches"]
+    if not chosen["eps"] or chosen["non_finite"] not in non_finite_for(chosen.get("activation")):
+        del chosen["non_finite"]
     problem = Problem(shape, **chosen)
-    return problem if problem.is_valid else Problem(_two_values(problem, scope.max_size), **chosen)
+    if scope.norm == "group":
+        problem = _grouped(draw, problem, scope)
+    return problem if problem.is_valid else replace(problem, shape=_two_values(problem, max_size))
+
+
+def _grouped(draw: st.DrawFn, problem: Problem, scope: Scope) -> Problem:
+    """With groups that divide its channels. The user's shapes stay, and so do the user's groups."""
+    samples, channels, *plane = problem.shape
+    counts = scope.choices.get("num_groups") or [min(n or channels, channels) for n in GROUPS]
+    if scope.shapes is not None:
+        counts = [n for n in counts if replace(problem, num_groups=n).is_valid]
+    groups = _pick(draw, counts)
+    shape = [samples, max(channels - channels % groups, groups), *plane]
+    others = [0, *range(2, len(shape))]
+    while prod(shape) > (scope.max_size or LARGEST) and prod(shape) > shape[1] > channels:
+        shape[max(others, key=shape.__getitem__)] //= 2
+    return replace(problem, shape=tuple(shape), num_groups=groups)
 
 
 @st.composite
@@ -201,8 +275,12 @@ def _channel_axes(rank: int) -> list[int | tuple[int, ...]]:
 
 
 def _two_values(problem: Problem, max_size: int) -> tuple[int, ...]:
-    """The shape with two values in a channel, which training needs."""
+    """The shape with two values for each mean, which training needs."""
     shape = list(problem.shape)
+    if problem.norm != "batch":
+        shape[-1] *= 2
+        shape[0] = -(-shape[0] // 2)
+        return tuple(shape)
     shape[problem.reduced_axes[0]] = 2
     while prod(shape) > max_size:
         shape[max(problem.channel_axes, key=shape.__getitem__)] //= 2

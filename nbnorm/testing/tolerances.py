@@ -14,6 +14,7 @@ from .reference import Floats, Reference, ReferenceGradients, total
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-11}
 LARGEST_SQUARES = {"float32": 3e38, "float64": 1.7e308}  # of count * variance
 BLOCK = 1 << 13
+PER_CHANNEL = ("dweight", "dbias", "running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class ErrorBound:
         if np.isfinite(shares).all():
             return shares
         # Rounding may overflow, and where float64 is not finite, the result must not be either.
-        overflowed = np.abs(self.exact) + allowed > float(limits.max)
-        overflowed &= got == np.copysign(np.inf, self.exact)
+        overflowed = np.isinf(got) & (np.sign(got) * self.exact + allowed > float(limits.max))
         right = overflowed | (got == self.exact) | ~(np.isfinite(self.exact) | np.isfinite(got))
         right |= self.may_be_nan & np.isnan(got)
         return np.where(right, 0.0, np.where(np.isnan(shares), np.inf, shares))
@@ -67,7 +67,7 @@ class ErrorBound:
 @np.errstate(all="ignore")
 def forward_bounds(exact: Reference, dtype: str) -> dict[str, ErrorBound]:
     """For y, mean and invstd, and for the running statistics if they were updated."""
-    t, u = _tolerances(dtype)
+    t, u = tolerances_of(dtype)
     bounds = {
         "y": ErrorBound(exact.y, t * y_scale(exact)),
         "mean": ErrorBound(exact.mean, u * (np.abs(exact.mean) + np.sqrt(exact.variance))),
@@ -84,10 +84,11 @@ def forward_bounds(exact: Reference, dtype: str) -> dict[str, ErrorBound]:
 def backward_bounds(
     gradients: ReferenceGradients, exact: Reference, dy: Any, dtype: str
 ) -> dict[str, ErrorBound]:
-    t, u = _tolerances(dtype)
-    norm = np.sqrt(total(np.square(np.asarray(dy, np.float64)), exact.reduced_axes))
-    rms = norm / np.sqrt(exact.count)
-    dx_scale = np.abs(exact.weight) * exact.invstd * rms * (1 + np.abs(exact.normalized))
+    t, u = tolerances_of(dtype)
+    squares = total(np.square(np.asarray(dy, np.float64)).reshape(exact.y.shape), exact.plane_axes)
+    norm = np.sqrt(total(squares, exact.parameter_axes))
+    weighted_rms = np.sqrt(total(exact.weight**2 * squares, exact.reduced_axes) / exact.count)
+    dx_scale = exact.invstd * weighted_rms * (1 + np.abs(exact.normalized))
     if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
         dx_scale = np.where(np.isfinite(dx_scale), dx_scale, 0.0)
     bounds = {
@@ -108,11 +109,12 @@ def excuse_nan_past_the_range(
     arithmetic = "float64" if dtype == "float64" else "float32"
     too_wide = exact.training & (exact.count * exact.variance > LARGEST_SQUARES[arithmetic])
     too_narrow = exact.invstd**-2 < np.finfo(arithmetic).smallest_normal
-    scaled = ("y", "invstd", "dx", "dweight")
-    return {
-        name: replace(bound, may_be_nan=too_wide | too_narrow if name in scaled else too_wide)
-        for name, bound in bounds.items()
-    }
+
+    def excused(name: str) -> Any:
+        where = too_wide | too_narrow if name in ("y", "invstd", "dx", "dweight") else too_wide
+        return where.any(exact.parameter_axes, keepdims=True) if name in PER_CHANNEL else where
+
+    return {name: replace(bound, may_be_nan=excused(name)) for name, bound in bounds.items()}
 
 
 def y_scale(exact: Reference) -> Floats:
@@ -128,6 +130,6 @@ def _last_place(values: Floats, limits: Any) -> Floats:
     return power_of_two * float(limits.eps)
 
 
-def _tolerances(dtype: str) -> tuple[float, float]:
+def tolerances_of(dtype: str) -> tuple[float, float]:
     """For tensors, and for per-channel results, which are computed in float32 or better."""
     return TOLERANCE[dtype], TOLERANCE["float64" if dtype == "float64" else "float32"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .cases import Case, Results
 from .reference import KINKS, PIECEWISE_LINEAR, Floats, total
-from .rounding import Standard, Tolerance
+from .standard import Standard, Tolerance
 from .tolerances import ErrorBound
 from .transfer import stored_like
 

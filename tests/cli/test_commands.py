@@ -68,7 +68,7 @@ def test_cudnn_is_judged_in_its_fastest_mode_for_each_direction(monkeypatch):
 
 def test_check_without_cupy_says_how_to_get_it():
     script = "import sys; sys.modules['cupy'] = None; from nbnorm.cli import main; sys.exit(main())"
-    done = python("-c", script, "check", "--shape", "4,3,5", "--layout", "NHWC")
+    done = python("-c", script, "check", "--shape", "4,3,5", "--layout", "NHWC", "-v")
     assert done.returncode == 0
     for expected in ("cuda is missing", "[cu12] or [cu13]", "[cu12-cudnn]", "4x3x5", "2 of 2 runs"):
         assert expected in done.stdout

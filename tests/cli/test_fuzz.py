@@ -42,7 +42,7 @@ def test_with_no_target_it_judges_every_back_end(capfd):
 
 
 def test_an_honest_target_passes_and_its_chatter_stays_out_of_the_results(capfd):
-    assert run("@chatters --backward @backward --inference @inference --update @update") == 0
+    assert run("@chatters --backward @backward --inference @inference --update @update -v") == 0
     out, err = capfd.readouterr()
     for expected in ("No disagreement in 200 problems", "mode: training (", "| backward "):
         assert expected in out
@@ -67,8 +67,26 @@ def test_it_goes_on_after_a_fault_and_the_jobs_change_nothing(capfd):
         exec(forward["script"], {})
 
 
-def test_a_declared_convention_passes():
-    assert run("@unbiased_variance --ddof 1 --rank 4 --examples 10") == 0
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "@unbiased_variance --ddof 1 --rank 4",
+        "@fixed_eps --eps 1e-5 --shape 8,3,5",
+        "@mean_of_squares --tolerance one-pass",
+        "@swallows_nan --finite",
+        "--inference @inference",
+    ],
+)
+def test_what_is_declared_passes_and_the_verdict_comes_first(capfd, arguments):
+    assert run(f"{arguments} --examples 40") == 0
+    verdict, line, _ = capfd.readouterr().out.splitlines()
+    assert verdict == "No disagreement in 40 problems from seed 1."
+    assert ": passed. Judged 40, " in line
+
+
+def test_a_run_that_judged_nothing_fails(capfd):
+    assert run("@refuses --examples 3") == 1
+    assert "it skipped all of 3 problems: not yet" in capfd.readouterr().out
 
 
 def test_a_process_that_dies_is_reported_with_its_case(capfd):
@@ -101,7 +119,10 @@ def test_a_run_that_is_cut_short_says_so(capfd, monkeypatch):
         ("no_such_module:forward", "No module named 'no_such_module'"),
         ("@absent", "has no attribute 'absent'"),
         ("@HONEST", "must be a function, got dict"),
-        ("--backward @backward", "--backward goes with a forward"),
+        ("--norm group", "--norm goes with a forward"),
+        ("@forward --num-groups 2", "num_groups must go with norm='group'"),
+        ("--backward @backward --saved mean", "saved must go with a forward"),
+        ("@forward --shape 1,4", "shapes must each have more than one value"),
         ("--running-ddof 0", "--running-ddof goes with a forward"),
         ("@forward --backend cpu", "--backend picks among nbnorm's own"),
         ("@forward --device cuda", "CuPy"),

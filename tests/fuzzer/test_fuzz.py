@@ -1,93 +1,21 @@
-"""`nbnorm.testing.fuzz` catches broken batch norms, and passes honest ones."""
+"""`fuzz` and `replay`: what they can be told, and what they report."""
 
-import pickle
-from math import prod
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import assume
+from hypothesis import strategies as st
 
 import nbnorm
-from nbnorm.testing import ParityError, Problem, fuzz, replay
+from nbnorm.testing import ParityError, Problem, fuzz, fuzzer, replay
 
 from ..support import DTYPES, candidates, python
 from ..support.candidates import HONEST
 
 BOTH_LAYOUTS = ("channels_first", "channels_last")
-BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
-    "unbiased_variance": ("forward", "float64", "y", "matches the n-1 variance"),
-    "eps_outside_the_root": ("forward", "float64", "y", "eps outside the root"),
-    "fixed_eps": ("forward", "float64", "y", "eps of 1e-05, whatever is passed"),
-    "no_variance_term": ("backward", "float64", "dx", "without the variance's term"),
-    "swapped_gradients": ("backward", "float64", "dweight", "swapped"),
-    "biased_running_variance": ("update", "float64", "running_var", "the n variance"),
-    "momentum_of_the_old": ("update", "float64", "running_mean", "weights the old value"),
-    "inference_by_the_batch": ("inference", "float64", "y", "the batch's statistics"),
-    "channels_wrap_at_256": ("forward", "float64", "y", None),
-    "ragged_tail_unwritten": ("forward", "float64", "y", None),
-    "square_planes_only": ("forward", "float64", "y", None),
-    "writes_past_the_end": ("forward", "memory", "bias", None),
-    "reads_past_the_end": ("forward", "float64", "y", None),
-    "overwrites_dy": ("backward", "memory", "dy", None),
-    "statistics_of_the_first_8192": ("forward", "float64", "y", None),
-    "partials_merged_without_their_means": ("forward", "float64", "y", None),
-    "dbias_drops_a_partial_warp": ("backward", "float64", "dbias", None),
-    "mean_of_squares": ("forward", "float64", "y", "E[x^2] - E[x]^2"),
-    "rough_inverse_root": ("forward", "float64", "y", None),
-    "half_precision_result": ("forward", "float64", "y", None),
-    "raises": ("forward", "error", "", None),
-}
-
-
-def caught(name, seed=0, **options):
-    functions = {"forward": candidates.forward, BROKEN[name][0]: getattr(candidates, name)}
-    with pytest.raises(ParityError) as failure:
-        fuzz(**functions, seed=seed, **options)
-    return failure.value
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", BROKEN)
-def test_a_broken_batch_norm_is_caught(name, seed):
-    finding, (*kind, diagnosis) = caught(name, seed).finding, BROKEN[name]
-    assert finding.kind == tuple(kind)
-    if diagnosis:
-        assert diagnosis in finding.diagnosis
-        assert prod(finding.problem.shape) <= 64
-    else:
-        assert "whatever is passed" not in str(finding)
-
-
-def test_the_error_has_the_smallest_case_the_place_and_a_script():
-    error = caught("channels_wrap_at_256")
-    finding = error.finding
-    assert finding.problem == Problem((2, 257))
-    assert finding.index[1] == 256
-    assert finding.diagnosis is None
-    for expected in ("Problem(shape=(2, 257))", "2 of 514 are off", "[0:2, 256:257]", "replay("):
-        assert expected in str(error)
-    assert "seed=0" in error.__notes__[0]
-    assert pickle.loads(pickle.dumps(error)).finding == finding
-    with pytest.raises(ParityError) as again:
-        exec(finding.script, {})
-    assert again.value.finding.detail == finding.detail
-
-
-def test_a_fault_that_never_comes_back_is_still_reported():
-    calls = []
-
-    def forward(*arguments):
-        calls.append(None)
-        return candidates.forward(*arguments) + (len(calls) == 1)
-
-    with pytest.raises(ParityError, match="Define forward here") as failure:
-        fuzz(forward, seed=0)
-    assert failure.value.finding.problem == failure.value.finding.first_seen
-
-
-def test_shrinking_keeps_to_what_was_asked_for():
-    asked = {"dtypes": ("float64",), "layouts": ("channels_last",), "ranks": (4,)}
-    problem = caught("unbiased_variance", **asked).finding.problem
-    assert (problem.dtype, problem.layout, len(problem.shape)) == ("float64", "channels_last", 4)
+SMALL = {"max_size": 2000, "examples": 50, "seed": 0}
 
 
 @pytest.mark.filterwarnings("ignore:overflow")  # dx may not fit in float16
@@ -108,8 +36,8 @@ def test_another_convention_can_be_declared():
 
 def test_the_strict_tolerance_fails_plain_float32_and_passes_nbnorm():
     with pytest.raises(ParityError, match="only the strict tolerance forbids") as failure:
-        fuzz(candidates.forward, strict=True, seed=0)
-    assert "strict=True" in failure.value.finding.script
+        fuzz(candidates.forward, strict=True, **SMALL)
+    assert "tolerance='strict'" in failure.value.finding.script
     assert fuzz(nbnorm_forward, nbnorm_backward, strict=True, examples=60, seed=0).examples == 60
 
 
@@ -130,35 +58,144 @@ def test_functions_of_cupy_arrays():
         fuzz(lambda x, w, b, eps: nbnorm.batch_norm(x, w, b, eps=eps, ddof=1)[0], **options)
 
 
-@pytest.fixture
-def pytorch(torch):
-    def normalize(x, weight, bias, mean=None, var=None, **options):
-        arrays = [a if a is None else torch.as_tensor(a) for a in (x, mean, var, weight, bias)]
-        return torch.nn.functional.batch_norm(*arrays, **options)
+def test_what_is_drawn_can_be_fixed():
+    seen = set()
 
-    def backward(dy, x, weight, eps):
-        leaves = [torch.tensor(a, requires_grad=True) for a in (x, weight, weight)]
-        y = normalize(*leaves, training=True, eps=eps)
-        return torch.autograd.grad(y, leaves, torch.as_tensor(dy))
+    def forward(x, weight, bias, eps):
+        seen.add((x.shape, eps))
+        return candidates.unbiased_variance(x, weight, bias, eps)
 
-    def update(x, mean, var, momentum):
-        normalize(x, None, None, mean, var, training=True, momentum=momentum)
-        return mean, var
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # its longest sums, and so its worst errors
-    yield {
-        "forward": lambda x, weight, bias, eps: normalize(x, weight, bias, training=True, eps=eps),
-        "backward": backward,
-        "inference": lambda *arguments: normalize(*arguments[:-1], eps=arguments[-1]),
-        "update": update,
-    }
-    torch.set_num_threads(threads)
+    shapes = [(8, 4, 3), (64, 4)]
+    assert fuzz(forward, ddof=1, shapes=shapes, eps=1e-3, examples=90, seed=0).examples == 90
+    with pytest.raises(ParityError, match="n-1 variance"):
+        fuzz(forward, shapes=shapes, eps=1e-3, seed=0)
+    assert seen == {(shape, 1e-3) for shape in shapes}
+    seen.clear()
+    fuzz(forward, ddof=1, shapes=st.tuples(st.just(5), st.integers(1, 3)), eps=(0.1, 0.2), **SMALL)
+    assert seen == {((5, channels), eps) for channels in (1, 2, 3) for eps in (0.1, 0.2)}
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_false_alarm_on_pytorch(pytorch, seed):
-    assert fuzz(**pytorch, layouts=BOTH_LAYOUTS, seed=seed).examples == 200
+def refuse():
+    raise NotImplementedError("odd channels")
+
+
+@pytest.mark.parametrize(
+    ("skip", "reason"), [(refuse, "odd channels"), (lambda: assume(False), "an assumption failed")]
+)
+def test_a_skip_is_counted_and_nothing_but_skips_fails(skip, reason):
+    def forward(x, *rest):
+        return skip() if x.shape[1] % 2 else candidates.forward(x, *rest)
+
+    report = fuzz(forward, **SMALL)
+    skipped = report.refusals["forward"][reason]
+    assert 0 < skipped < 50
+    assert f"Judged {50 - skipped}, " in str(report)
+    assert f"skipped {skipped}." in str(report)
+    with pytest.raises(ParityError, match=f"skipped all of 50 problems: {reason}"):
+        fuzz(lambda *_: skip(), **SMALL)
+    with pytest.raises(ParityError, match="skipped all of 1"):
+        replay(Problem((4, 3)), forward)
+
+
+def test_what_the_tolerance_cannot_judge_is_counted():
+    report = replay(Problem((64, 3), offset=1e6), candidates.mean_of_squares, tolerance="one_pass")
+    assert "Judged 1, 1 of them only in part" in str(report)
+    assert "Judged 1, 0 of them" in str(replay(Problem((64, 3)), candidates.forward))
+
+
+def test_inference_alone():
+    report = fuzz(inference=candidates.inference, **SMALL)
+    assert report.coverage["mode"] == {"inference": 50}
+    with pytest.raises(TypeError, match="forward must be a function unless another is given"):
+        fuzz()
+
+
+def test_a_fused_activation():
+    def forward(x, weight, bias, eps):
+        return np.maximum(candidates.forward(x, weight, bias, eps), 0)
+
+    def backward(dy, x, weight, bias, eps):
+        return candidates.backward(dy * (forward(x, weight, bias, eps) > 0), x, weight, eps)
+
+    assert fuzz(forward, backward, activation="relu", **SMALL).examples == 50
+    with pytest.raises(ParityError, match="matches no activation"):
+        fuzz(candidates.forward, activation="relu", **SMALL)
+    with pytest.raises(ParityError, match="backward fails"):
+        fuzz(None, lambda dy, x, w, _, eps: candidates.backward(dy, x, w, eps), activation="relu")
+
+
+def test_saved_statistics_are_judged_and_passed_on():
+    def forward(x, weight, bias, eps):
+        mean, var = candidates.moments(x)
+        return candidates.forward(x, weight, bias, eps), mean, var
+
+    def backward(dy, x, weight, mean, var, eps):
+        assert np.array_equal([mean, var], candidates.moments(x), equal_nan=True)
+        return candidates.backward(dy, x, weight, eps)
+
+    report = fuzz(forward, backward, saved=("mean", "var"), **SMALL)
+    assert {"mean", "var"} <= set(report.accuracy["forward", "float32"].worst)
+    with pytest.raises(ParityError, match="invstd matches the variance, not") as failure:
+        fuzz(forward, saved=("mean", "invstd"), **SMALL)
+    assert "saved=('mean', 'invstd')" in failure.value.finding.script
+
+
+def test_group_and_instance_norm(torch):
+    group_norm, options = torch.nn.functional.group_norm, {"arrays": "torch", **SMALL}
+
+    def instance_norm(x, weight, bias, eps):
+        return group_norm(x, x.shape[1], weight, bias, eps)
+
+    assert fuzz(group_norm, norm="group", **options).examples == 50
+    assert fuzz(instance_norm, norm="instance", **options).examples == 50
+    with pytest.raises(ParityError, match="norm='group'"):
+        fuzz(lambda x, _, *rest: group_norm(x, 1, *rest), norm="group", **options)
+    with pytest.raises(ParityError, match="norm='instance'"):
+        fuzz(candidates.forward, norm="instance", **SMALL)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("arrays", "kind"), [("torch", "Tensor"), ("jax", "Array")])
+def test_another_librarys_arrays(arrays, kind, dtype):
+    library = pytest.importorskip(arrays)
+
+    def inference(x, weight, bias, mean, var, eps):
+        assert isinstance(x, getattr(library, kind))
+        assert str(x.dtype).endswith(dtype)
+        return (x - mean) / (var + eps) ** 0.5 * weight + bias
+
+    options = {"arrays": arrays, "dtypes": (dtype,), "shapes": [(9, 4)], **SMALL}
+    assert fuzz(inference=inference, **options).examples == 50
+    with pytest.raises(ParityError, match=f"arrays='{arrays}'"):
+        fuzz(inference=lambda *arguments: -inference(*arguments), **options)
+
+
+def test_a_write_through_a_torch_tensor_is_seen(torch):
+    def forward(x, weight, bias, eps):
+        return x.copy_(torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0, eps))
+
+    with pytest.raises(ParityError, match="fails the memory check"):
+        replay(Problem((4, 3)), forward, arrays="torch")
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda x, weight, bias: x, r"it must take \(x, weight, bias, eps\)"),
+        (lambda x, *_: (x, x, x), "saved= names the statistics"),
+    ],
+)
+def test_a_mistake_in_the_interface_is_not_shrunk(forward, cause):
+    with pytest.raises(ParityError, match=cause) as failure:
+        fuzz(forward, seed=0)
+    assert (failure.value.finding.check, failure.value.finding.first_seen) == ("interface", None)
+    assert failure.value.__notes__[0].startswith("1 problems")
+
+
+def test_a_long_run_shows_progress_and_keeps_to_its_time(monkeypatch, capsys):
+    monkeypatch.setattr(fuzzer, "time", SimpleNamespace(monotonic=count().__next__))
+    assert fuzz(candidates.forward, time_limit=15, **SMALL).examples == 16
+    assert capsys.readouterr() == ("", "nbnorm fuzz: 11 of 50 problems in 11 s\n")
 
 
 def test_a_seed_fixes_the_problems():
@@ -194,7 +231,7 @@ def test_a_malformed_result_is_named(functions, cause):
 @pytest.mark.parametrize(
     ("arguments", "kind"),
     [
-        ({"forward": None}, TypeError),
+        ({"forward": "cpu"}, TypeError),
         ({"backward": np.ones(2)}, TypeError),
         ({"device": "gpu"}, ValueError),
         ({"dtypes": "float32"}, TypeError),
@@ -205,6 +242,19 @@ def test_a_malformed_result_is_named(functions, cause):
         ({"examples": 0}, ValueError),
         ({"seed": 1.5}, TypeError),
         ({"ddof": 2}, ValueError),
+        ({"norm": "layer"}, ValueError),
+        ({"num_groups": 2}, ValueError),
+        ({"activation": "tanh"}, ValueError),
+        ({"saved": "mean"}, TypeError),
+        ({"arrays": "numpy"}, ValueError),
+        ({"tolerance": 1e-3}, ValueError),
+        ({"tolerance": "one_pass", "strict": True}, ValueError),
+        ({"shapes": []}, TypeError),
+        ({"shapes": [(1, 3)]}, ValueError),
+        ({"shapes": [(4,)]}, ValueError),
+        ({"eps": -1}, ValueError),
+        ({"eps": ()}, ValueError),
+        ({"time_limit": -1}, ValueError),
     ],
     ids=str,
 )

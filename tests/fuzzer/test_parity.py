@@ -18,8 +18,8 @@ from nbnorm.kernels.tensor.array import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.implementations import Implementation, present
 from nbnorm.testing.parity import Parity
-from nbnorm.testing.rounding import Standard
 from nbnorm.testing.scope import Scope
+from nbnorm.testing.standard import Standard
 from nbnorm.testing.strategies import draw_problems
 
 from ..simulator import Simulator
@@ -288,8 +288,8 @@ def test_another_back_ends_mask_is_a_counted_refusal():
 def test_replay_refuses_a_fusion_that_cannot_be_judged():
     with pytest.raises(ValueError, match="no residual with silu"):
         replay(replace(PROBLEM, activation="silu", residual=True))
-    with pytest.raises(ValueError, match="no activation or residual for your functions"):
-        replay(replace(PROBLEM, activation="relu"), lambda x, *_: x)
+    with pytest.raises(ValueError, match="no residual for your norm"):
+        replay(replace(PROBLEM, residual=True), lambda x, *_: x)
 
 
 def test_the_far_side_of_a_wide_kink_may_be_rounded():

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import find, given
 
 from nbnorm.testing import Plan, Problem, problems, shapes, variations
-from nbnorm.testing.rounding import Standard
 from nbnorm.testing.scope import Scope
+from nbnorm.testing.standard import Standard
 from nbnorm.testing.strategies import FULL_INTERFACE, VALUES, draw_problems
 
 

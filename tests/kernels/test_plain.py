@@ -99,7 +99,8 @@ def test_in_a_row_beside_the_cpu():
         [Implementation(CpuBackend()), Implementation(SimulatedPlain(), may_refuse=True)]
     )
     report = Report(seed=0)
-    for problem in islice(draw_problems(Scope(max_size=60), 0), settings().max_examples // 2):
+    unfused = Scope(max_size=60, choices={"activation": (None,), "residual": (False,)})
+    for problem in islice(draw_problems(unfused, 0), settings().max_examples // 3):
         report.add(judge(problem))
     assert report.findings == []
     assert {"y", "dx", "dweight"} <= report.accuracy["plain", "float32"].worst.keys()
@@ -170,7 +171,7 @@ def test_the_file_works_alone(tmp_path, simulated):
 
 
 def test_the_back_end_under_numbas_simulator():
-    command = "-m nbnorm check --shape 4,2,3 --layout nchw"
+    command = "-m nbnorm check --shape 4,2,3 --layout nchw -v"
     done = python(*command.split(), NUMBA_ENABLE_CUDASIM=1)
     assert done.returncode == 0, done.stderr
     assert re.search(r"NCHW +plain", done.stdout)

@@ -81,6 +81,21 @@ def swapped_gradients(dy, x, weight, eps):
     return dx, dbias, dweight
 
 
+def divides_by_the_weight(dy, x, weight, eps):
+    """It recovers x-hat from y, as a layer that works in place does."""
+    dx, dweight, dbias = backward(dy, x, weight, eps)
+    with np.errstate(invalid="ignore"):
+        return dx, dweight * weight / weight, dbias
+
+
+def weight_without_its_sign(dy, x, weight, eps):
+    return backward(dy, x, abs(weight), eps)
+
+
+def swallows_nan(x, weight, bias, eps):
+    return forward(np.where(np.isfinite(x), x, 0), weight, bias, eps)
+
+
 def biased_running_variance(x, mean, var, momentum):
     return update(x, mean, var, momentum, ddof=0)
 
@@ -135,8 +150,17 @@ def rows(x):
     return np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
 
 
-def statistics_of_the_first_8192(x, weight, bias, eps):
-    return inference(x, weight, bias, *moments(rows(x)[:8192]), eps)
+def statistics_of_the_first_16384(x, weight, bias, eps):
+    return inference(x, weight, bias, *moments(rows(x)[:16384]), eps)
+
+
+def nan_on_a_large_layer(x, weight, bias, eps):
+    return forward(x, weight, bias * (np.nan if count(x) > 400_000 else 1), eps)
+
+
+def doubled_variance_on_a_large_layer(x, weight, bias, eps):
+    mean, var = moments(x)
+    return inference(x, weight, bias, mean, var * (2 if count(x) > 1_600_000 else 1), eps)
 
 
 def partials_merged_without_their_means(x, weight, bias, eps):
@@ -148,6 +172,24 @@ def partials_merged_without_their_means(x, weight, bias, eps):
 def dbias_drops_a_partial_warp(dy, x, weight, eps):
     kept = count(x) // 32 * 32 if count(x) > 1024 else count(x)
     return *backward(dy, x, weight, eps)[:2], rows(dy)[:kept].sum(0)
+
+
+# State
+
+
+KEPT = {}
+
+
+def statistics_kept_by_address(x, weight, bias, eps):
+    if KEPT.get("x") is not x:
+        KEPT.update(x=x, moments=moments(x))
+    return inference(x, weight, bias, *KEPT["moments"], eps)
+
+
+def sum_never_cleared(dy, x, weight, eps):
+    dx, dweight, dbias = backward(dy, x, weight, eps)
+    KEPT.update(dy=dy, dbias=dbias + (KEPT["dbias"] if KEPT.get("dy") is dy else 0))
+    return dx, dweight, KEPT["dbias"]
 
 
 # Precision
@@ -177,6 +219,10 @@ def raises(x, weight, bias, eps):
     if x.shape[0] > 4:
         raise IndexError("only four samples fit")
     return forward(x, weight, bias, eps)
+
+
+def refuses(x, weight, bias, eps):
+    raise NotImplementedError("not yet")
 
 
 def killed(dy, x, weight, eps):

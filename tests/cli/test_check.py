@@ -1,0 +1,102 @@
+"""`nbnorm check`: its verdict, `--backend`, a user's own functions, and grading in blocks."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from nbnorm.cli import grading, main
+from nbnorm.testing.cases import Case, worst_shares
+
+from ..support import ROOT, varied
+
+
+@pytest.fixture(autouse=True)
+def _in_the_checkout(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def check(arguments):
+    words = f"check --shape 4,6,5 {arguments}".replace("@", "tests.support.candidates:")
+    return main(words.split())
+
+
+def test_the_verdict_comes_first_and_the_rows_on_request(capsys):
+    assert check("--backend cpu") == 0
+    out = capsys.readouterr().out
+    verdict, line, *_ = out.splitlines()
+    assert verdict == "Passed: 2 of 2 runs of nbnorm's kernels are within the tolerance."
+    assert line.startswith("  cpu: 2 ok; y error ")
+    assert "steps" not in out
+    assert "4x6x5" not in out
+    assert check("--backend cpu --verbose") == 0
+    assert capsys.readouterr().out.count("4x6x5") == 2
+
+
+def test_a_back_end_that_was_asked_for_must_be_there(capsys, monkeypatch):
+    facts = {"missing": {"cuda": "no card", "cudnn": "no card", "plain": "no card"}}
+    monkeypatch.setattr("nbnorm.cli.check.gather", lambda: facts)
+    assert check("--backend cudnn") == 2
+    assert "cudnn is missing: no card" in capsys.readouterr().err
+
+
+def yours(capsys, arguments):
+    status = check(f"--json --backend cpu {arguments}")
+    report = json.loads(capsys.readouterr().out)
+    assert report["ok"] == (status == 0)
+    _, row = report["results"]
+    return status, row
+
+
+def test_your_functions_get_their_errors_and_times_beside_the_floor(capsys):
+    status, row = yours(capsys, "@forward --backward @backward")
+    assert (status, row["backend"], row["status"]) == (0, "yours", "ok")
+    assert 0 < min(row["error"].values()) <= max(row["error"].values()) < 1e-5
+    assert row["share_of_bar"].keys() == {"y", "dx", "dweight", "dbias"}
+    assert min(row["forward_us"], row["backward_us"], *row["floor_us"].values()) > 0
+
+
+@pytest.mark.gpu
+def test_your_functions_on_the_gpu(capsys):
+    status, row = yours(capsys, "tests.fuzzer.test_fuzz:nbnorm_forward --device cuda")
+    assert (status, row["status"]) == (0, "ok")
+    assert min(row["forward_us"], *row["floor_us"].values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "state", "reason"),
+    [
+        ("@unbiased_variance", "wrong", "y"),
+        ("@forward --backward @swapped_gradients", "wrong", "dweight, dbias"),
+        ("@moments", "wrong", "it must take (x, weight, bias, eps)"),
+        ("@refuses", "refused", "not yet"),
+    ],
+)
+def test_your_functions_can_fail_it(capsys, arguments, state, reason):
+    status, row = yours(capsys, arguments)
+    assert (status, row["status"]) == (1, state)
+    assert reason in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--device cuda", "--device goes with a forward"), ("@absent", "has no attribute 'absent'")],
+)
+def test_what_cannot_be_carried_out_is_named(capsys, arguments, cause):
+    assert check(arguments) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_blocks_give_the_grade_of_the_whole_in_less_memory_than_x(monkeypatch):
+    monkeypatch.setattr(grading, "BLOCK", 2000)
+    monkeypatch.setattr(grading, "thread_count", lambda: 2)
+    case = Case.around(varied((8, 201, 125)))
+    results = case.run("cpu", True)
+    results["dx"][3, -1, 7] += 1
+    tracemalloc.start()
+    grade = grading.grade(case, results)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert grade.off == ["dx"]
+    assert grade.shares == pytest.approx(worst_shares(case.bars(), results), rel=1e-3)
+    assert peak < case.x.nbytes

@@ -1,0 +1,119 @@
+"""`fuzz_module` judges a torch module's forward, gradients and running statistics."""
+
+import pytest
+
+from nbnorm.testing import ParityError, Problem, fuzz_module, replay
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+SMALL = {"max_size": 2000, "examples": 80, "seed": 0}
+EVERYTHING = {"y", "dx", "dweight", "dbias", "running_mean", "running_var"}
+
+
+def judged(report):
+    return set(report.accuracy["module", "float32"].worst) - {"num_batches_tracked"}
+
+
+class FromATextbook(nn.Module):
+    """It has other names and shapes for its state, and binds new tensors to them."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.gamma, self.beta = (nn.Parameter(torch.ones(1, channels, 1, 1)) for _ in range(2))
+        self.moving_mean, self.moving_var = torch.ones(2, 1, channels, 1, 1)
+        self.eps, self.momentum = 1e-5, 0.1
+
+    def forward(self, x):
+        mean, var = self.moving_mean, self.moving_var
+        if self.training:
+            var, mean = self.moments(x)
+            self.moving_mean = torch.lerp(self.moving_mean, mean.detach(), self.momentum)
+            self.moving_var = torch.lerp(self.moving_var, var.detach(), self.momentum)
+        return (x - mean) / (var + self.eps).sqrt() * self.gamma + self.beta
+
+    def moments(self, x):
+        mean = x.mean((0, 2, 3), keepdim=True)
+        return (x - mean).square().mean((0, 2, 3), keepdim=True), mean
+
+
+class DetachesItsStatistics(FromATextbook):
+    def moments(self, x):
+        return super().moments(x.detach())
+
+
+class CountsLate(nn.BatchNorm2d):
+    def forward(self, x):
+        self.num_batches_tracked += self.training and self.momentum is None
+        y = super().forward(x)
+        self.num_batches_tracked -= int(self.training and self.momentum is None)
+        return y
+
+
+class UpdatesInEvaluation(nn.BatchNorm2d):
+    def forward(self, x):
+        if not self.training:
+            self.running_mean = self.running_mean.lerp(x.detach().mean((0, 2, 3)), 0.1)
+        return super().forward(x)
+
+
+def tracking_instance_norm(channels):
+    return nn.InstanceNorm2d(channels, affine=True, track_running_stats=True)
+
+
+@pytest.mark.parametrize(
+    ("factory", "options", "results"),
+    [
+        (nn.BatchNorm1d, {"ranks": (2, 3)}, EVERYTHING),
+        (lambda c: nn.BatchNorm2d(c, affine=False, track_running_stats=False), {}, {"y", "dx"}),
+        (nn.GroupNorm, {"norm": "group"}, {"y", "dx", "dweight", "dbias"}),
+        (nn.InstanceNorm2d, {"norm": "instance"}, {"y", "dx"}),
+        (tracking_instance_norm, {"norm": "instance"}, EVERYTHING),
+        (FromATextbook, {"running_ddof": 0}, EVERYTHING),
+    ],
+    ids=["batch", "bare", "group", "instance", "tracking", "textbook"],
+)
+def test_an_honest_module_passes_in_all_that_it_has(factory, options, results):
+    assert judged(fuzz_module(factory, **options, **SMALL)) == results
+
+
+def test_our_own_module_keeps_the_strict_tolerance():
+    import nbnorm.torch
+
+    assert judged(fuzz_module(nbnorm.torch.BatchNorm2d, tolerance="strict", **SMALL)) == EVERYTHING
+
+
+@pytest.mark.parametrize(
+    ("factory", "options", "expected"),
+    [
+        (FromATextbook, {}, "running_var matches the n variance"),
+        (DetachesItsStatistics, {"running_ddof": 0}, "takes the mean and variance for constants"),
+        (CountsLate, {}, "momentum=None"),
+        (UpdatesInEvaluation, {}, "training=False"),
+    ],
+)
+def test_a_broken_module_is_caught_under_every_seed(factory, options, expected):
+    for seed in range(10):
+        with pytest.raises(ParityError) as failure:
+            fuzz_module(factory, **options, seed=seed)
+    assert expected in str(failure.value)
+    with pytest.raises(ParityError) as again:
+        exec(failure.value.finding.script, {})
+    assert again.value.finding.detail == failure.value.finding.detail
+
+
+@pytest.mark.parametrize(
+    ("factory", "kind", "cause"),
+    [
+        (nn.BatchNorm2d(3), TypeError, "got an instance of BatchNorm2d"),
+        (lambda channels: channels, TypeError, "must make a torch module, got int"),
+        (lambda c: nn.Sequential(nn.BatchNorm2d(c)), ValueError, "0.weight"),
+    ],
+)
+def test_a_factory_that_cannot_be_used(factory, kind, cause):
+    with pytest.raises(kind, match=cause):
+        fuzz_module(factory)
+
+
+def test_replay_takes_a_module_or_functions():
+    with pytest.raises(ValueError, match="module must not be given together with functions"):
+        replay(Problem((4, 3)), lambda x, *_: x, module=nn.BatchNorm1d)
