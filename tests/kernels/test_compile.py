@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
+from math import prod
 
 import pytest
 
 from nbnorm.kernels.dtypes import BFLOAT16
 from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
-from nbnorm.kernels.gpu.nchw import persistent as nchw_persistent
 from nbnorm.kernels.gpu.nhwc import multipass as nhwc_multipass
-from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
+from nbnorm.kernels.gpu.plan import plan_persistent
+from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy, ProblemShape
+
+from ..support.cards import CARDS, blocks_that_fit
 
 VARIANTS = all_variants()
 FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
@@ -74,14 +77,25 @@ def test_machine_code(variant):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(
-    "variant",
-    [
-        kernel.variant(BFLOAT16, "vector", "residual")
-        for kernel in (nchw_persistent.forward, nhwc_persistent.backward, nhwc_multipass.normalize)
-    ],
-    ids=lambda variant: variant.name,
-)
-def test_the_oldest_card(variant):
+@pytest.mark.parametrize("name", [name for name in CARDS if name != "H100"])
+@pytest.mark.parametrize(("kernel", "inner"), [("forward", 28 * 28), ("backward", 1)])
+def test_a_layer_fits_another_card_as_compiled(name, kernel, inner):
+    """Only the assembler knows the static shared memory, and the planner must leave room for it."""
+    card = CARDS[name]
+    shape = ProblemShape(128 * 28 * 28 // inner, 128, inner, BFLOAT16, True, "residual")
+    policy = Policy("nhwc_persistent") if inner == 1 else AUTOMATIC
+    planned = plan_persistent(kernel, shape, card, policy)
+    ptx, _, report = compiled(planned.variant, card.arch)
+    assert f".target sm_{card.arch}" in ptx
+    registers, static = (
+        int(re.search(rf"(\d+) {n}", report)[1]) for n in ("registers", "bytes smem")
+    )
+    fitting = blocks_that_fit(card, prod(planned.block), registers, static + planned.shared_bytes)
+    assert card.multiprocessors / 2 < prod(planned.grid) <= fitting
+
+
+@pytest.mark.compiler
+def test_a_pass_on_the_oldest_card():
     """It has no instructions for bfloat16, asynchronous copies or launches that overlap."""
+    variant = nhwc_multipass.normalize.variant(BFLOAT16, "vector", "residual")
     assert ".target sm_75" in compiled(variant, 75).ptx

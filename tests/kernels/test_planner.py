@@ -21,11 +21,11 @@ from nbnorm.kernels.gpu.block.geometry import (
 )
 from nbnorm.kernels.gpu.codegen.variants import KINDS, all_variants
 from nbnorm.kernels.gpu.plan import plan_finalize, plan_pass, plan_persistent
-from nbnorm.kernels.gpu.policy import AUTOMATIC, DeviceProps, ProblemShape
+from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 
-H100 = DeviceProps(90, 132, 2048, 32, 65536, 227 * 1024, 50 * 2**20, True)
-T4 = DeviceProps(75, 40, 1024, 16, 65536, 64 * 1024, 4 * 2**20, True)
-RTX_5090 = DeviceProps(120, 170, 1536, 24, 65536, 99 * 1024, 96 * 2**20, True)
+from ..support.cards import CARDS, blocks_that_fit
+
+H100, T4, RTX_5090 = (CARDS[name] for name in ("H100", "T4", "RTX 5090"))
 PASSES = ["moments", "gradient_sums", "normalize", "input_gradient"]
 VARIANTS = set(all_variants())
 
@@ -42,10 +42,10 @@ any_shape = st.builds(
 )
 
 
-@settings(max_examples=500, derandomize=True, deadline=None)
+@settings(max_examples=1200, derandomize=True, deadline=None)
 @given(
     any_shape.filter(lambda s: s.size < 2**36 and s.outer * s.inner < 2**30),
-    st.sampled_from([H100, T4, RTX_5090]),
+    st.sampled_from(list(CARDS.values())),
 )
 @example(ProblemShape(128, 180, 3, FLOAT16, True), H100)  # a vector holds 2 2/3 channels
 @example(ProblemShape(4410, 236, 3, FLOAT16, True), RTX_5090)
@@ -63,10 +63,9 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
         assert variant in VARIANTS  # so `nbnorm warm` has it, whatever the batch size
         assert 0 < grid_x < 2**31
         assert 0 < grid_y < 2**16
-        assert 0 < threads * variant.registers <= props.registers_per_sm
-        if planned in persistent and planned.records:
-            registers = grid_x * grid_y * threads * variant.registers
-            assert registers <= props.multiprocessors * props.registers_per_sm
+        assert 0 < threads <= 1024
+        waiting = grid_x * grid_y if planned in persistent and planned.records else 1
+        assert waiting <= blocks_that_fit(props, threads, variant.registers, planned.shared_bytes)
         if isinstance(geometry, Planes):
             last = geometry.pieces * threads * variant.vectors - 1
             assert geometry.channel_slots - 1 <= last < 2**31

@@ -51,6 +51,10 @@ def _to_ptx(variant: Variant, arch: int) -> str:
         ptx: str = cuda.compile(
             kernel, signature, device=False, abi="numba", cc=capability, output="ptx"
         )[0]
+    if capability[0] == 12 and "cp.async" in ptx:
+        # For these cards, nvJitLink 12.8 and 12.9 segfault on the two together. A prefetch is only
+        # a hint.
+        ptx = re.sub(r"prefetch\.global.*;", "", ptx)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     return ptx.replace(mangled, variant.name)
 
