@@ -115,7 +115,9 @@ def _verdict(rows: list[Row]) -> str:
         for name, own in whose.items()
     )
     verdict = "Passed" if passed(rows) else "FAILED"
-    return f"{verdict}: {' and '.join(counts)} are within the tolerance."
+    vague = sum(row.ill_conditioned for own in whose.values() for row in own)
+    caveat = f" {vague} could be judged only in part." * bool(vague)
+    return f"{verdict}: {' and '.join(counts)} are within the tolerance.{caveat}"
 
 
 def _line(rows: list[Row]) -> str:
@@ -125,7 +127,8 @@ def _line(rows: list[Row]) -> str:
     if vague := sum(row.ill_conditioned for row in rows):
         parts.append(f"{vague} judged only in part (ill-conditioned)")
     if ran := [row for row in rows if row.error]:
-        largest = {name: np.max([row.error[name] for row in ran]) for name in ran[0].error}
+        names = dict.fromkeys(name for row in ran for name in row.error)
+        largest = {name: np.max([row.error.get(name, 0) for row in ran]) for name in names}
         parts.append(", ".join(f"{name} error {error:.1e}" for name, error in largest.items()))
         forward = sum(row.forward_us or 0 for row in ran)
         parts.append(_times(forward, sum(row.backward_us or 0 for row in ran)))

@@ -35,22 +35,24 @@ class Yours:
 
     def row(self, case: Case, layout: str) -> Row:
         row = Row(case.x.shape, case.x.dtype.name, layout, YOURS)
+        results: Results = {}
         try:
             with redirect_stdout(sys.stderr):
-                results = self._run(case, row)
-        except Exception as error:
+                self._run(case, row, results)
+        except (Exception, SystemExit) as error:
             reason = reason_to_skip(error)
             row.status = "refused" if reason else "wrong"
             row.reason = reason or f"{type(error).__name__}: {error}"
+        if not results:
             return row
         judged = case if "dx" in results else replace(case, dy=None)
         row.take(grade(judged, results, self._tolerance), "wrong")
         row.floor_us = floor_microseconds(case.x, self._device == "cpu")
         return row
 
-    def _run(self, case: Case, row: Row) -> Results:
+    def _run(self, case: Case, row: Row, results: Results) -> None:
+        """It adds to `results` as it goes, so that a forward counts though its backward raises."""
         problem = Problem(case.x.shape)
-        results: Results = {}
         values, on_host = inputs_of(problem, case), self._device == "cpu"
         move = partial(np.array, order="K") if on_host else to_device
         for call in self._functions.calls(problem):
@@ -60,4 +62,3 @@ class Yours:
             results |= as_results(returned, call.outputs, case, self._device)
             time = microseconds_by_the_clock(partial(call.function, *given), on_host)
             setattr(row, f"{call.name}_us", time)
-        return results

@@ -93,11 +93,14 @@ class Candidate:
             verdict.add(call.name, "interface", "", str(error))
             return None
         except Exception as error:
-            if reason := reason_to_skip(error):
+            verdict.fatal = self._device == "cuda" and context_is_lost()
+            reason = reason_to_skip(error)
+            if verdict.problem.non_finite:  # to refuse one is not to swallow it
+                reason = reason or f"{type(error).__name__}, given a NaN or an infinity"
+            if reason and not verdict.fatal:
                 verdict.refusals[call.name] = reason
             else:
                 verdict.add_error(call.name, "it", error)
-                verdict.fatal = self._device == "cuda" and context_is_lost()
             return None
         if trespass:
             verdict.add(call.name, "memory", *trespass)
@@ -128,7 +131,7 @@ def called(call: Call, arguments: list[Any]) -> Any:
         raise
 
 
-def reason_to_skip(error: Exception) -> str | None:
+def reason_to_skip(error: BaseException) -> str | None:
     if type(error).__name__ == "UnsatisfiedAssumption":  # `nbnorm check` imports no Hypothesis
         return "an assumption failed"
     if isinstance(error, NotImplementedError):

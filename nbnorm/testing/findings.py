@@ -52,7 +52,7 @@ class Finding:
             lines.append(f"Diagnosis: {self.diagnosis}.")
         if self.passes_under:
             lines.append(
-                f"It is a loss of precision, which tolerance={self.passes_under!r} allows."
+                f"It may be only a loss of precision: tolerance={self.passes_under!r} allows it."
             )
         if self.check == SWALLOWED:
             lines.append("With non_finite=False, no input holds a NaN or an infinity.")
@@ -104,11 +104,13 @@ class Verdict:
         if is_exact or not (off := _off(standard.bounds(tolerance), results)):
             return True
         passes_under = None
-        for looser in TOLERANCES[TOLERANCES.index(tolerance) + 1 :]:
-            if not (still_off := _off(standard.bounds(looser), results)):
-                passes_under = looser
-                break
-            off = still_off
+        if wrong := _wrong(standard.bounds(tolerance), results):
+            for looser in TOLERANCES[TOLERANCES.index(tolerance) + 1 :]:
+                off, wrong = wrong, _wrong(standard.bounds(looser), results)
+                if not wrong:
+                    passes_under = looser
+                    break
+            off = wrong or off
         self.compare(impl, "float64", {n: standard.bounds(tolerance)[n] for n in off}, results)
         self.findings[-1] = replace(self.findings[-1], passes_under=passes_under)
         return False
@@ -125,10 +127,9 @@ class Verdict:
         return not found
 
     def _finding(self, impl: str, check: str, name: str, bound: ErrorBound, result: Any) -> Finding:
-        shares = judged_shares(bound, result)
-        where_finite = np.where(np.isfinite(bound.exact), shares, 0.0)
+        where_finite = _where_finite(bound, result)
         swallowed = where_finite.max() <= 1
-        shares = (shares if swallowed else where_finite).reshape(result.shape)
+        shares = (judged_shares(bound, result) if swallowed else where_finite).reshape(result.shape)
         worst = int(shares.argmax())
         share = float(shares.flat[worst])
         index = tuple(map(int, np.unravel_index(worst, result.shape)))
@@ -178,6 +179,16 @@ def _off(bounds: dict[str, ErrorBound], results: Results) -> list[str]:
     return [
         name for name in bounds if name in results and worst_share(bounds[name], results[name]) > 1
     ]
+
+
+def _wrong(bounds: dict[str, ErrorBound], results: Results) -> list[str]:
+    """Those that are off for more than a swallowed NaN."""
+    off = _off(bounds, results)
+    return [name for name in off if _where_finite(bounds[name], results[name]).max() > 1]
+
+
+def _where_finite(bound: ErrorBound, result: Any) -> Floats:
+    return np.where(np.isfinite(bound.exact), judged_shares(bound, result), 0.0)
 
 
 def _extent(wrong: Any) -> str:

@@ -38,7 +38,7 @@ class Functions:
                 raise TypeError(f"{role} must be a function, got {type(function).__name__}")
         if not self._functions:
             raise TypeError("forward must be a function unless another is given, got NoneType")
-        if saved != ():
+        if saved not in ((), []):
             some_of(saved, "saved", SAVED)
             if "forward" not in self._functions:
                 raise ValueError("saved must go with a forward, which returns it")

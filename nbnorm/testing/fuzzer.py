@@ -123,6 +123,7 @@ def fuzz_module(
     ranks: Sequence[int] = (4,),
     device: str = "cpu",
     tolerance: str | None = None,
+    strict: bool = False,
     examples: int = 200,
     seed: int | None = None,
     time_limit: float | None = None,
@@ -141,7 +142,7 @@ def fuzz_module(
     subject = Modules(factory, device)
     scope = subject.fitted(scope_of_a_candidate((True, False), ranks=ranks, **options))
     candidate = Candidate(
-        subject, device, "torch", chosen_tolerance(tolerance, False), scope.dtypes
+        subject, device, "torch", chosen_tolerance(tolerance, strict), scope.dtypes
     )
     return _run(candidate, scope, examples, seed, time_limit)
 

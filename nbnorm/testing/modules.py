@@ -1,7 +1,7 @@
 """Someone else's norm as a torch module: one call sets its state, and runs it both ways."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -44,10 +44,11 @@ class Modules:
         module = self._example(scope)
         has = _attributes(module)
         known = {id(getattr(module, attribute)) for attribute in has.values()}
-        state = (*module.named_parameters(), *module.named_buffers())
+        loose = [(n, a) for n, a in vars(module).items() if isinstance(a, self._torch.Tensor)]
+        state = (*module.named_parameters(), *module.named_buffers(), *loose)
         if unknown := [name for name, tensor in state if id(tensor) not in known]:
             raise ValueError(
-                "factory must make a module whose parameters and buffers are its own weight, bias, "
+                "factory must make a module whose only tensors are its own weight, bias, "
                 f"running_mean, running_var and {COUNTER}, got {unknown}"
             )
         running = all(name in has for name in RUNNING) and scope.norm != "group"
@@ -71,21 +72,25 @@ class Modules:
         buffers += [COUNTER] * (problem.momentum is None)
         made = cache(lambda: self._made(problem))
 
-        def run(x: Any, dy: Any, *state: Any) -> list[Any]:
-            module, torch = made(), self._torch
+        def run(training: bool, x: Any, dy: Any, *state: Any) -> list[Any]:
+            module, torch = made().train(training), self._torch
             has = _attributes(module)
             own = [getattr(module, has[name]) for name in (*parameters, *buffers)]
             with torch.no_grad():
                 for tensor, values in zip(own, state, strict=True):
                     tensor.copy_(values.reshape(tensor.shape))
             with torch.enable_grad():
-                y = module(x.requires_grad_())
-                gradients = torch.autograd.grad(y, [x, *own[: len(parameters)]], dy)
+                leaves = [tensor.requires_grad_() for tensor in (x, *own[: len(parameters)])]
+                y = module(x)
+                gradients = torch.autograd.grad(y, leaves, dy)
             # A module may have bound a new tensor to a buffer's name.
             return [y, *gradients, *(getattr(module, has[name]).double() for name in buffers)]
 
         outputs = ("y", "dx", *(f"d{name}" for name in parameters), *buffers)
-        return [Call("module", run, ("x", "dy", *parameters, *buffers), outputs)]
+        inputs = ("x", "dy", *parameters, *buffers)
+        # With no running statistics, evaluation must do as training does.
+        modes = {"module": problem.training} | ({} if buffers else {"module.eval()": False})
+        return [Call(name, partial(run, mode), inputs, outputs) for name, mode in modes.items()]
 
     def script(self) -> Script:
         return Script(tuple(import_as("module", home_of(self._factory))), ("module=module",))
@@ -103,7 +108,7 @@ class Modules:
         module = self._factory(*[problem.num_groups] * (problem.norm == "group"), problem.shape[1])
         if not isinstance(module, self._torch.nn.Module):
             raise TypeError(f"factory must make a torch module, got {type(module).__name__}")
-        module = module.to(self._device).train(problem.training)
+        module = module.to(self._device)
         for name in ("eps", "momentum"):
             for attribute in NAMES[name]:
                 if hasattr(module, attribute):

@@ -146,8 +146,10 @@ class Problem:
             return "its channels on axis 1"
         if self.norm == "instance" and len(self.shape) < 3:
             return "three or more axes"
-        if self.norm == "group" and (self.shape[1] % self.num_groups or not self.training):
-            return "training=True, and channels that its groups divide"
+        if self.norm == "group" and self.shape[1] % self.num_groups:
+            return f"channels that {self.num_groups} groups divide"
+        if self.norm == "group" and not self.training:
+            return "training=True for group norm"
         if self.momentum is None and not (self.running and self.norm == "batch"):
             return "a batch norm's running statistics"
         if not self.training:

@@ -1,6 +1,7 @@
 """What rounding may cost an honest implementation, on this data: see docs/accuracy.md."""
 
 from math import prod
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -41,6 +42,8 @@ def losses(case: Case, exact: Reference, one_pass: bool) -> Losses:
         lost |= _of_the_running_statistics(case, exact, roundoff, mean, above)
     if case.dy is not None:
         lost |= _of_the_gradients(case, exact, roundoff, (shift, relative, growth), slope)
+        if one_pass and exact.training:
+            lost["dx"] += _of_a_clamp(case, exact, below >= exact.variance)
     return lost
 
 
@@ -139,6 +142,15 @@ def _of_the_gradients(
         both = of_sum + magnitude * of_dot + normalized * (total(weight * dot_size, axes) + of_dot)
         dx += exact.invstd * growth * both / (exact.count - exact.ddof)
     return {"dx": dx, "dweight": dweight, "dbias": dbias, "dresidual": dz}
+
+
+def _of_a_clamp(case: Case, exact: Reference, clamped: Any) -> Floats | float:
+    """A variance that came out negative may be clamped at 0, where autodiff finds no slope."""
+    if not clamped.any():
+        return 0.0
+    dz = exact.weight * reference.backward(case.dy, exact).dz
+    dot = total(dz * exact.normalized, exact.reduced_axes) / (exact.count - exact.ddof)
+    return np.where(clamped, np.abs(exact.invstd * exact.normalized * dot), 0.0)
 
 
 def _through_the_activation(case: Case, exact: Reference, z: Floats) -> tuple[Floats, Floats]:

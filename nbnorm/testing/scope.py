@@ -117,30 +117,34 @@ def some_of(values: Any, name: str, known: Collection[Any]) -> None:
         raise ValueError(f"{name} must hold one or more of {choices}, got {values!r}")
 
 
-def usable_shape(shape: Any, choices: Mapping[str, Sequence[Any]]) -> Shape:
-    """One of the user's shapes. It must serve for some of the group counts, and in every mode."""
+def _checked_shape(shape: Any) -> Shape:
     if not isinstance(shape, tuple | list) or len(shape) < 2:
         raise ValueError(f"shapes must each have two or more lengths, got {shape!r}")
-    shape = tuple(checks.integer(length, "shapes", 1) for length in shape)
+    return tuple(checks.integer(length, "shapes", 1) for length in shape)
+
+
+def _lacks(shape: Shape, choices: Mapping[str, Sequence[Any]]) -> str | None:
+    """A shape must serve for some of the group counts, and in every mode."""
     norm, training = choices["norm"][0], choices.get("training", (True,))[0]
-    problems = [
-        Problem(shape, norm=norm, num_groups=groups, training=training)
+    lacking = [
+        Problem(shape, norm=norm, num_groups=groups, training=training).lacks
         for groups in choices.get("num_groups", (1,))
     ]
-    if not any(problem.is_valid for problem in problems):
-        raise ValueError(f"shapes must each have {problems[0].lacks}, got {shape}")
-    return shape
+    return lacking[0] if all(lacking) else None
 
 
 def _shapes(shapes: Any, choices: Mapping[str, Sequence[Any]]) -> Any:
     if shapes is None:
         return None
     if hasattr(shapes, "flatmap"):  # a strategy, which `nbnorm check` must not import
-        return shapes.map(lambda shape: usable_shape(shape, choices))
+        return shapes.map(_checked_shape).filter(lambda shape: not _lacks(shape, choices))
     if not isinstance(shapes, tuple | list) or not shapes:
         raise TypeError(f"shapes must be a list of shapes or a strategy, got {shapes!r}")
-    listed = shapes if isinstance(shapes[0], tuple | list) else [shapes]
-    return tuple(usable_shape(shape, choices) for shape in listed)
+    listed = tuple(map(_checked_shape, shapes if isinstance(shapes[0], tuple | list) else [shapes]))
+    for shape in listed:
+        if lacking := _lacks(shape, choices):
+            raise ValueError(f"shapes must each have {lacking}, got {shape}")
+    return listed
 
 
 def _narrowed(name: str, given: Any, check: Callable[[Any], Any]) -> dict[str, Sequence[Any]]:

@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 from math import prod
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import hypothesis
 from hypothesis import strategies as st
 
 from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
-from .problem import LAYOUTS, Family, NonFinite, Plan, Problem, non_finite_for
+from .problem import LAYOUTS, Family, NonFinite, Pattern, Plan, Problem, non_finite_for
 from .reference import AFTER_A_RESIDUAL
 from .scope import LARGEST, RANKS, Scope, Shape
 
@@ -45,7 +45,7 @@ VALUES: dict[str, Sequence[Any]] = {
     "outlier": (None,) * 9 + ("first", "last", "anywhere"),
     "dy_scale": (1.0, 1.0, 1e-3, 1e2),
     "dy_offset": (0.0, 0.0, 1.0),
-    "eps": (1e-5, 1e-5, 1e-3, 0.1),
+    "eps": (1e-5, 1e-5, 1e-3, 0.1, 1e-6),
     "momentum": (0.1, 0.1, 0.01, 0.5, 0.9, 0.0, 1.0),
     "seed": range(100),
     "pattern": (None, None, None, "samples", "samples", "ramp", "ramp", "relu"),
@@ -75,21 +75,33 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
 GROUPS = (1, 2, 2, 3, 4, 8, 32, None)  # None: one for each channel
 BATCH = 25  # problems in one example, which Hypothesis limits in size
 
-# Layers of a real size, each with an offset. Batch norm's have few channels where they have many
-# values in one, since the values in all set how long a problem takes.
+
+class Layer(NamedTuple):
+    shape: Shape
+    offset: float = 0.0
+    pattern: Pattern | None = None  # None leaves it as drawn
+
+
+# What chance alone would miss: odd planes, a grid's limits, and layers of a real size. Those with
+# many values in a channel have few channels, since the values in all set how long a problem takes.
 BATCH_NORM_LAYERS = (
-    ((32, 2, 56, 56), 0.0),
-    ((4, 2048, 7, 7), 0.0),
-    ((32, 2, 112, 112), 100.0),
-    ((128, 1, 112, 112), 0.0),
+    Layer((8, 3, 35, 35)),
+    Layer((32, 2, 56, 56), pattern="samples"),
+    Layer((2, 66000, 2, 1)),
+    Layer((66000, 2, 2, 1), pattern="ramp"),
+    Layer((4, 2048, 7, 7)),
+    Layer((32, 2, 112, 112), offset=100.0),
+    Layer((128, 1, 112, 112), pattern="ramp"),
 )
 OTHER_LAYERS = (
-    ((2, 64, 56, 56), 0.0),
-    ((16, 512, 7, 7), 0.0),
-    ((1, 32, 128, 128), 100.0),
-    ((1, 2, 768, 768), 0.0),
+    Layer((3, 6, 35, 35)),
+    Layer((2, 64, 56, 56), pattern="samples"),
+    Layer((66000, 2, 2, 1)),
+    Layer((16, 512, 7, 7)),
+    Layer((1, 32, 128, 128), offset=100.0),
+    Layer((1, 2, 768, 768), pattern="ramp"),
 )
-LAYER_STEP, LAYER_PERIOD = 20, 1000  # they follow each other, and come round again, after so many
+LAYER_STEP, LAYER_PERIOD = 12, 1000  # they follow each other, and come round again, after so many
 
 
 def shapes(
@@ -146,18 +158,20 @@ def draw_problems(scope: Scope, seed: int) -> Iterator[Problem]:
     strategy = _problems(scope)
     layers = BATCH_NORM_LAYERS if scope.norm == "batch" else OTHER_LAYERS
     due = {LAYER_STEP * place: layer for place, layer in enumerate(layers, start=1)}
+    # One shape that a user's strategy rejects would cost the whole batch.
+    size = BATCH if scope.shapes is None or scope.listed_shapes else 1
     for number in count():
-        for problem in _batch(strategy, f"{seed} {number}"):
+        for problem in _batch(strategy, size, f"{seed} {number}"):
             if scope.shapes is None and (layer := due.get(len(seen) % LAYER_PERIOD)):
-                problem = _as_layer(problem, *layer, scope)
+                problem = _as_layer(problem, layer, scope)
             if problem not in seen:
                 seen.add(problem)
                 yield problem
 
 
-def _as_layer(problem: Problem, shape: Shape, offset: float, scope: Scope) -> Problem:
+def _as_layer(problem: Problem, layer: Layer, scope: Scope) -> Problem:
     """The problem on a real layer, with values so tame that little goes unjudged."""
-    samples, channels, height, width = shape
+    samples, channels, height, width = layer.shape
     rank = min(scope.ranks, key=lambda rank: (abs(rank - 4), -rank))
     if scope.norm == "group" and channels % problem.num_groups:
         more = channels + -channels % problem.num_groups
@@ -169,11 +183,12 @@ def _as_layer(problem: Problem, shape: Shape, offset: float, scope: Scope) -> Pr
     tame = ("scale", "constant", "outlier", "zero_weights", "non_finite", "reused", "channel_axis")
     plain = {name: getattr(Problem, name) for name in (*tame, "plan")}
     training = True in scope.choices.get("training", (True,))
-    layer = replace(problem, shape=shape, offset=offset, training=training, **plain)
-    return layer if prod(shape) <= (scope.max_size or prod(shape)) else problem
+    plain |= {"offset": layer.offset, "pattern": layer.pattern or problem.pattern}
+    placed = replace(problem, shape=shape, training=training, **plain)
+    return placed if placed.is_valid and prod(shape) <= (scope.max_size or prod(shape)) else problem
 
 
-def _batch(strategy: st.SearchStrategy[Problem], seed: str) -> list[Problem]:
+def _batch(strategy: st.SearchStrategy[Problem], size: int, seed: str) -> list[Problem]:
     """Independent problems, all from the second example of a run.
 
     The first example is always the plainest, and most later ones are mutations of the one before:
@@ -193,9 +208,11 @@ def _batch(strategy: st.SearchStrategy[Problem], seed: str) -> list[Problem]:
     @hypothesis.given(st.booleans(), st.data())
     def collect(past_the_plainest: bool, data: st.DataObject) -> None:
         if past_the_plainest:
-            drawn.extend(data.draw(st.tuples(*[strategy] * BATCH)))
+            drawn.extend(data.draw(st.tuples(*[strategy] * size)))
 
     collect()
+    if not drawn and size == 1:
+        raise ValueError("shapes must be a strategy that gives shapes which this norm takes")
     return drawn
 
 

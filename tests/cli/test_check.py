@@ -70,6 +70,8 @@ def test_your_functions_on_the_gpu(capsys):
         ("@forward --backward @swapped_gradients", "wrong", "dweight, dbias"),
         ("@moments", "wrong", "it must take (x, weight, bias, eps)"),
         ("@refuses", "refused", "not yet"),
+        ("@unbiased_variance --backward @refuses", "wrong", "y"),
+        ("@exits", "wrong", "SystemExit"),
     ],
 )
 def test_your_functions_can_fail_it(capsys, arguments, state, reason):

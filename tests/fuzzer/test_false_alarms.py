@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from nbnorm.darknet import BatchNormLayer
-from nbnorm.testing import ParityError, fuzz, fuzz_module
+from nbnorm.testing import ParityError, Problem, fuzz, fuzz_module, replay
 
 from ..support import peers
 from ..support.loops import LOOPS
@@ -65,11 +65,16 @@ def test_flax(seed):
     assert fuzz(**peers.flax(), tolerance="one_pass", shapes=shapes, seed=seed).examples == 200
 
 
+def test_flax_where_it_clamps_its_variance():
+    problem = Problem((3, 447), scale=0.001, offset=1000.0)
+    assert replay(problem, **peers.flax(), tolerance="one_pass").tried["backward"] == 1
+
+
 @every_seed
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a difference of squares may be negative
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_plain_loop(name, seed):
-    (functions, tolerance), examples = LOOPS[name], 200 if LONG else 65
+    (functions, tolerance), examples = LOOPS[name], 200 if LONG else 75
     seed = [*LOOPS].index(name) + 100 * seed
     assert fuzz(**functions, tolerance=tolerance, examples=examples, seed=seed).examples == examples
 

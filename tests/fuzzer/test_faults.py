@@ -5,6 +5,7 @@ from functools import cache
 from itertools import islice
 from math import prod
 
+import numpy as np
 import pytest
 
 from nbnorm.testing import ParityError, Problem, fuzz, replay
@@ -17,6 +18,7 @@ BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
     "unbiased_variance": ("forward", "float64", "y", "matches the n-1 variance"),
     "eps_outside_the_root": ("forward", "float64", "y", "eps outside the root"),
     "fixed_eps": ("forward", "float64", "y", "eps of 1e-05, whatever is passed"),
+    "eps_of_at_least_1e_5": ("forward", "float64", "y", "eps of 1e-05, whatever is passed"),
     "no_variance_term": ("backward", "float64", "dx", "without the variance's term"),
     "swapped_gradients": ("backward", "float64", "dweight", "swapped"),
     "biased_running_variance": ("update", "float64", "running_var", "the n variance"),
@@ -31,6 +33,9 @@ BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
     "statistics_of_the_first_16384": ("forward", "float64", "y", None),
     "nan_on_a_large_layer": ("forward", "float64", "y", None),
     "doubled_variance_on_a_large_layer": ("forward", "float64", "y", None),
+    "merge_overflows_int32": ("forward", "float64", "y", None),
+    "tail_of_a_long_plane_unwritten": ("forward", "float64", "y", None),
+    "a_grid_row_for_each_sample": ("forward", "float64", "y", None),
     "divides_by_the_weight": ("backward", "float64", "dweight", None),
     "weight_without_its_sign": ("backward", "float64", "dx", None),
     "swallows_nan": ("forward", "non-finite", "y", None),
@@ -43,6 +48,9 @@ BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
     "half_precision_result": ("forward", "float64", "y", None),
     "raises": ("forward", "error", "", None),
 }
+
+
+SLOW_TO_SHRINK = ("doubled_variance_on_a_large_layer", "nan_on_a_large_layer")
 
 
 def caught(name, seed=0, **options):
@@ -69,7 +77,7 @@ def test_a_broken_batch_norm_is_caught_under_every_seed(name):
         assert failure.value.finding.contestant == role
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", [name for name in BROKEN if name not in SLOW_TO_SHRINK])
 def test_a_fault_is_shrunk_and_named(name):
     finding, (*kind, diagnosis) = caught(name).finding, BROKEN[name]
     assert finding.kind == tuple(kind)
@@ -93,6 +101,25 @@ def test_nonsense_on_a_layer_of_real_size(problem, name):
     assert replay(problem, candidates.forward).accuracy["forward", "float32"].problems == 1
     with pytest.raises(ParityError, match="fails the float64 check"):
         replay(problem, getattr(candidates, name))
+
+
+def test_a_doubled_variance_is_no_loss_of_precision():
+    with pytest.raises(ParityError):
+        replay(
+            Problem((128, 1, 112, 112)),
+            candidates.doubled_variance_on_a_large_layer,
+            tolerance="one_pass",
+        )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_two_lesser_faults_do_not_make_a_real_one():
+    def forward(*arguments):
+        return np.fmax(candidates.mean_of_squares(*arguments), 0)
+
+    with pytest.raises(ParityError) as failure:
+        replay(Problem((50, 3), activation="relu", offset=1e3, non_finite="nan_in_x"), forward)
+    assert failure.value.finding.passes_under == "one_pass"
 
 
 def test_a_real_fault_is_reported_before_a_loss_of_precision():

@@ -75,6 +75,18 @@ def test_what_is_drawn_can_be_fixed():
     assert seen == {((5, channels), eps) for channels in (1, 2, 3) for eps in (0.1, 0.2)}
 
 
+def test_a_strategy_may_reject_most_shapes_and_draw_some_that_no_norm_takes():
+    rare = st.tuples(st.integers(1, 3), st.integers(1, 99)).filter(lambda shape: shape[1] % 32 == 0)
+    assert fuzz(candidates.forward, shapes=rare, examples=10, seed=0).examples == 10
+    with pytest.raises(ValueError, match="shapes must be a strategy that gives"):
+        fuzz(candidates.forward, shapes=st.just((1, 3)))
+
+
+def test_to_raise_at_a_nan_is_a_counted_skip():
+    report = fuzz(lambda x, *rest: candidates.forward(np.asarray_chkfinite(x), *rest), **SMALL)
+    assert list(report.refusals["forward"]) == ["ValueError, given a NaN or an infinity"]
+
+
 def refuse():
     raise NotImplementedError("odd channels")
 

@@ -56,6 +56,15 @@ class UpdatesInEvaluation(nn.BatchNorm2d):
         return super().forward(x)
 
 
+class DoesNothingInEvaluation(nn.GroupNorm):
+    def forward(self, x):
+        return super().forward(x) if self.training else x + 0 * (self.weight + self.bias).sum()
+
+
+def frozen(channels):
+    return nn.BatchNorm2d(channels).requires_grad_(False)
+
+
 def tracking_instance_norm(channels):
     return nn.InstanceNorm2d(channels, affine=True, track_running_stats=True)
 
@@ -69,8 +78,9 @@ def tracking_instance_norm(channels):
         (nn.InstanceNorm2d, {"norm": "instance"}, {"y", "dx"}),
         (tracking_instance_norm, {"norm": "instance"}, EVERYTHING),
         (FromATextbook, {"running_ddof": 0}, EVERYTHING),
+        (frozen, {}, EVERYTHING),
     ],
-    ids=["batch", "bare", "group", "instance", "tracking", "textbook"],
+    ids=["batch", "bare", "group", "instance", "tracking", "textbook", "frozen"],
 )
 def test_an_honest_module_passes_in_all_that_it_has(factory, options, results):
     assert judged(fuzz_module(factory, **options, **SMALL)) == results
@@ -79,7 +89,7 @@ def test_an_honest_module_passes_in_all_that_it_has(factory, options, results):
 def test_our_own_module_keeps_the_strict_tolerance():
     import nbnorm.torch
 
-    assert judged(fuzz_module(nbnorm.torch.BatchNorm2d, tolerance="strict", **SMALL)) == EVERYTHING
+    assert judged(fuzz_module(nbnorm.torch.BatchNorm2d, strict=True, **SMALL)) == EVERYTHING
 
 
 @pytest.mark.parametrize(
@@ -89,12 +99,13 @@ def test_our_own_module_keeps_the_strict_tolerance():
         (DetachesItsStatistics, {"running_ddof": 0}, "takes the mean and variance for constants"),
         (CountsLate, {}, "momentum=None"),
         (UpdatesInEvaluation, {}, "training=False"),
+        (DoesNothingInEvaluation, {"norm": "group"}, "module.eval() fails"),
     ],
 )
 def test_a_broken_module_is_caught_under_every_seed(factory, options, expected):
     for seed in range(10):
         with pytest.raises(ParityError) as failure:
-            fuzz_module(factory, **options, seed=seed)
+            fuzz_module(factory, **options, max_size=2000, seed=seed)
     assert expected in str(failure.value)
     with pytest.raises(ParityError) as again:
         exec(failure.value.finding.script, {})

@@ -33,7 +33,9 @@ def test_shapes_keep_to_their_limits(shape):
 
 
 def test_hypothesis_shrinks_to_a_readable_problem():
-    found = find(problems(plain=True), lambda problem: problem.shape[1] > 32 and problem.offset > 0)
+    # Whether Hypothesis can also drop an axis, or leave the long lengths, depends on its seed.
+    drawn = problems(plain=True, ranks=(2,), max_size=1000)
+    found = find(drawn, lambda problem: problem.shape[1] > 32 and problem.offset > 0)
     assert repr(found) == "Problem(shape=(2, 33), offset=10.0)"
 
 

@@ -72,6 +72,10 @@ def fixed_eps(x, weight, bias, eps):
     return forward(x, weight, bias, 1e-5)
 
 
+def eps_of_at_least_1e_5(x, weight, bias, eps):
+    return forward(x, weight, bias, max(eps, 1e-5))
+
+
 def no_variance_term(dy, x, weight, eps):
     return backward(dy, x, weight, eps, variance_term=0)
 
@@ -169,6 +173,27 @@ def partials_merged_without_their_means(x, weight, bias, eps):
     return inference(x, weight, bias, moments(x)[0], var, eps)
 
 
+def merge_overflows_int32(x, weight, bias, eps):
+    """Chan's merge of two halves multiplies their counts."""
+    (a, b), (mean, var) = np.array_split(rows(x), 2), moments(x)
+    between = np.square(moments(a)[0] - moments(b)[0]) / count(x) ** 2
+    wrapped = (len(a) * len(b) + 2**31) % 2**32 - 2**31
+    return inference(x, weight, bias, mean, var + between * (wrapped - len(a) * len(b)), eps)
+
+
+def tail_of_a_long_plane_unwritten(x, weight, bias, eps):
+    y = forward(x, weight, bias, eps).reshape(*x.shape[:2], -1)
+    if min(y.shape[:2]) > 1 and y.shape[2] > 1024:
+        y[..., y.shape[2] // 4 * 4 :] = 0
+    return y.reshape(x.shape)
+
+
+def a_grid_row_for_each_sample(x, weight, bias, eps):
+    y = forward(x, weight, bias, eps)
+    y[65535 if x.ndim > 2 else len(x) :] = 0
+    return y
+
+
 def dbias_drops_a_partial_warp(dy, x, weight, eps):
     kept = count(x) // 32 * 32 if count(x) > 1024 else count(x)
     return *backward(dy, x, weight, eps)[:2], rows(dy)[:kept].sum(0)
@@ -223,6 +248,10 @@ def raises(x, weight, bias, eps):
 
 def refuses(x, weight, bias, eps):
     raise NotImplementedError("not yet")
+
+
+def exits(x, weight, bias, eps):
+    raise SystemExit(0)
 
 
 def killed(dy, x, weight, eps):
