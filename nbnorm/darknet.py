@@ -39,6 +39,13 @@ class BatchNormLayer:
         path: what training runs on: "steps", Darknet's kernels; "cudnn"; or "auto", which is cuDNN
             where it is present and takes the input. As in Darknet, the two give different results.
         dtype: of the buffers: float32, for inputs of up to 32 bits, or float64 for float64.
+
+    Example:
+        >>> import numpy as np
+        >>> layer = BatchNormLayer(2)
+        >>> output = layer.forward(np.float32([[1, 10], [3, 30]]))
+        >>> layer.variance.tolist()
+        [2.0, 200.0]
     """
 
     def __init__(

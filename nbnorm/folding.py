@@ -26,6 +26,12 @@ def fold(
     Args:
         conv_bias, weight, bias: one value per output channel, or None.
         channel_axis: the axis of `conv_weight` that holds the output channels.
+
+    Example:
+        >>> import numpy as np
+        >>> mean, var = np.array([1.0]), np.array([4.0])
+        >>> fold(np.array([[2.0, 6]]), None, None, None, mean, var, eps=0)
+        (array([[1., 3.]]), array([-0.5]))
     """
     if isinstance(channel_axis, tuple | list):
         raise TypeError(f"channel_axis must be one axis, got {channel_axis!r}")

@@ -51,6 +51,12 @@ def batch_norm(
     Raises:
         ValueError, TypeError: a bad argument. Nothing has been written.
         BackendError: no back end asked for is present and takes the problem.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = batch_norm(np.array([[1.0, 10], [3, 30]]), eps=0)
+        >>> y.tolist(), saved.mean.tolist()
+        ([[-1.0, -1.0], [1.0, 1.0]], [2.0, 20.0])
     """
     if isinstance(channel_axis, tuple):  # a repeated call is not checked, and (1.0,) equals (1,)
         checks.axes_of(channel_axis)
@@ -70,6 +76,13 @@ def batch_norm_backward(
         saved: from `batch_norm` or `Saved.from_statistics`. x must not have changed since.
         out: where dx goes. It may be dy itself.
         backend: as for `batch_norm`; by default, what the forward was given.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = batch_norm(np.array([[1.0], [3]]), np.ones(1), np.zeros(1), eps=0)
+        >>> grads = batch_norm_backward(np.array([[2.0], [5]]), saved)
+        >>> grads.dweight.tolist(), grads.dbias.tolist()
+        ([3.0], [7.0])
     """
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be batch_norm's second result, got {type(saved).__name__}")

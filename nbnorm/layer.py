@@ -37,6 +37,13 @@ class BatchNorm:
         dtype: of the parameters and running statistics. x may have another.
         options: `batch_norm`'s keywords, such as eps, momentum, channel_axis and backend. The
             channel axes are by default those from 1 on that `num_features` spans.
+
+    Example:
+        >>> import numpy as np
+        >>> layer = BatchNorm(2, momentum=0.5)
+        >>> y, saved = layer.forward(np.float32([[1, 10], [3, 30]]))
+        >>> layer.running_mean.tolist()
+        [1.0, 10.0]
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """The code in the README and the docs runs, or is held to the code that it describes."""
 
+import doctest
 import importlib.util
 import inspect
 import pkgutil
@@ -51,6 +52,21 @@ def test_an_example(sources, tmp_path, monkeypatch):
             pytest.importorskip(library)
         exec(source, variables)
     assert len(variables) > 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "batch_norm", "batch_norm_backward", "fold", "BatchNorm", "darknet.BatchNormLayer",
+        "testing.replay", "torch.batch_norm", "torch.convert", "torch.revert",
+    ],
+)  # fmt: skip
+def test_a_docstrings_example(name):
+    if name.startswith("torch"):
+        pytest.importorskip("torch")
+    example, *_ = doctest.DocTestFinder().find(pkgutil.resolve_name(f"nbnorm.{name}"))
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried > failed == 0
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,11 @@ def replay(
 
     `module` is a factory, as for `fuzz_module`. With neither that nor functions, it judges the
     named back ends, or all that are present.
+
+    Example:
+        >>> report = replay(Problem((4, 3), offset=1e4), backends=["cpu"])
+        >>> report.accuracy["cpu", "float32"].problems
+        1
     """
     __tracebackhide__ = True
     if not isinstance(problem, Problem):

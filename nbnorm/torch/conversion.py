@@ -36,6 +36,12 @@ def convert(
     or the add and the activation, that follow it in its parent's forward; see `fusions`. With
     `sync`, each becomes a `SyncBatchNorm` over `process_group`, and those are never fused.
     With `keep_when_compiled`, `torch.compile` gets our kernels rather than torch's batch norm.
+
+    Example:
+        >>> from torch import nn
+        >>> model = convert(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()), fuse=True)
+        >>> fusions(model)
+        {'0': 'relu'}
     """
     check_model(model)
     if process_group is not None and not sync:
@@ -81,7 +87,13 @@ SyncBatchNorm.convert_sync_batchnorm = classmethod(_convert_sync_batchnorm)
 
 
 def revert(model: Model) -> Model:
-    """Give each of our layers the class that it had, or torch's, and undo any fusion, in place."""
+    """Give each of our layers the class that it had, or torch's, and undo any fusion, in place.
+
+    Example:
+        >>> from torch import nn
+        >>> type(revert(convert(nn.BatchNorm2d(8)))) is nn.BatchNorm2d
+        True
+    """
     check_model(model)
     _unfuse(model)
     for module in model.modules():

@@ -33,6 +33,11 @@ def batch_norm(
         activation: as for `nbnorm.batch_norm`. After a residual only ReLU and leaky ReLU are fused,
             and torch computes the others.
         residual: it is fused if it has the input's shape and dtype.
+
+    Example:
+        >>> x = torch.tensor([[1.0], [3.0]])
+        >>> batch_norm(x, None, None, training=True, activation="relu").round().tolist()
+        [[0.0], [1.0]]
     """
     arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
     if activation is None and residual is None:
