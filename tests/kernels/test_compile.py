@@ -5,10 +5,14 @@ from collections import Counter
 from math import prod
 
 import pytest
+from hypothesis import settings
 
 from nbnorm.kernels.dtypes import BFLOAT16
+from nbnorm.kernels.formulas.activations import GELU
+from nbnorm.kernels.gpu.block.intrinsics import ANY_ACTIVATION
 from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
 from nbnorm.kernels.gpu.nhwc import multipass as nhwc_multipass
+from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
 from nbnorm.kernels.gpu.plan import plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy, ProblemShape
 
@@ -22,6 +26,9 @@ def is_tested(variant):
     """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
     if variant.finalizer:
         return variant.dtype == "float32"
+    # A variant for one activation is slow to compile, so a quick run takes a sample of them.
+    if variant.activation not in (ANY_ACTIVATION, GELU) and settings().max_examples < 1000:
+        return variant.dtype == "float16" and variant.kernel is nhwc_persistent.backward
     least_fused = "activation" if variant.dtype == "float64" else "plain"
     return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)
 
