@@ -31,22 +31,33 @@ def intrinsic(declaration: Callable[..., Any]) -> Any:
 
 
 class Specializer:
-    """Copies functions, and all that they call, with the placeholders bound."""
+    """Copies functions, and all that they call, with the placeholders bound.
+
+    Most helpers come out the same in many variants. Specializers that are given one `shared` table
+    use one copy of such a helper, which is then compiled only once.
+    """
 
     def __init__(
-        self, bindings: Mapping[str, Any], decorate: Callable[[FunctionType], Any]
+        self,
+        bindings: Mapping[str, Any],
+        decorate: Callable[[FunctionType], Any],
+        shared: dict[Any, Any] | None = None,
     ) -> None:
         self._bindings = bindings
         self._decorate = decorate
         self._helpers: dict[FunctionType, Any] = {}
+        self._shared = {} if shared is None else shared
 
     def copy(self, function: Any) -> FunctionType:
         """`function` itself stays undecorated, so that the caller can make it a kernel."""
+        scope = function.__globals__ | self._filled(function)
+        return FunctionType(function.__code__, scope, function.__name__)
+
+    def _filled(self, function: Any) -> dict[str, Any]:
+        """Those of its globals that its copy has other values for."""
         scope = function.__globals__
-        used = {
-            name: self._fill(scope[name]) for name in function.__code__.co_names if name in scope
-        }
-        return FunctionType(function.__code__, {**scope, **used}, function.__name__)
+        used = (name for name in function.__code__.co_names if name in scope)
+        return {name: new for name in used if (new := self._fill(scope[name])) is not scope[name]}
 
     def _fill(self, value: Any) -> Any:
         if isinstance(value, Placeholder):
@@ -54,7 +65,10 @@ class Specializer:
         if not _is_kernel_source(value):
             return value
         if value not in self._helpers:
-            self._helpers[value] = self._decorate(self.copy(value))
+            key = value, *self._filled(value).items()
+            if key not in self._shared:
+                self._shared[key] = self._decorate(self.copy(value))
+            self._helpers[value] = self._shared[key]
         return self._helpers[value]
 
 

@@ -18,6 +18,8 @@ GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
 BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/tensor/borrowed.py _IN_USE": "the work that is queued",
     "kernels/cpu/codegen/compiler.py compiled": "the CPU's variants",
+    "kernels/cpu/codegen/compiler.py _HELPERS": "the CPU's variants",
+    "kernels/gpu/codegen/compiler.py _HELPERS": "the GPU's variants and architectures",
     "kernels/cpu/threads/pool.py _ENTRIES": "the CPU's variants",
     "kernels/cpu/threads/pool.py _WORKERS": "the one count of threads",
     "kernels/tensor/capture.py _HELD": "the graphs that are alive",

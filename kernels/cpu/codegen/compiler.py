@@ -23,6 +23,7 @@ from .variants import Variant
 
 PROBE = "define i64 @f(i64 %a) {\n %b = mul i64 %a, 5\n ret i64 %b\n}"
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
+_HELPERS: dict[Any, dict[Any, Any]] = {}  # by Numba's settings
 
 
 @remember
@@ -48,7 +49,8 @@ def _compile(variant: Variant) -> CompileResult:
         "BY_COLUMN": kernel.by_column,
         "finalizer": finalizer,
     }
-    dispatcher = jit(Specializer(bindings, helper).copy(kernel.source), nogil=True)
+    shared = _HELPERS.setdefault(tuple(toolchain.for_cpu()), {})
+    dispatcher = jit(Specializer(bindings, helper, shared).copy(kernel.source), nogil=True)
     dispatcher._cache = _DiskCache(name)
     signature = argument_types(kernel.source, finalizer)
     dispatcher.compile(signature)

@@ -15,11 +15,14 @@ from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.descriptor import cuda_target
 
 from ...dtypes import FLOATS
+from ...jit import toolchain
 from ...jit.signatures import argument_types
 from ...jit.specialize import Specializer
 from ..kernel import Variant
 from .emitter import Target
 from .ptx import build_intrinsics
+
+_HELPERS: dict[Any, dict[Any, Any]] = {}  # by architecture and Numba's settings
 
 
 class Compiled(NamedTuple):
@@ -46,7 +49,8 @@ def _to_ptx(variant: Variant, arch: int) -> str:
         load_numba()
         intrinsics = build_intrinsics(Target(FLOATS[variant.dtype], variant.width, arch))
         bindings = {**constants, **intrinsics, "cuda": cuda}
-        kernel = Specializer(bindings, device_function).copy(variant.kernel.source)
+        shared = _HELPERS.setdefault((arch, *toolchain.for_cpu()), {})
+        kernel = Specializer(bindings, device_function, shared).copy(variant.kernel.source)
         signature = argument_types(variant.kernel.source, variant.finalizer)
         ptx: str = cuda.compile(
             kernel, signature, device=False, abi="numba", cc=capability, output="ptx"
