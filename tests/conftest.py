@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from functools import cache
@@ -11,6 +12,9 @@ from nbnorm.cli.info import missing_backends
 from .support import Runner, forget_plans
 
 REQUIRE_GPU = os.environ.get("NBNORM_REQUIRE_GPU") == "1"
+
+# Most of the time goes into Numba's compiler, whose many small objects keep the collector busy.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -1,16 +1,15 @@
 """Honest norms pass, each under the tolerance that fits it."""
 
 import pytest
-from hypothesis import settings
 
 from nbnorm.darknet import BatchNormLayer
 from nbnorm.testing import ParityError, Problem, fuzz, fuzz_module, replay
 
-from ..support import peers
+from ..support import long_run, peers
 from ..support.loops import LOOPS
 
 BOTH_LAYOUTS = ("channels_first", "channels_last")
-LONG = settings().max_examples > 1000
+LONG = long_run()
 every_seed = pytest.mark.parametrize("seed", range(20 if LONG else 1))
 
 

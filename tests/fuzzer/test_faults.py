@@ -12,7 +12,7 @@ from nbnorm.testing import ParityError, Problem, fuzz, replay
 from nbnorm.testing.scope import scope_of_a_candidate
 from nbnorm.testing.strategies import draw_problems
 
-from ..support import candidates
+from ..support import candidates, long_run
 
 BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
     "unbiased_variance": ("forward", "float64", "y", "matches the n-1 variance"),
@@ -70,7 +70,7 @@ def test_a_broken_batch_norm_is_caught_under_every_seed(name):
     """To save time, each seed's problems are drawn once, and the first fault ends the run."""
     role = BROKEN[name][0]
     functions = {role: getattr(candidates, name)}
-    for seed in range(10):
+    for seed in range(10 if long_run() else 3):
         with pytest.raises(ParityError) as failure:  # noqa: PT012
             for problem in drawn(seed, (role != "inference",)):
                 replay(problem, **functions)

@@ -4,6 +4,8 @@ import pytest
 
 from nbnorm.testing import ParityError, Problem, fuzz_module, replay
 
+from ..support import long_run
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 SMALL = {"max_size": 2000, "examples": 80, "seed": 0}
@@ -103,7 +105,7 @@ def test_our_own_module_keeps_the_strict_tolerance():
     ],
 )
 def test_a_broken_module_is_caught_under_every_seed(factory, options, expected):
-    for seed in range(10):
+    for seed in range(10 if long_run() else 3):
         with pytest.raises(ParityError) as failure:
             fuzz_module(factory, **options, max_size=2000, seed=seed)
     assert expected in str(failure.value)

@@ -5,7 +5,6 @@ from collections import Counter
 from math import prod
 
 import pytest
-from hypothesis import settings
 
 from nbnorm.kernels.dtypes import BFLOAT16
 from nbnorm.kernels.formulas.activations import GELU
@@ -16,6 +15,7 @@ from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
 from nbnorm.kernels.gpu.plan import plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy, ProblemShape
 
+from ..support import long_run
 from ..support.cards import CARDS, blocks_that_fit
 
 VARIANTS = all_variants()
@@ -27,7 +27,7 @@ def is_tested(variant):
     if variant.finalizer:
         return variant.dtype == "float32"
     # A variant for one activation is slow to compile, so a quick run takes a sample of them.
-    if variant.activation not in (ANY_ACTIVATION, GELU) and settings().max_examples < 1000:
+    if variant.activation not in (ANY_ACTIVATION, GELU) and not long_run():
         return variant.dtype == "float16" and variant.kernel is nhwc_persistent.backward
     least_fused = "activation" if variant.dtype == "float64" else "plain"
     return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hypothesis
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
@@ -15,6 +16,11 @@ from nbnorm.testing.transfer import to_device
 
 ROOT = Path(__file__).parents[2]
 DTYPES = list(FLOATS)
+
+
+def long_run():
+    """Whether pytest was given `--hypothesis-profile=long`. Without it, slow sweeps are sampled."""
+    return hypothesis.settings().max_examples > 1000
 
 
 class Runner:
