@@ -12,7 +12,7 @@ from typing import Any
 from .dtypes import FLOAT_NAMES, FLOATS, INT64, Dtype
 from .formulas.activations import NO_ACTIVATION, Activation, activations
 from .tensor.array import HOST, Array, as_array, numpy_view
-from .tensor.layout import ReductionView, laid_out_alike, reduction_view
+from .tensor.layout import ReductionView, grouped_view, laid_out_alike, reduction_view
 
 
 def floats(value: Any, name: str) -> Array:
@@ -29,6 +29,26 @@ def tensor(value: Any, channel_axis: Any, x_name: str = "x") -> tuple[Array, Red
     if rank < 2:
         raise ValueError(f"{x_name} must have 2 or more axes, got shape {x.layout.shape}")
     return x, reduction_view(x.layout, _channel_axes(channel_axis, rank))
+
+
+def grouped(
+    value: Any, channel_axis: Any, norm: str, num_groups: Any
+) -> tuple[Array, ReductionView]:
+    """The argument x of group or instance norm, and how it divides into samples and groups."""
+    x, _ = tensor(value, _index(channel_axis, "channel_axis", "one axis"))
+    shape, axis = x.layout.shape, operator.index(channel_axis) % len(x.layout.shape)
+    if axis == 0:
+        raise ValueError(f"channel_axis must not be the samples' axis 0, got {channel_axis}")
+    if norm == "instance":
+        if len(shape) < 3:
+            raise ValueError(f"x must have 3 or more axes for instance norm, got shape {shape}")
+        return x, grouped_view(x.layout, axis, shape[axis])
+    groups = integer(num_groups, "num_groups", 1)
+    if shape[axis] % groups:
+        raise ValueError(
+            f"num_groups must divide x's {shape[axis]} channels (x has shape {shape}), got {groups}"
+        )
+    return x, grouped_view(x.layout, axis, groups)
 
 
 def axes_of(channel_axis: Any) -> list[int]:
@@ -146,8 +166,10 @@ def enough_values(x: Array, view: ReductionView, ddof: int, name: str) -> None:
     if x.layout.size == 0:
         return
     if view.count == 1:
+        each = "channel" if view.groups is None else "group of a sample"
+        each = "channel of a sample" if view.groups == view.channels else each
         raise ValueError(
-            f"x must have more than one value per channel in training, got shape {x.layout.shape}"
+            f"x must have more than one value per {each} in training, got shape {x.layout.shape}"
         )
     if view.count <= ddof:
         raise ValueError(f"{name} must be below the {view.count} values per channel, got {ddof}")

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from .formulas.activations import IDENTITY, Activation
 from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
-from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major
+from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major, tensor_layout
 
 
 class Statistics(NamedTuple):
-    """The per-channel values that a forward leaves for its backward: `structs.MEAN` and so on."""
+    """What a forward leaves for its backward, for each instance: `structs.MEAN` and so on."""
 
     array: Array
     view: ReductionView
@@ -19,9 +19,14 @@ class Statistics(NamedTuple):
         return StatsPtr(self.array.address, self.array.layout.strides[0])
 
     def row(self, index: int) -> Array:
-        """One statistic, in the shape of x's channel axes."""
+        """One statistic, in the shape of x's channel axes, or else (samples, groups)."""
         layout, view = self.array.layout, self.view
-        shaped = dense_layout(view.channel_shape, view.channel_order, layout.dtype)
+        if view.groups is None:
+            shaped = dense_layout(view.channel_shape, view.channel_order, layout.dtype)
+        else:  # the columns of a group are alike
+            step = view.group_size * layout.dtype.itemsize
+            strides = view.groups * step, step
+            shaped = tensor_layout((view.samples, view.groups), strides, layout.dtype)
         return self.array.seen_as(shaped, index * layout.strides[0])
 
 
@@ -30,7 +35,8 @@ def statistics_pitch(channels: int) -> int:
 
 
 def statistics_layout(view: ReductionView) -> TensorLayout:
-    return row_major((STATISTICS_ROWS, statistics_pitch(view.channels)), view.working.dtype.acc)
+    columns = view.instances or view.samples * (view.groups or 0)  # empty groups have a mean too
+    return row_major((STATISTICS_ROWS, statistics_pitch(columns)), view.working.dtype.acc)
 
 
 class Forward(NamedTuple):

@@ -1,4 +1,4 @@
-"""Batch norm made of four passes over the tensor, which the GPU and the CPU both offer."""
+"""Each norm as four passes over the tensor, which the GPU and the CPU both offer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from typing import Any
 
 from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
-from .formulas import batch_norm
+from .formulas import batch_norm, group_norm
 from .formulas.activations import IDENTITY, NO_ACTIVATION
+from .formulas.group_norm import GroupBackwardParams, Groups, GroupTrainParams, Terms
 from .formulas.intrinsics import Fused
 from .formulas.structs import (
     Address,
@@ -52,6 +53,8 @@ class Passes(ABC):
         fusion = _fusion(job, job.residual, mask)
         if not job.training:
             self.normalize(x, y, self.each_channel(batch_norm.infer, infer_params(job)), fusion)
+        elif self.view.groups:
+            self.normalize(x, y, self._train_groups(self.moments(x), job), fusion)
         elif not self._persistent("forward", (x, y), fusion, params := train_params(job)):
             self.normalize(x, y, self.finalize(batch_norm.train, self.moments(x), params), fusion)
         self.count_batch(job)
@@ -63,6 +66,10 @@ class Passes(ABC):
                 "after a residual and an activation, the backward needs its own forward"
             )
         fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), backward_params(job)
+        if self.view.groups:
+            partials = self.gradient_sums(x, dy, saved.address, fusion)
+            self.input_gradient(x, dy, dx, self._differentiate_groups(partials, job), fusion)
+            return
         if job.training and self._persistent("backward", (x, dy, dx), fusion, params):
             return
         if job.training or job.dweight is not None or job.dbias is not None:
@@ -75,6 +82,30 @@ class Passes(ABC):
             self.input_gradient(x, dy, dx, scales, fusion)
         else:  # x is not even read
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
+
+    def _train_groups(self, partials: Partials, job: Forward) -> Address:
+        """Returns the instances' coefficients."""
+        view = self.view
+        room = self.finalize(group_norm.keep_moments, partials, job.statistics.table)
+        params = GroupTrainParams(train_params(job), _groups(view), room)
+        self._each(group_norm.train_group, view.instances // view.group_size, params)
+        if job.running_mean is not None:
+            self.each_channel(group_norm.track_instances, params)
+        return room
+
+    def _differentiate_groups(self, partials: Partials, job: Backward) -> Address:
+        """Likewise."""
+        view = self.view
+        nbytes = view.instances * len(Terms._fields) * view.working.dtype.acc.itemsize
+        params = GroupBackwardParams(
+            backward_params(job), _groups(view), self.plan.scratch(nbytes), 0
+        )
+        room = self.finalize(group_norm.keep_terms, partials, params)
+        params = params._replace(coefficients=room)
+        self._each(group_norm.differentiate_group, view.instances // view.group_size, params)
+        if job.dweight is not None or job.dbias is not None:
+            self.each_channel(group_norm.sum_over_samples, params)
+        return room
 
     def count_batch(self, job: Forward) -> None:
         """With momentum=None every channel reads the counter, so a last launch raises it."""
@@ -136,10 +167,15 @@ def fused_by(fusion: Fusion) -> Fused:
 
 
 def _fusion(job: Forward | Backward, residual: Array | None, mask: Array | None) -> Fusion:
-    if residual is None and job.activation.kind == IDENTITY:
+    # A group's backward reads the weights from the saved table.
+    if residual is None and job.activation.kind == IDENTITY and not job.view.groups:
         return NO_FUSION
     addresses = residual.address if residual else 0, mask.address if mask else 0
     return Fusion(*job.activation, *addresses, job.statistics.table)
+
+
+def _groups(view: ReductionView) -> Groups:
+    return Groups(view.samples, view.channels, view.group_size, float(view.outer * view.inner))
 
 
 def train_params(job: Forward) -> TrainParams:

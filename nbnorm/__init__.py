@@ -11,7 +11,14 @@ if not _os.path.isdir(_os.path.join(__path__[0], "kernels")):
 from . import cudnn, darknet, kernels
 from .conventions import Convention
 from .folding import fold
-from .functional import batch_norm, batch_norm_backward
+from .functional import (
+    batch_norm,
+    batch_norm_backward,
+    group_norm,
+    group_norm_backward,
+    instance_norm,
+    instance_norm_backward,
+)
 from .kernels.errors import BackendError
 from .layer import BatchNorm
 from .results import Gradients, Saved
@@ -27,6 +34,10 @@ __all__ = [
     "cudnn",
     "darknet",
     "fold",
+    "group_norm",
+    "group_norm_backward",
+    "instance_norm",
+    "instance_norm_backward",
     "kernels",
 ]
 __version__ = "0.1.0"

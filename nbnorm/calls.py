@@ -1,4 +1,4 @@
-"""`batch_norm` and its backward on the pipeline: their planners, and what runs them."""
+"""The norms and their backward on the pipeline: their planners, and what runs them."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .kernels import checks
+from .kernels.errors import BackendError
 from .kernels.jobs import Backward, Forward, Statistics, statistics_layout
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.pipeline.runner import Executable
@@ -13,6 +14,7 @@ from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, Array, as_array, numpy_view
 from .kernels.tensor.context import ExecutionContext
 from .kernels.tensor.layout import ReductionView, row_major
+from .protocol import BATCH_NORM_ONLY
 from .results import Saved, Settings, layout_or_none
 
 COUNTER = "num_batches_tracked"
@@ -80,9 +82,11 @@ def plan_forward(
     running_ddof: Any,
     activation: Any,
     negative_slope: Any,
+    norm: str = "batch",
+    num_groups: Any = None,
 ) -> Settings:
-    """`batch_norm` says what the arguments mean."""
-    x, view = checks.tensor(arrays["x"], channel_axis)
+    """`batch_norm` and `group_norm` say what the arguments mean."""
+    x, view = _divided(arrays["x"], channel_axis, norm, num_groups, training)
     out, residual = (checks.optional_like(arrays.get(n), n, x) for n in ("out", "residual"))
     weight, bias, mean, variance = (
         checks.optional_per_channel(arrays.get(name), name, x, view)
@@ -114,10 +118,12 @@ def plan_forward(
     read = {"x": None if settings.x_overwritten else x, "weight": weight, "bias": bias}
     read |= {"residual": residual}
     checks.outputs({"out": out, **(state if training else {})}, read if training else read | state)
-    backend.accept(x.device)
+    _accept(backend, x, view)
 
     counter = counter if training else None
     plan.mutated += [name for name, array in (("out", out), (COUNTER, counter)) if array]
+    if view.groups is not None and mean:  # torch counts these writes in instance norm only
+        plan.mutated += ["running_mean", "running_var"]
     y = out or plan.output("y", view.result)
     # A temporary, because a captured graph writes it even if the caller drops `saved`.
     statistics = Statistics(plan.temporary(statistics_layout(view), "statistics"), view)
@@ -169,7 +175,7 @@ def plan_backward(
         read = {"dy": None if checks.same_elements(out, dy) else dy, "saved": saved}
         checks.outputs({"out": out}, read | {"x": None if settings.x_overwritten else x})
         plan.mutated.append("out")
-    backend.accept(x.device)
+    _accept(backend, x, view)
 
     dx = out or plan.output("dx", view.result)
     dweight, dbias = (
@@ -199,6 +205,23 @@ def plan_backward(
     )
     backend.backward(plan, job)
     staging.commit()
+
+
+def _divided(
+    x: Array, channel_axis: Any, norm: str, num_groups: Any, training: Any
+) -> tuple[Array, ReductionView]:
+    """With its running statistics, instance norm is batch norm."""
+    if norm != "batch":
+        grouped = checks.grouped(x, channel_axis, norm, num_groups)
+        if checks.flag(training, "training"):
+            return grouped
+    return checks.tensor(x, channel_axis)
+
+
+def _accept(backend: Backend, x: Array, view: ReductionView) -> None:
+    if view.groups is not None and not backend.takes_groups:
+        raise BackendError(BATCH_NORM_ONLY)
+    backend.accept(x.device)
 
 
 def _nothing_to_do(view: ReductionView, backend: Backend) -> bool:

@@ -1,4 +1,4 @@
-"""`batch_norm` and its backward."""
+"""Batch, group and instance norm, and their backwards."""
 
 from typing import Any
 
@@ -84,6 +84,103 @@ def batch_norm_backward(
         >>> grads.dweight.tolist(), grads.dbias.tolist()
         ([3.0], [7.0])
     """
+    return _backward("batch_norm", dy, saved, out, backend)
+
+
+def group_norm(
+    x: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    residual: Any = None,
+    out: Any = None,
+    backend: Choice = "auto",
+) -> tuple[Any, Saved]:
+    """`batch_norm`, with statistics for each sample and group of neighbouring channels.
+
+    The samples are on axis 0, and x is a host array. Weight and bias still have a value for each
+    channel. `num_groups` must divide the channels, and a group must hold more than one value.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = group_norm(np.array([[1.0, 3, 10, 30]]), 2, eps=0)
+        >>> y.tolist(), saved.mean.tolist()
+        ([[-1.0, 1.0, -1.0, 1.0]], [[2.0, 20.0]])
+    """
+    given = x, out, weight, bias, None, None, None, residual
+    options = True, 0.0, eps, channel_axis, 0, 1, activation, negative_slope, "group", num_groups
+    return run_forward(given, options, backend)[:2]
+
+
+def group_norm_backward(
+    dy: Any, saved: Saved, *, out: Any = None, backend: Choice | None = None
+) -> Gradients:
+    """`batch_norm_backward`, for the `saved` of a `group_norm`.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = group_norm(np.array([[1.0, 3]]), 1, np.ones(2), eps=0)
+        >>> group_norm_backward(np.array([[2.0, 5]]), saved).dweight.tolist()
+        [-2.0, 5.0]
+    """
+    return _backward("group_norm", dy, saved, out, backend)
+
+
+def instance_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.1,
+    residual: Any = None,
+    out: Any = None,
+    backend: Choice = "auto",
+) -> tuple[Any, Saved]:
+    """`batch_norm`, with statistics for each sample and channel.
+
+    The samples are on axis 0 of three or more axes, and in training x is a host array. As in
+    PyTorch, the running statistics follow the average of the samples' means and unbiased variances.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = instance_norm(np.array([[[1.0, 3]], [[10, 30]]]), eps=0)
+        >>> y.tolist(), saved.mean.tolist()
+        ([[[-1.0, 1.0]], [[-1.0, 1.0]]], [[2.0], [20.0]])
+    """
+    if momentum is None:  # there is no count of batches to average over
+        raise TypeError("momentum must be a number for instance norm, got None")
+    given = x, out, weight, bias, running_mean, running_var, None, residual
+    options = training, momentum, eps, channel_axis, 0, 1, activation, negative_slope, "instance"
+    return run_forward(given, options, backend)[:2]
+
+
+def instance_norm_backward(
+    dy: Any, saved: Saved, *, out: Any = None, backend: Choice | None = None
+) -> Gradients:
+    """`batch_norm_backward`, for the `saved` of an `instance_norm`.
+
+    Example:
+        >>> import numpy as np
+        >>> y, saved = instance_norm(np.array([[[1.0, 3]]]), np.ones(1), eps=0)
+        >>> instance_norm_backward(np.array([[[2.0, 5]]]), saved).dweight.tolist()
+        [3.0]
+    """
+    return _backward("instance_norm", dy, saved, out, backend)
+
+
+def _backward(forward: str, dy: Any, saved: Saved, out: Any, backend: Choice | None) -> Gradients:
     if not isinstance(saved, Saved):
-        raise TypeError(f"saved must be batch_norm's second result, got {type(saved).__name__}")
+        raise TypeError(f"saved must be {forward}'s second result, got {type(saved).__name__}")
     return Gradients(**run_backward(dy, saved, out, backend)[0])

@@ -11,6 +11,8 @@ from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.tensor.array import HOST, import_cupy
 
+BATCH_NORM_ONLY = "group norm, and instance norm in training, run on the cpu back end only"
+
 
 class Backend(ABC):
     """`forward` and `backward` add a job's steps to a plan.
@@ -22,6 +24,7 @@ class Backend(ABC):
     on_host = False  # takes host arrays, rather than device arrays
     peer = False  # another's library: it may refuse, miss our tolerance, and vary its bits
     spans_ranks = False  # x is only a part of the batch, and may be empty
+    takes_groups = False  # statistics for each sample: group norm, and instance norm in training
     reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
 
     def require(self) -> None:

@@ -42,7 +42,7 @@ def layout_or_none(array: Array | None) -> TensorLayout | None:
 
 
 class Saved:
-    """Pass it to `batch_norm_backward`. It refers to x, and owns all else that it needs."""
+    """Pass it to the norm's backward. It refers to x, and owns all else that it needs."""
 
     __slots__ = ("_choice", "_reserve", "_settings", "_statistics", "_x", "backend")
 
@@ -62,12 +62,15 @@ class Saved:
 
     @property
     def mean(self) -> Any:
-        """The mean that x was normalized with, in the shape of x's channel axes."""
+        """The mean that x was normalized with.
+
+        It has the shape of x's channel axes, or (samples, groups) if each sample has its own.
+        """
         return self._statistic(MEAN)
 
     @property
     def invstd(self) -> Any:
-        """1 / sqrt(variance + eps), in the shape of x's channel axes."""
+        """1 / sqrt(variance + eps), in the shape of `mean`."""
         return self._statistic(INVSTD)
 
     @classmethod

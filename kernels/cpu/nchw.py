@@ -5,7 +5,7 @@ A run is some neighbouring elements of one plane.
 
 import numpy as np
 
-from ..formulas.batch_norm import forward_from_backward, recompute_forward
+from ..formulas.batch_norm import recompute_forward
 from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
 from ..formulas.structs import Address, Fusion, Partials, Sums
@@ -13,12 +13,13 @@ from .epilogue import (
     TABLE,
     activation_backward,
     entry,
+    forward_for_gradients,
     read_flags,
     set_entry,
     write_gradients,
     write_outputs,
 )
-from .geometry import STRIP, Parts
+from .geometry import STRIP, Parts, part_at
 from .intrinsics import add_in_any_order, stack_array
 from .kernel import kernel
 from .masks import FLAGS
@@ -29,6 +30,7 @@ from .sums import (
     add_moments,
     clear_part,
     element,
+    record_of,
     wide_element,
 )
 
@@ -36,9 +38,10 @@ from .sums import (
 @kernel()
 def moments(first: int, last: int, x: Address, partials: Partials, parts: Parts) -> None:
     """Partial (count, mean, M2) of each channel, from x to `partials`, for a range of parts."""
-    for part in range(first, last):
+    for number in range(first, last):
+        part = part_at(parts, number)
         clear_part(partials, part, 0, parts.channels, NO_MOMENTS)
-        start, end = bounds(parts, part, part + 1)
+        start, end = part.start, part.end
         while start < end:
             channel, stop = run_from(parts, start, end)
             pivot, total, squares = wide_element(x, start), 0.0, 0.0
@@ -46,7 +49,7 @@ def moments(first: int, last: int, x: Address, partials: Partials, parts: Parts)
                 deviation = wide_element(x, i) - pivot
                 total = add_in_any_order(total, deviation)
                 squares = add_in_any_order(squares, deviation * deviation)
-            index = part * parts.channels + channel
+            index = record_of(partials, part, channel)
             add_moments(partials, index, pivot, stop - start, total, squares)
             start = stop
 
@@ -64,12 +67,13 @@ def gradient_sums(
 ) -> None:
     """Partial sums of dz and dz * (x - mean), from x and dy to `partials`, for a range of parts."""
     forward, flags = stack_array(TABLE, acc_t(0)), stack_array(FLAGS, np.uint8(0))
-    for part in range(first, last):
+    for number in range(first, last):
+        part = part_at(parts, number)
         clear_part(partials, part, 0, parts.channels, NO_SUMS)
-        start, end = bounds(parts, part, part + 1)
+        start, end = part.start, part.end
         while start < end:
             channel, stop = run_from(parts, start, end)
-            set_entry(forward, 0, recompute_forward(channel, means, fusion))
+            set_entry(forward, 0, recompute_forward(part.instance + channel, means, fusion))
             read_flags(flags, start, stop - start, fusion)
             mean, total, weighted = np.float64(entry(forward, 0).centre), 0.0, 0.0
             for j in range(stop - start):
@@ -79,7 +83,7 @@ def gradient_sums(
                 )
                 total = add_in_any_order(total, dz)
                 weighted = add_in_any_order(weighted, dz * (value - mean))
-            add_gradient_sums(partials, part * parts.channels + channel, Sums(total, weighted))
+            add_gradient_sums(partials, record_of(partials, part, channel), Sums(total, weighted))
             start = stop
 
 
@@ -95,12 +99,13 @@ def normalize(
 ) -> None:
     """y = activation((x - centre) * scale + shift + residual), for a range of parts."""
     table = stack_array(TABLE, acc_t(0))
-    start, end = bounds(parts, first, last)
-    while start < end:
-        channel, stop = run_from(parts, start, end)
-        set_entry(table, 0, load_record(coefficients, channel, no_coefficients()))
-        write_outputs(x, y, start, stop - start, table, fusion)
-        start = stop
+    for number in range(first, last):
+        start, end, instance, _ = part_at(parts, number)
+        while start < end:
+            channel, stop = run_from(parts, start, end)
+            set_entry(table, 0, load_record(coefficients, instance + channel, no_coefficients()))
+            write_outputs(x, y, start, stop - start, table, fusion)
+            start = stop
 
 
 @kernel()
@@ -116,18 +121,15 @@ def input_gradient(
 ) -> None:
     """dx = (dz - shift - (x - centre) * slope) * scale, for a range of parts."""
     table, forward = stack_array(TABLE, acc_t(0)), stack_array(TABLE, acc_t(0))
-    start, end = bounds(parts, first, last)
-    while start < end:
-        channel, stop = run_from(parts, start, end)
-        own = load_record(coefficients, channel, no_coefficients())
-        set_entry(table, 0, own)
-        set_entry(forward, 0, forward_from_backward(own, channel, fusion))
-        write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
-        start = stop
-
-
-def bounds(parts: Parts, first: int, last: int) -> tuple[int, int]:
-    return first * parts.part_size, min(last * parts.part_size, parts.size)
+    for number in range(first, last):
+        start, end, instance, _ = part_at(parts, number)
+        while start < end:
+            channel, stop = run_from(parts, start, end)
+            own = load_record(coefficients, instance + channel, no_coefficients())
+            set_entry(table, 0, own)
+            set_entry(forward, 0, forward_for_gradients(own, instance + channel, fusion))
+            write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
+            start = stop
 
 
 def run_from(parts: Parts, start: int, end: int) -> tuple[int, int]:

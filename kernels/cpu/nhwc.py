@@ -1,6 +1,6 @@
 """The four passes for NHWC data and small planes. Each does items `first` to `last`.
 
-The tensor is a matrix, each of whose columns belongs to one channel; its last row may be short.
+A sample is a matrix, each of whose columns belongs to one channel; its last row may be short.
 An item is one block of columns in one part. The inner loops run along a strip of up to STRIP
 columns, with an array entry for each. A strip holds whole planes, and what is the same for all
 of a plane's columns is done once.
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas.batch_norm import forward_from_backward, recompute_forward
+from ..formulas.batch_norm import recompute_forward
 from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
 from ..formulas.structs import Address, Coefficients, Fusion, Partials, Sums
@@ -18,16 +18,16 @@ from .epilogue import (
     TABLE,
     activation_backward,
     entry,
+    forward_for_gradients,
     read_flags,
     set_entry,
     write_gradients,
     write_outputs,
 )
-from .geometry import STRIP, Parts
+from .geometry import STRIP, Part, Parts, part_at
 from .intrinsics import add_in_any_order, stack_array
 from .kernel import kernel
 from .masks import FLAGS
-from .nchw import bounds
 from .sums import (
     NO_MOMENTS,
     NO_SUMS,
@@ -35,6 +35,7 @@ from .sums import (
     add_moments,
     clear_part,
     element,
+    record_of,
     wide_element,
 )
 
@@ -60,7 +61,7 @@ def strip_moments(
     x: Address,
     partials: Partials,
     parts: Parts,
-    part: int,
+    part: Part,
     left: int,
     columns: int,
     corner: int,
@@ -85,7 +86,7 @@ def strip_moments(
     for j in range(0, columns, parts.inner):
         size = (rows + (j < in_last_row)) * parts.inner
         plane_total, plane_squares = plane_sums(total, squares, j, parts.inner)
-        index = part * parts.channels + channel
+        index = record_of(partials, part, channel)
         add_moments(partials, index, pivot[j], size, plane_total, plane_squares)
         channel = next_channel(parts, channel)
 
@@ -110,7 +111,8 @@ def gradient_sums(
         for left in range(low, high, strip_width(parts)):
             columns, channel = min(strip_width(parts), high - left), channel_of(parts, left)
             for j in range(0, columns, parts.inner):
-                set_plane(forward, j, parts.inner, recompute_forward(channel, means, fusion))
+                own = recompute_forward(part.instance + channel, means, fusion)
+                set_plane(forward, j, parts.inner, own)
                 channel = next_channel(parts, channel)
             for j in range(columns):
                 total[j], weighted[j] = 0.0, 0.0
@@ -124,7 +126,7 @@ def gradient_sums(
             channel = channel_of(parts, left)
             for j in range(0, columns, parts.inner):
                 sums = Sums(*plane_sums(total, weighted, j, parts.inner))
-                add_gradient_sums(partials, part * parts.channels + channel, sums)
+                add_gradient_sums(partials, record_of(partials, part, channel), sums)
                 channel = next_channel(parts, channel)
 
 
@@ -141,11 +143,11 @@ def normalize(
     """y = activation((x - centre) * scale + shift + residual), for a range of items."""
     table = stack_array(TABLE, acc_t(0))
     for item in range(first, last):
-        _, start, end, low, high = block_of(parts, item)
+        part, start, end, low, high = block_of(parts, item)
         for left in range(low, high, strip_width(parts)):
             columns, channel = min(strip_width(parts), high - left), channel_of(parts, left)
             for j in range(0, columns, parts.inner):
-                own = load_record(coefficients, channel, no_coefficients())
+                own = load_record(coefficients, part.instance + channel, no_coefficients())
                 set_plane(table, j, parts.inner, own)
                 channel = next_channel(parts, channel)
             for row in range(start + left, end, parts.width):
@@ -166,28 +168,28 @@ def input_gradient(
     """dx = (dz - shift - (x - centre) * slope) * scale, for a range of items."""
     table, forward = stack_array(TABLE, acc_t(0)), stack_array(TABLE, acc_t(0))
     for item in range(first, last):
-        _, start, end, low, high = block_of(parts, item)
+        part, start, end, low, high = block_of(parts, item)
         for left in range(low, high, strip_width(parts)):
             columns, channel = min(strip_width(parts), high - left), channel_of(parts, left)
             for j in range(0, columns, parts.inner):
-                own = load_record(coefficients, channel, no_coefficients())
+                instance = part.instance + channel
+                own = load_record(coefficients, instance, no_coefficients())
                 set_plane(table, j, parts.inner, own)
-                set_plane(forward, j, parts.inner, forward_from_backward(own, channel, fusion))
+                set_plane(forward, j, parts.inner, forward_for_gradients(own, instance, fusion))
                 channel = next_channel(parts, channel)
             for row in range(start + left, end, parts.width):
                 write_gradients(x, dy, dx, row, min(columns, end - row), table, forward, fusion)
 
 
-def block_of(parts: Parts, item: int) -> tuple[int, int, int, int, int]:
+def block_of(parts: Parts, item: int) -> tuple[Part, int, int, int, int]:
     """An item's part, that part's range of elements, and the item's range of columns."""
-    part, block = divmod(item, (parts.width + parts.block_width - 1) // parts.block_width)
-    start, end = bounds(parts, part, part + 1)
-    low = block * parts.block_width
-    return part, start, end, low, min(low + parts.block_width, parts.width)
+    number, block = divmod(item, (parts.width + parts.block_width - 1) // parts.block_width)
+    part, low = part_at(parts, number), block * parts.block_width
+    return part, part.start, part.end, low, min(low + parts.block_width, parts.width)
 
 
 def clear_block(
-    partials: Partials, parts: Parts, part: int, low: int, high: int, empty: Any
+    partials: Partials, parts: Parts, part: Part, low: int, high: int, empty: Any
 ) -> None:
     clear_part(partials, part, low // parts.inner, min(high // parts.inner, parts.channels), empty)
 

@@ -25,20 +25,20 @@ ENOUGH_PARTS, MOST_PARTS = 16, 64
 
 @lru_cache(maxsize=4096)
 def plan(view: ReductionView) -> tuple[ModuleType, int, int, Parts]:
-    """The kernels' module, the number of parts, the blocks in each, and their geometry.
+    """The kernels' module, the parts in a sample, the blocks in each, and their geometry.
 
     They follow from the shape alone, so that the number of threads does not change the bits.
     """
-    channels, inner, size = view.channels, view.inner, view.working.size
-    sample, by_column = channels * inner, inner < SHORTEST_PLANE
-    width = sample * -(-SHORTEST_ROW // sample) if by_column else 1
+    channels, inner, size = view.channels, view.inner, view.working.size // view.samples
+    row, by_column = channels * inner, inner < SHORTEST_PLANE
+    width = min(row * -(-SHORTEST_ROW // row), size) if by_column else 1
     # Each part leaves a record for each channel, so it should hold many values of each.
-    parts = _wanted_items(min(size // LEAST_PART, view.count // 16))
+    parts = _wanted_items(min(size // LEAST_PART, view.outer * inner // 16), view.samples)
     block_width = width
-    if by_column and inner > 1 and sample >= 2 * STRIP:
+    if by_column and inner > 1 and row >= 2 * STRIP:
         # Each column costs a set-up in each part, so long rows are cut before the batch is.
-        items = _wanted_items(size // LEAST_PART)
-        blocks = min(items, _power_of_two_in(sample // STRIP))
+        items = _wanted_items(size // LEAST_PART, view.samples)
+        blocks = min(items, _power_of_two_in(row // STRIP))
         parts, block_width = min(parts, items // blocks), inner * -(-channels // blocks)
     part_size = width * -(-size // (parts * width))
     geometry = Parts(channels, inner, size, part_size, width, block_width)
@@ -46,10 +46,10 @@ def plan(view: ReductionView) -> tuple[ModuleType, int, int, Parts]:
     return family, -(-size // part_size), -(-width // block_width), geometry
 
 
-def _wanted_items(affordable: int) -> int:
-    """A power of two, as most numbers of cores and most batch sizes are."""
-    cheap = affordable // 8
-    return _power_of_two_in(max(min(affordable, ENOUGH_PARTS), min(cheap, MOST_PARTS), 1))
+def _wanted_items(affordable: int, samples: int) -> int:
+    """In a sample. A power of two, as most numbers of cores and most batch sizes are."""
+    enough, cheap = min(affordable, ENOUGH_PARTS), affordable // 8
+    return _power_of_two_in(max(min(max(enough, cheap), MOST_PARTS // samples), 1))
 
 
 def _power_of_two_in(number: int) -> int:
@@ -92,7 +92,7 @@ class CpuPasses(Passes):
         return self._launch_finalizer(finalizer, count, LEAST_CHANNELS, (), params)
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        channels = self._geometry.channels
+        channels = self.view.instances
         address = self.plan.scratch(self._parts * channels * len(record._fields) * 8)
         partials = Partials(address, self._parts, channels)
         self._pass(name, fusion, *inputs, partials)
@@ -100,9 +100,11 @@ class CpuPasses(Passes):
 
     def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
         kernel = getattr(self._family, name)
-        variant = Variant(kernel, self._dtype.name, None, fused_by(fusion), fusion.kind)
-        items = self._parts * self._blocks
-        self.plan.launch(self, Launch(variant, items, 1, (*arguments, self._geometry)))
+        grouped = bool(self.view.groups) and name == "input_gradient"
+        variant = Variant(kernel, self._dtype.name, None, fused_by(fusion), fusion.kind, grouped)
+        items = self.view.samples * self._parts * self._blocks
+        grain = max(LEAST_PART // self._geometry.size, 1)  # small samples go several at a time
+        self.plan.launch(self, Launch(variant, items, grain, (*arguments, self._geometry)))
 
     def _launch_finalizer(
         self, finalizer: Finalizer, count: int, grain: int, inputs: tuple[Any, ...], params: Any

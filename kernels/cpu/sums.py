@@ -7,6 +7,7 @@ import numpy as np
 from ..formulas.intrinsics import load_record, store_record
 from ..formulas.moments import add_sums, merge_moments, moments_about
 from ..formulas.structs import Acc, Address, Moments, Partials, Sums
+from .geometry import Part
 from .intrinsics import CODE, load_input, store_output
 
 NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
@@ -25,9 +26,13 @@ def wide_element(tensor: Address, index: int) -> Any:
     return np.float64(element(tensor, index))
 
 
-def clear_part(partials: Partials, part: int, first: int, last: int, empty: Any) -> None:
+def record_of(partials: Partials, part: Part, channel: int) -> int:
+    return part.index * partials.channels + part.instance + channel
+
+
+def clear_part(partials: Partials, part: Part, first: int, last: int, empty: Any) -> None:
     for channel in range(first, last):
-        store_record(partials.address, part * partials.channels + channel, empty)
+        store_record(partials.address, record_of(partials, part, channel), empty)
 
 
 def add_moments(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import batch_norm, darknet, sync
+from . import batch_norm, darknet, group_norm, sync
 from .structs import Moments, Sums
 
 FINALIZERS = (
@@ -22,6 +22,14 @@ FINALIZERS = (
     sync.train_jointly,
     sync.share_sums,
     sync.differentiate_jointly,
+)
+GROUP_FINALIZERS = (  # they need passes that know of samples, as the CPU's do
+    group_norm.keep_moments,
+    group_norm.train_group,
+    group_norm.track_instances,
+    group_norm.keep_terms,
+    group_norm.differentiate_group,
+    group_norm.sum_over_samples,
 )
 
 

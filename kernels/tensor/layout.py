@@ -1,7 +1,7 @@
-"""Shape and stride arithmetic: how an array lies in memory, and how batch norm sees it."""
+"""Shape and stride arithmetic: how an array lies in memory, and how a norm sees it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
@@ -67,7 +67,11 @@ def laid_out_alike(a: TensorLayout, b: TensorLayout) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class ReductionView:
-    """A tensor seen as dense (outer, channels, inner): statistics run over outer and inner."""
+    """A tensor seen as dense (samples, outer, channels, inner).
+
+    Statistics run over outer, inner and the channels of a group. To batch norm the whole batch is
+    one sample, and there are no groups.
+    """
 
     outer: int
     channels: int
@@ -77,11 +81,22 @@ class ReductionView:
     channel_shape: tuple[int, ...]
     channel_order: tuple[int, ...]  # the axes of channel_shape as the kernels number them
     channels_permuted: bool  # that order is not C order
+    samples: int = 1
+    groups: int | None = None  # in a sample
+
+    @property
+    def instances(self) -> int:
+        """An instance is one channel of one sample."""
+        return self.samples * self.channels
+
+    @property
+    def group_size(self) -> int:
+        return self.channels // self.groups if self.groups else 1
 
     @property
     def count(self) -> int:
-        """Values per channel."""
-        return self.outer * self.inner
+        """Values that share a mean."""
+        return self.outer * self.inner * self.group_size
 
 
 @lru_cache(maxsize=4096)
@@ -107,3 +122,15 @@ def reduction_view(layout: TensorLayout, channel_axes: tuple[int, ...]) -> Reduc
         channel_order=channel_order,
         channels_permuted=list(channel_order) != sorted(channel_order),
     )
+
+
+@lru_cache(maxsize=4096)
+def grouped_view(layout: TensorLayout, channel_axis: int, groups: int) -> ReductionView:
+    """The samples are on axis 0. The kernels take them outermost, so others must be gathered."""
+    shape, dtype = layout.shape, layout.dtype
+    within = [axis for axis in layout.order if axis] if layout.size else range(1, len(shape))
+    sample = reduction_view(dense_layout((1, *shape[1:]), within, dtype), (channel_axis,))
+    result = reduction_view(layout, (channel_axis,)).result
+    gathered = dense_layout(shape, (0, *within), dtype)
+    working = result if laid_out_alike(result, gathered) else gathered
+    return replace(sample, working=working, result=result, samples=shape[0], groups=groups)

@@ -10,6 +10,7 @@ from ..protocol import Backend
 class CpuBackend(Backend):
     name = "cpu"
     on_host = True
+    takes_groups = True
     reserve = (MASK,)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -70,3 +71,12 @@ def shape(text: str) -> tuple[int, ...]:
             f"must have at most {MOST_ELEMENTS} elements, got {text!r}"
         )
     return lengths
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be an integer from {least} up, got {text!r}")
+        return int(text)
+
+    return parse

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import prod
+from math import gcd
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ from ..backends.darknet import DarknetBackend
 from ..cudnn.batch_norm.backend import MODES, CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
+from ..protocol import BATCH_NORM_ONLY
 from ..testing.cases import Case, Results
+from ..testing.problem import Problem
+from ..testing.scope import NORMS
 from ..testing.transfer import LAYOUTS
 from . import networks
-from .arguments import add_target, refuse_without_a_target, shape
+from .arguments import add_target, at_least, refuse_without_a_target, shape
 from .display import progress_bar
 from .errors import UsageError
 from .grading import grade
@@ -29,6 +32,7 @@ from .timing import microseconds
 from .yours import Yours
 
 LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
+STEPS = DarknetBackend(on_host=True).name
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (16, 2), (4, 1)
 
@@ -46,6 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--channel-axis", type=int, default=1, help="the axis of --input that holds the channels"
     )
+    parser.add_argument("--norm", choices=NORMS, default="batch", help="(default: batch)")
+    parser.add_argument(
+        "--num-groups", type=at_least(1), help="(default: 32, or its gcd with the channels)"
+    )
     parser.add_argument(
         "--dtype",
         choices=FLOATS,
@@ -61,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        choices=[*BY_NAME, DarknetBackend(on_host=True).name],
+        choices=[*BY_NAME, STEPS],
         action="append",
         help="only this one, which must be present; may be repeated (default: all found)",
     )
@@ -73,15 +81,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     facts = gather()
+    if options.norm != "batch":
+        others = [name for name, backend in BY_NAME.items() if not backend.takes_groups]
+        facts["missing"] |= dict.fromkeys([*others, STEPS], BATCH_NORM_ONLY)
     with_gpu = "cuda" not in facts["missing"]
     backends = _backends(options.backend, facts["missing"])
     given = None if options.input is None else _given(options.input, options.channel_axis)
     shapes = _shapes(options, with_gpu) if given is None else [given.shape]
     dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
     layouts = list(dict.fromkeys(options.layout or (["nchw"] if options.forward else LAYOUTS)))
-    for each in shapes:
-        if prod(each) == each[1]:
-            raise UsageError(f"training needs more than one value per channel, got shape {each}")
+    groups = {each: _groups(each, options) for each in shapes}
     if not options.forward:
         refuse_without_a_target(options, ["backward", "device", "arrays", "tolerance"])
     yours = Yours(options, dtypes) if options.forward else None
@@ -94,7 +103,7 @@ def run(options: argparse.Namespace) -> int:
             progress.update(task, description=f"{dtype} {shape_text(each)}")
             x = _activations(each) if given is None else given
             x = x.astype(FLOATS[dtype].numpy, copy=False)
-            for row in _rows(Case.around(x), layouts, backends, yours):
+            for row in _rows(Case.around(x, num_groups=groups[each]), layouts, backends, yours):
                 rows.append(row)
                 progress.advance(task)
     if options.json:
@@ -107,8 +116,8 @@ def run(options: argparse.Namespace) -> int:
 def _backends(names: list[str] | None, missing: dict[str, str]) -> list[Backend]:
     if absent := [f"{name} is missing: {missing[name]}" for name in names or () if name in missing]:
         raise BackendError("\n".join(absent))
-    found = [backend for name, backend in BY_NAME.items() if name not in missing]
-    found.append(DarknetBackend(on_host="cuda" in missing))
+    every = *BY_NAME.values(), DarknetBackend(on_host="cuda" in missing)
+    found = [backend for backend in every if backend.name not in missing]
     return [backend for backend in found if not names or backend.name in names]
 
 
@@ -167,6 +176,16 @@ def _shapes(options: argparse.Namespace, with_gpu: bool) -> list[tuple[int, ...]
     resnet, yolo = BATCHES_WITH_GPU if with_gpu else BATCHES_WITHOUT
     default = [*networks.shapes(networks.RESNET50, resnet), *networks.shapes(networks.YOLO, yolo)]
     return list(options.shape or default)
+
+
+def _groups(shape: tuple[int, ...], options: argparse.Namespace) -> int | None:
+    """In a sample. It refuses a shape that the norm cannot train on."""
+    if options.num_groups and options.norm != "group":
+        raise UsageError(f"--num-groups goes with --norm group, got --norm {options.norm}")
+    problem = Problem(shape, norm=options.norm, num_groups=options.num_groups or gcd(32, shape[1]))
+    if problem.lacks:
+        raise UsageError(f"training needs {problem.lacks}, got shape {shape}")
+    return problem.groups_in_a_sample
 
 
 def _activations(shape: tuple[int, ...]) -> Any:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from collections.abc import Callable
 
 from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
@@ -10,15 +9,23 @@ from ..testing.candidate import chosen_tolerance
 from ..testing.functions import ROLES, SAVED, modes_of
 from ..testing.implementations import NAMES
 from ..testing.problem import LAYOUTS
-from ..testing.scope import NORMS, RANKS, Scope, scope_of_a_candidate
-from .arguments import TARGET, add_target, refuse_without_a_target, shape, target
+from ..testing.scope import (
+    NORMS,
+    RANKS,
+    Scope,
+    choices_of_a_norm,
+    ranks_of_a_norm,
+    scope_of_a_candidate,
+)
+from .arguments import TARGET, add_target, at_least, refuse_without_a_target, shape, target
 from .errors import UsageError
 from .fuzz_output import CTRL_C, print_json, print_summary
 from .interrupts import INTERRUPTED
 from .workers import Subject, Workers
 
 # Flags that are `fuzz`'s options of the same name.
-CONVENTIONS = ("norm", "num_groups", "activation", "negative_slope", "eps", "momentum")
+NORM = ("norm", "num_groups")
+CONVENTIONS = ("activation", "negative_slope", "eps", "momentum")
 DIVISORS = ("ddof", "running_ddof", "backward_ddof")
 
 
@@ -30,8 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(f"--{role}", type=target, metavar=TARGET, help=f"your {role}({signature})")
     add("--strict", action="store_true", help="the same as --tolerance strict")
-    add("--norm", choices=NORMS, help="which they are (default: batch)")
-    add("--num-groups", type=_at_least(1), action="append", help="may be repeated")
     add("--activation", choices=activations.NAMES, help="the one that they fuse")
     add("--negative-slope", type=float, help="leaky ReLU's (default: 0.1)")
     add("--saved", choices=SAVED, action="append", help="what follows y; may be repeated")
@@ -42,17 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--running-ddof", type=int, choices=(0, 1), help="0 if you track the n variance")
     add("--backward-ddof", type=int, choices=(0, 1), help="0 for Darknet's backward")
     add = parser.add_argument
+    add("--norm", choices=NORMS, default="batch", help="(default: batch)")
+    add("--num-groups", type=at_least(1), action="append", help="may be repeated")
     add("--backend", choices=NAMES, action="append", help="may be repeated (default: all found)")
     add("--dtype", choices=FLOATS, action="append", help="may be repeated")
     add("--layout", choices=LAYOUTS, action="append", help="may be repeated")
     add("--rank", type=int, choices=range(2, 9), action="append", help="may be repeated")
-    add("--max-size", type=_at_least(2), help="the most elements in x")
+    add("--max-size", type=at_least(2), help="the most elements in x")
     add("--finite", action="store_true", help="put no NaN or infinity in the inputs")
-    add("--examples", type=_at_least(1), default=200, help="problems (default: 200)")
-    add("--seed", type=_at_least(0), help="fixes the problems (default: a new one)")
-    add("--jobs", type=_at_least(1), default=1, help="processes (default: 1)")
-    add("--timeout", type=_at_least(1), default=120, help="seconds after which a call has hung")
-    add("--time-limit", type=_at_least(1), help="seconds after which no problem is begun")
+    add("--examples", type=at_least(1), default=200, help="problems (default: 200)")
+    add("--seed", type=at_least(0), help="fixes the problems (default: a new one)")
+    add("--jobs", type=at_least(1), default=1, help="processes (default: 1)")
+    add("--timeout", type=at_least(1), default=120, help="seconds after which a call has hung")
+    add("--time-limit", type=at_least(1), help="seconds after which no problem is begun")
     add("-v", "--verbose", action="store_true", help="also print the coverage and the errors")
     add("--json", action="store_true", help="print JSON")
 
@@ -78,12 +85,13 @@ def run(options: argparse.Namespace) -> int:
 def _ours(options: argparse.Namespace) -> tuple[Subject, Scope]:
     interface = ("device", "arrays", "tolerance", "strict", "saved", "shape")
     refuse_without_a_target(options, [*interface, *CONVENTIONS, *DIVISORS])
+    choices = choices_of_a_norm(options.norm, options.num_groups)
     scope = Scope(
         options.dtype or list(FLOATS),
         options.layout or list(LAYOUTS),
-        options.rank or RANKS,
+        ranks_of_a_norm(options.norm, options.rank or RANKS),
         options.max_size,
-        choices={"non_finite": (None,)} if options.finite else {},
+        choices=choices | ({"non_finite": (None,)} if options.finite else {}),
     )
     return Subject(backends=tuple(options.backend or ())), scope
 
@@ -91,7 +99,7 @@ def _ours(options: argparse.Namespace) -> tuple[Subject, Scope]:
 def _yours(options: argparse.Namespace, targets: dict[str, str]) -> tuple[Subject, Scope]:
     if options.backend:
         raise UsageError("--backend picks among nbnorm's own, and not with your functions")
-    given = {name: getattr(options, name) for name in (*CONVENTIONS, *DIVISORS, "max_size")}
+    given = {name: getattr(options, name) for name in (*NORM, *CONVENTIONS, *DIVISORS, "max_size")}
     given |= {f"{name}s": getattr(options, name) for name in ("dtype", "layout", "rank", "shape")}
     scope = scope_of_a_candidate(
         modes_of(list(targets), options.norm),
@@ -105,12 +113,3 @@ def _yours(options: argparse.Namespace, targets: dict[str, str]) -> tuple[Subjec
         "dtypes": scope.dtypes,
     }
     return Subject(targets, tuple(options.saved or ()), settings), scope
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be an integer from {least} up, got {text!r}")
-        return int(text)
-
-    return parse

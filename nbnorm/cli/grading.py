@@ -23,12 +23,12 @@ class Grade(NamedTuple):
 
 
 def grade(case: Case, results: Results, tolerance: Tolerance = "strict") -> Grade:
-    channels = case.x.shape[1]
-    step = max(BLOCK * channels // case.x.size, 1)
+    channels, size = case.x.shape[1], case.group_size
+    step = size * max(BLOCK * channels // (size * case.x.size), 1)
     parts = [slice(start, start + step) for start in range(0, channels, step)]
 
     def of_a_block(part: slice) -> Grade:
-        return _grade(Standard(case.channels(part)), channels_of(results, part), tolerance)
+        return _grade(Standard(case.channels(part)), channels_of(results, part, size), tolerance)
 
     threads = min(max(len(parts) // BLOCKS_PER_THREAD, 1), thread_count())
     with ThreadPoolExecutor(threads) as pool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend
-from ..functional import batch_norm, batch_norm_backward
+from ..functional import batch_norm_backward
 from ..kernels.cpu.threads.pool import thread_count
 from ..kernels.tensor.array import import_cupy
 from ..testing.cases import Case
@@ -25,15 +25,16 @@ def microseconds(case: Case, backend: Backend) -> tuple[float, float]:
     arrays = [case.x, case.dy, case.weight, case.bias, case.running_mean, case.running_var]
     rotations, measure = _rotations(case.x, backend.on_host), _host_time
     if not backend.on_host:
-        arrays, measure = [to_device(array) for array in arrays], _device_time
+        arrays = [None if array is None else to_device(array) for array in arrays]
+        measure = _device_time
     x, dy, weight, bias, mean, variance = arrays
-    options = {**case.options, "running_mean": mean.copy(), "running_var": variance.copy()}
+    options = {} if mean is None else {"running_mean": mean.copy(), "running_var": variance.copy()}
 
     def calls_on_fresh_copies() -> tuple[Callable[[], Any], Callable[[], Any]]:
         own_x, own_dy = x.copy("K"), dy.copy("K")
-        out, saved = batch_norm(own_x, weight, bias, **options, backend=backend)
+        out, saved = case.call(own_x, weight, bias, **options, backend=backend)
         return (
-            lambda: batch_norm(own_x, weight, bias, **options, out=out, backend=backend),
+            lambda: case.call(own_x, weight, bias, **options, out=out, backend=backend),
             lambda: batch_norm_backward(own_dy, saved, out=out),
         )
 

@@ -26,7 +26,7 @@ class Yours:
         targets = {"forward": options.forward, "backward": options.backward}
         with redirect_stdout(sys.stderr):  # what they print must not get into the JSON
             self._functions = Functions({role: t and load(t) for role, t in targets.items()})
-        self._device = options.device or "cpu"
+        self._device, self._norm = options.device or "cpu", options.norm
         self._tolerance = chosen_tolerance(options.tolerance, False)
         try:
             self._convert = converter(options.arrays, self._device, dtypes)
@@ -52,7 +52,7 @@ class Yours:
 
     def _run(self, case: Case, row: Row, results: Results) -> None:
         """It adds to `results` as it goes, so that a forward counts though its backward raises."""
-        problem = Problem(case.x.shape)
+        problem = Problem(case.x.shape, norm=self._norm, num_groups=case.num_groups or 1)
         values, on_host = inputs_of(problem, case), self._device == "cpu"
         move = partial(np.array, order="K") if on_host else to_device
         for call in self._functions.calls(problem):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import Choice
-from ..functional import batch_norm, batch_norm_backward
+from ..functional import batch_norm, batch_norm_backward, group_norm, instance_norm
+from ..results import Saved
 from . import reference
 from .tolerances import (
     TOLERANCE,
@@ -41,7 +42,14 @@ class Case:
     backward_ddof: int | None = None
 
     @classmethod
-    def around(cls, x: Any, seed: int = 0, residual: bool = False, **options: Any) -> Case:
+    def around(
+        cls,
+        x: Any,
+        seed: int = 0,
+        residual: bool = False,
+        num_groups: int | None = None,
+        **options: Any,
+    ) -> Case:
         """x, with random values for all the other arrays, and for a residual if asked."""
         random = np.random.default_rng(seed)
         shape = [x.shape[axis] for axis in np.atleast_1d(options.get("channel_axis", 1))]
@@ -53,7 +61,8 @@ class Case:
         if residual:
             added = np.empty_like(x)
             added[...] = random.standard_normal(x.shape, real)
-        return cls(x, dy, weight, bias, mean, variance, options, added).off_the_kink()
+        running = (mean, variance) if num_groups in (None, shape[0]) else (None, None)
+        return cls(x, dy, weight, bias, *running, options, added, None, num_groups).off_the_kink()
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""
@@ -71,8 +80,14 @@ class Case:
         return replace(self, dy=stored_like(self.dy, dy))
 
     def channels(self, part: slice) -> Case:
-        """The case for some of the channels of a batch norm that has them on axis 1."""
-        return replace(self, **channels_of(vars(self), part))
+        """The case for some channels, which lie on axis 1 and make up whole groups."""
+        arrays = channels_of(vars(self), part)
+        groups = self.num_groups and arrays["x"].shape[1] // self.group_size
+        return replace(self, **arrays, num_groups=groups)
+
+    @property
+    def group_size(self) -> int:
+        return self.x.shape[1] // self.num_groups if self.num_groups else 1
 
     def forward(self) -> reference.Reference:
         more = {name: getattr(self, name) for name in (*RUNNING_STATE, "residual", "num_groups")}
@@ -89,6 +104,20 @@ class Case:
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
         return {name: bound for name, bound in bounds.items() if not absent.get(name)}
 
+    def call(self, x: Any, *arrays: Any, **keywords: Any) -> tuple[Any, Saved]:
+        """Our norm of the case's kind, with its options, on these arrays."""
+        keywords |= self.options
+        if self.num_groups is None:
+            return batch_norm(x, *arrays, **keywords)
+        if keywords.pop("ddof", 0) != 0 or keywords.pop("running_ddof", 1) != 1:
+            raise ValueError("ddof and running_ddof must have their defaults, but in batch norm")
+        keywords = {name: value for name, value in keywords.items() if value is not None}
+        if self.running_mean is not None:
+            return instance_norm(x, *arrays, **keywords)
+        for name in ("training", "momentum"):
+            keywords.pop(name, None)
+        return group_norm(x, self.num_groups, *arrays, **keywords)
+
     def run(self, backend: Choice, on_host: bool, backward: Choice | None = None) -> Results:
         def move(array: Any, written: bool = False) -> Any:
             if array is None:
@@ -97,25 +126,21 @@ class Case:
 
         running = {name: move(getattr(self, name), True) for name in RUNNING_STATE}
         x, weight, bias = move(self.x), move(self.weight), move(self.bias)
-        y, saved = batch_norm(
-            x,
-            weight,
-            bias,
-            **running,
-            residual=move(self.residual),
-            **self.options,
-            backend=backend,
-        )
+        residual = move(self.residual)
+        y, saved = self.call(x, weight, bias, **running, residual=residual, backend=backend)
         gradients = batch_norm_backward(move(self.dy), saved, backend=backward)
         results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
         results |= {entry.name: getattr(gradients, entry.name) for entry in fields(gradients)}
         return {name: to_host(array) for name, array in results.items() if array is not None}
 
 
-def channels_of(arrays: dict[str, Any], part: slice) -> dict[str, Any]:
+def channels_of(arrays: dict[str, Any], part: slice, group_size: int = 1) -> dict[str, Any]:
     """Views of the tensors, whose channels are on axis 1, and of the flat per-channel arrays."""
+    of_groups = dict.fromkeys(
+        ("mean", "invstd"), slice(part.start // group_size, part.stop // group_size)
+    )
     return {
-        name: array[:, part] if array.ndim > 1 else array[part]
+        name: array[:, of_groups.get(name, part)] if array.ndim > 1 else array[part]
         for name, array in arrays.items()
         if isinstance(array, np.ndarray) and name != "num_batches_tracked"
     }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Backend
-from ..functional import batch_norm, batch_norm_backward
+from ..functional import batch_norm_backward
 from ..kernels.errors import BackendError
 from .arena import Arena
 from .cases import RUNNING_STATE, Case, Results
@@ -44,7 +44,7 @@ def _run(
     outputs: dict[str, Any] = {}
     refusal = None
     try:
-        y, saved = batch_norm(**arguments, **case.options, out=y, backend=forward)
+        y, saved = case.call(**arguments, out=y, backend=forward)
         outputs = {"y": y, "mean": saved.mean, "invstd": saved.invstd}
         if case.options.get("training", True):
             outputs |= {name: arguments.get(name) for name in RUNNING_STATE}

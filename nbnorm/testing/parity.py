@@ -148,7 +148,7 @@ class _Trial:
 
     @cached_property
     def _shifted(self) -> Standard:
-        return variations.shifted(self.case, self.problem.reduced_axes)
+        return variations.shifted(self.case, self.standard.exact)
 
     @cached_property
     def _permuted(self) -> tuple[Case, Callable[[Results], Results]]:
@@ -179,7 +179,8 @@ class _Trial:
             self.verdict.compare(name, self.check, bounds, results)
 
     def _refused(self, impl: Implementation, refusal: str, label: str) -> None:
-        if not impl.may_refuse:
+        offered = impl.backend.takes_groups or self.case.num_groups is None
+        if offered and not impl.may_refuse:
             self.verdict.add(label, "refusal", "", f"in the {self.check} check, {refusal}")
         # Without the value that was refused, like refusals are counted together.
         reason = re.sub(r"^.*?cannot run this: |, got [^;]*", "", refusal)

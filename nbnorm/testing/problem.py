@@ -155,7 +155,8 @@ class Problem:
         if not self.training:
             return None if self.running else "running statistics"
         enough = self.count > max(self.ddof, self.running_ddof, 1)
-        return None if enough else "more than one value per channel"
+        each = "group" if self.norm == "group" else "channel"
+        return None if enough else f"more than one value per {each}"
 
     @property
     def is_valid(self) -> bool:

@@ -78,35 +78,47 @@ def scope_of_a_candidate(
     non_finite: bool = True,
 ) -> Scope:
     """From `fuzz`'s options. `modes` has the values of `training` that there are functions for."""
-    checks.one_of(norm, "norm", NORMS)
+    choices = choices_of_a_norm(norm, num_groups)
     if activation is not None:
         checks.one_of(activation, "activation", activations.NAMES)
-    if num_groups is not None and norm != "group":
-        raise ValueError(f"num_groups must go with norm='group', got norm={norm!r}")
     if backward_ddof is not None:
         checks.integer(backward_ddof, "backward_ddof", 0, 1)
     fixed = {
-        "norm": norm,
         "activation": activation,
         "negative_slope": checks.finite(negative_slope, "negative_slope"),
         "ddof": checks.integer(ddof, "ddof", 0, 1),
         "running_ddof": checks.integer(running_ddof, "running_ddof", 0, 1),
         "backward_ddof": backward_ddof,
     }
-    choices: dict[str, Sequence[Any]] = {name: (value,) for name, value in fixed.items()}
+    choices |= {name: (value,) for name, value in fixed.items()}
     choices |= _narrowed("eps", eps, lambda value: checks.finite(value, "eps", 0))
     choices |= _narrowed("momentum", momentum, _momentum)
-    choices |= _narrowed("num_groups", num_groups, lambda n: checks.integer(n, "num_groups", 1))
     if None in choices.get("momentum", ()) and norm != "batch":
         raise ValueError(f"momentum must be a number for {norm} norm, got None")
-    if len(modes) == 1 or norm == "group":
+    if len(modes) == 1:
         choices["training"] = modes[:1]
     if not checks.flag(non_finite, "non_finite"):
         choices["non_finite"] = (None,)
+    ranks = ranks_of_a_norm(norm, ranks)
+    return Scope(dtypes, layouts, ranks, max_size, True, _shapes(shapes, choices), choices)
+
+
+def choices_of_a_norm(norm: str, num_groups: Any = None) -> dict[str, Sequence[Any]]:
+    choices: dict[str, Sequence[Any]] = {"norm": (checks.one_of(norm, "norm", NORMS),)}
+    if norm == "group":
+        choices["training"] = (True,)
+    elif num_groups is not None:
+        raise ValueError(f"num_groups must go with norm='group', got norm={norm!r}")
+    return choices | _narrowed(
+        "num_groups", num_groups, lambda n: checks.integer(n, "num_groups", 1)
+    )
+
+
+def ranks_of_a_norm(norm: str, ranks: Sequence[int]) -> Sequence[int]:
     some_of(ranks, "ranks", range(2, 9))
     if norm == "instance" and not (ranks := [rank for rank in ranks if rank > 2]):
         raise ValueError("ranks must hold one above 2 for instance norm, got none")
-    return Scope(dtypes, layouts, ranks, max_size, True, _shapes(shapes, choices), choices)
+    return ranks
 
 
 def some_of(values: Any, name: str, known: Collection[Any]) -> None:

@@ -19,7 +19,7 @@ from ..kernels.dtypes import FLOATS
 from ..kernels.formulas import activations
 from .problem import LAYOUTS, Family, NonFinite, Pattern, Plan, Problem, non_finite_for
 from .reference import AFTER_A_RESIDUAL
-from .scope import LARGEST, RANKS, Scope, Shape
+from .scope import LARGEST, RANKS, Scope, Shape, choices_of_a_norm, ranks_of_a_norm
 
 DTYPES = ("float32", *(name for name in FLOATS if name != "float32"))
 SMALL = tuple(range(1, 10))
@@ -71,6 +71,13 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
     "residual_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
     "out": ("new", "given", "given", "in_place"),
+}
+# Where group and instance norm take less.
+OTHER_INTERFACES: dict[str, Sequence[Any]] = {
+    "momentum": VALUES["momentum"],
+    "ddof": (0,),
+    "running_ddof": (1,),
+    "channel_axis": (1,),
 }
 GROUPS = (1, 2, 2, 3, 4, 8, 32, None)  # None: one for each channel
 BATCH = 25  # problems in one example, which Hypothesis limits in size
@@ -136,6 +143,7 @@ def problems(
     inference: bool = True,
     plain: bool = False,
     non_finite: bool = False,
+    norm: str = "batch",
 ) -> st.SearchStrategy[Problem]:
     """Whole problems; `Problem.case()` makes their arrays.
 
@@ -145,8 +153,10 @@ def problems(
         plain: keep to what any batch norm takes: dense tensors, channels on axis 1, every
             parameter present, a positive eps, and no activation or residual.
         non_finite: now and then, put a NaN or an infinity in x or dy.
+        norm: "batch", "group" or "instance".
     """
-    choices: dict[str, Sequence[Any]] = {"momentum": VALUES["momentum"]}  # None needs a counter
+    choices, ranks = choices_of_a_norm(norm), ranks_of_a_norm(norm, ranks)
+    choices["momentum"] = VALUES["momentum"]  # None needs a counter
     choices |= {} if inference else {"training": (True,)}
     choices |= {} if non_finite else {"non_finite": (None,)}
     return _problems(Scope(dtypes, layouts, ranks, max_size, plain, None, choices))
@@ -231,6 +241,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
     }
     if not scope.plain:
         tables |= {**FULL_INTERFACE, "channel_axis": _channel_axes(len(shape))}
+        tables |= {} if scope.norm == "batch" else OTHER_INTERFACES
     chosen = {name: _pick(draw, table) for name, table in {**tables, **scope.choices}.items()}
     if not scope.plain:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Case, Results
-from .reference import KINKS, PIECEWISE_LINEAR, Floats, total
+from .reference import KINKS, PIECEWISE_LINEAR, Floats, Reference, total
 from .standard import Standard, Tolerance
 from .tolerances import ErrorBound
 from .transfer import stored_like
@@ -16,11 +16,12 @@ STEP = 1e-4  # of each input's own scale
 CURVATURE = 100 * STEP**3  # what a central difference leaves, for each unit of the loss's scale
 
 
-def shifted(case: Case, reduced_axes: tuple[int, ...]) -> Standard:
+def shifted(case: Case, exact: Reference) -> Standard:
     """The case far from zero, held to the results that it has where it was."""
     x = np.asarray(case.x, np.float64)
     # With a power of two above every value, taking the shift off the rounded sum is exact.
-    shift = np.ldexp(1.0, np.frexp(np.abs(x).max(reduced_axes, keepdims=True))[1])
+    largest = np.abs(x).reshape(exact.y.shape).max(exact.reduced_axes, keepdims=True)
+    shift = np.broadcast_to(np.ldexp(1.0, np.frexp(largest)[1]), exact.y.shape).reshape(x.shape)
     far = stored_like(case.x, x + shift)
     near = (np.asarray(far, np.float64) - shift).astype(far.dtype)
     case = replace(case, x=near).off_the_kink()  # the rounding has moved z
@@ -32,7 +33,7 @@ def shifted(case: Case, reduced_axes: tuple[int, ...]) -> Standard:
 
 
 def permuted(case: Case, axis: int, seed: int) -> tuple[Case, Callable[[Results], Results]]:
-    """The case shuffled along a reduced axis, and what puts its results back in order."""
+    """The case shuffled along an axis with no channels, and what puts its results back in order."""
     order = np.random.default_rng(seed).permutation(case.x.shape[axis])
 
     def is_tensor(value: Any) -> bool:
@@ -40,7 +41,9 @@ def permuted(case: Case, axis: int, seed: int) -> tuple[Case, Callable[[Results]
 
     def restore(results: Results) -> Results:
         back = np.argsort(order)
-        return {name: a.take(back, axis) if is_tensor(a) else a for name, a in results.items()}
+        moved = [name for name, array in results.items() if is_tensor(array)]
+        moved += results.keys() & {"mean", "invstd"} if case.num_groups else ()
+        return results | {name: results[name].take(back, axis) for name in moved}
 
     tensors = {name: value for name, value in vars(case).items() if is_tensor(value)}
     shuffled = {name: stored_like(a, a.take(order, axis)) for name, a in tensors.items()}
@@ -48,13 +51,14 @@ def permuted(case: Case, axis: int, seed: int) -> tuple[Case, Callable[[Results]
 
 
 class Step:
-    """A small step either way in each input, and what it does to each channel's dy . y."""
+    """A small step either way in each input, and what it does to a channel's or group's dy . y."""
 
     def __init__(self, standard: Standard, seed: int) -> None:
-        self._standard, self._axes = standard, standard.exact.reduced_axes
-        case, random = standard.case, np.random.default_rng(seed)
+        case, exact, random = standard.case, standard.exact, np.random.default_rng(seed)
+        self._standard = standard
+        self._axes = tuple(sorted({*exact.reduced_axes, *exact.parameter_axes}))
         scales: dict[str, Any] = {
-            "x": 1 / standard.exact.invstd,
+            "x": np.broadcast_to(1 / exact.invstd, exact.y.shape).reshape(case.x.shape),
             "weight": 1.0,
             "bias": 1.0,
             "residual": 1.0,
@@ -70,19 +74,20 @@ class Step:
 
     @np.errstate(all="ignore")
     def predicted(self, gradients: Results) -> Floats:
-        change = np.zeros_like(self._standard.exact.mean)
+        exact, changes = self._standard.exact, []
         for name, taken in self._taken.items():
-            terms = gradients[f"d{name}"] * taken
-            is_tensor = name in ("x", "residual")
-            change += total(terms, self._axes) if is_tensor else terms.reshape(change.shape)
+            like = exact.y if name in ("x", "residual") else exact.weight
+            changes.append(total((gradients[f"d{name}"] * taken).reshape(like.shape), self._axes))
+        change: Floats = np.sum(changes, axis=0)
         return change
 
     @np.errstate(all="ignore")
     def measured(self, y_ahead: Floats, y_behind: Floats, tolerance: Tolerance) -> ErrorBound:
-        exact, dy = self._standard.exact, self._standard.case.dy
+        exact = self._standard.exact
+        dy = self._standard.case.dy.reshape(exact.y.shape)
         scale = (1 + np.abs(exact.weight)) * (1 + np.abs(exact.normalized))
         each = CURVATURE * scale + 4 * self._standard.bounds(tolerance)["y"].allowed
-        rise = y_ahead - y_behind
+        rise = (y_ahead - y_behind).reshape(exact.y.shape)
         if exact.activation_slope is not None:
             ahead, behind = (case.forward() for case in self.cases)
             run = ahead.z - behind.z

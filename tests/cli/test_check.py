@@ -33,6 +33,27 @@ def test_the_verdict_comes_first_and_the_rows_on_request(capsys):
     assert capsys.readouterr().out.count("4x6x5") == 2
 
 
+@pytest.mark.parametrize("norm", ["group --num-groups 3", "instance"])
+def test_the_other_norms_run_on_the_back_ends_that_have_them(capsys, norm):
+    assert check(f"--norm {norm}") == 0
+    assert capsys.readouterr().out.startswith("Passed: 2 of 2 runs")
+    assert check(f"--norm {norm} --backend steps") == 2
+    assert "cpu back end only" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--norm group --num-groups 4", "training needs"),
+        ("--num-groups 2", "--num-groups goes with --norm group"),
+        ("--norm instance --shape 4,6", "training needs"),
+    ],
+)
+def test_a_shape_that_the_norm_cannot_take(capsys, arguments, message):
+    assert check(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_back_end_that_was_asked_for_must_be_there(capsys, monkeypatch):
     facts = {"missing": {"cuda": "no card", "cudnn": "no card", "plain": "no card"}}
     monkeypatch.setattr("nbnorm.cli.check.gather", lambda: facts)
@@ -89,10 +110,11 @@ def test_what_cannot_be_carried_out_is_named(capsys, arguments, cause):
     assert cause in capsys.readouterr().err
 
 
-def test_blocks_give_the_grade_of_the_whole_in_less_memory_than_x(monkeypatch):
+@pytest.mark.parametrize("groups", [None, 67])
+def test_blocks_give_the_grade_of_the_whole_in_less_memory_than_x(monkeypatch, groups):
     monkeypatch.setattr(grading, "BLOCK", 2000)
     monkeypatch.setattr(grading, "thread_count", lambda: 2)
-    case = Case.around(varied((8, 201, 125)))
+    case = Case.around(varied((8, 201, 125)), num_groups=groups)
     results = case.run("cpu", True)
     results["dx"][3, -1, 7] += 1
     tracemalloc.start()

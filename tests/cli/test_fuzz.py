@@ -119,7 +119,7 @@ def test_a_run_that_is_cut_short_says_so(capfd, monkeypatch):
         ("no_such_module:forward", "No module named 'no_such_module'"),
         ("@absent", "has no attribute 'absent'"),
         ("@HONEST", "must be a function, got dict"),
-        ("--norm group", "--norm goes with a forward"),
+        ("--num-groups 2", "num_groups must go with norm='group'"),
         ("@forward --num-groups 2", "num_groups must go with norm='group'"),
         ("--backward @backward --saved mean", "saved must go with a forward"),
         ("@forward --shape 1,4", "shapes must each have more than one value"),
@@ -193,3 +193,9 @@ def test_ctrl_c_leaves_whole_json(tmp_path, call, examples):
     assert (report["seed"], report["examples"], report["stopped_by"]) == (1, examples, "Ctrl-C")
     assert bool(report["findings"]) == bool(examples)
     assert all(found["script"] for found in report["findings"])
+
+
+def test_with_no_target_it_judges_another_norm(capfd):
+    status, report = as_json(capfd, "--examples 6 --dtype float32 --norm group")
+    assert (status, report["ok"]) == (0, True)
+    assert [row["problems"] for row in report["accuracy"] if row["on"] == "cpu"] == [6]

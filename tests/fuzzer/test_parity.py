@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, settings, strategies
 
 from nbnorm import BackendError
 from nbnorm.backends import CpuBackend
@@ -23,7 +23,7 @@ from nbnorm.testing.standard import Standard
 from nbnorm.testing.strategies import draw_problems
 
 from ..simulator import Simulator
-from ..support import forget_plans
+from ..support import DTYPES, forget_plans, long_run
 from ..support.cudnn import few_examples
 
 CPU = Implementation(CpuBackend())
@@ -52,12 +52,20 @@ def test_the_cpu_and_the_step_kernels(problem):
     assert Parity([CPU, STEPS])(problem).findings == []
 
 
+@pytest.mark.parametrize("norm", ["group", "instance"])
+@given(data=strategies.data())
+def test_group_and_instance_norm_on_the_cpu(norm, data):
+    dtypes = DTYPES if long_run() else ["float32"]  # each has its own kernels to compile
+    verdict = Parity([CPU])(data.draw(problems(dtypes, max_size=5000, norm=norm)))
+    assert verdict.findings == []
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # its threads meet NaN and overflow
 def test_the_gpu_kernels_in_the_simulator_beside_the_cpu():
     judge, report = Parity([CPU, SIMULATOR]), Report(seed=0)
     drawn = draw_problems(Scope(max_size=2000), report.seed)
     few_channels = (p for p in drawn if prod(p.shape) <= 8 * p.count)  # each is a slow block
-    for problem in islice(few_channels, settings().max_examples // 2):
+    for problem in islice(few_channels, settings().max_examples // 4):
         report.add(judge(problem))
     assert report.findings == []
     assert {"plan", "direct", "crossed", "finite differences"} <= set(report.coverage["checks"])

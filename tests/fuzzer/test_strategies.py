@@ -68,7 +68,7 @@ def test_the_recipe_is_followed():
 
 @given(problems(max_size=500, inference=False))
 def test_a_shift_is_exact(problem):
-    far = variations.shifted(problem.case(), problem.reduced_axes)
+    far = variations.shifted(problem.case(), problem.case().forward())
     own_y = far.case.bars()["y"].exact
     assert far.bounds("strict")["y"].worst(own_y) < 1e-2
 

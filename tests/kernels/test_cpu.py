@@ -24,7 +24,8 @@ import hashlib, numpy as np, nbnorm
 x = np.random.default_rng(0).standard_normal((64, 5, 64, 64), np.float32)
 def digest():
     y, saved = nbnorm.batch_norm(x)
-    return hashlib.sha256(nbnorm.batch_norm_backward(x[::-1], saved).dx.tobytes()).hexdigest()
+    dx = nbnorm.batch_norm_backward(x[::-1], saved).dx
+    return hashlib.sha256(nbnorm.group_norm(dx.reshape(2, 8, -1), 2)[0].tobytes()).hexdigest()
 """
 
 

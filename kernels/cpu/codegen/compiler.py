@@ -47,6 +47,7 @@ def _compile(variant: Variant) -> CompileResult:
         "CODE": dtype.code,
         "KIND": variant.kind,
         "BY_COLUMN": kernel.by_column,
+        "GROUPED": variant.grouped,
         "finalizer": finalizer,
     }
     shared = _HELPERS.setdefault(tuple(toolchain.for_cpu()), {})

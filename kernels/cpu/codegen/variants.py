@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...dtypes import Dtype
 from ...formulas.activations import IDENTITY, PIECEWISE_LINEAR, activations
-from ...formulas.finalizers import FINALIZERS, kernel_for
+from ...formulas.finalizers import FINALIZERS, GROUP_FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
 from .. import finalize, nchw, nhwc
 from ..kernel import CpuKernel
@@ -25,11 +25,12 @@ class Variant(NamedTuple):
     finalizer: Any = None
     fused: Fused = "plain"
     kind: int = IDENTITY
+    grouped: bool = False
 
     @property
     def name(self) -> str:
         parts = self.kernel.name, self.finalizer and self.finalizer.__name__, self.dtype, self.fused
-        return "_".join(filter(None, (*parts, str(self.kind))))
+        return "_".join(filter(None, (*parts, str(self.kind), "grouped" * self.grouped)))
 
 
 def finalizer_variant(finalizer: Any, dtype: Dtype) -> Variant:
@@ -42,5 +43,6 @@ def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
         fusing = layout.gradient_sums, layout.normalize, layout.input_gradient
         variants.append(Variant(layout.moments, dtype.name))
         variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
-        variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
+        variants += [Variant(layout.input_gradient, dtype.name, None, *f, True) for f in FUSIONS]
+        variants += [finalizer_variant(each, dtype) for each in (*FINALIZERS, *GROUP_FINALIZERS)]
     return list(dict.fromkeys(variants))
