@@ -58,7 +58,9 @@ def test_an_example(sources, tmp_path, monkeypatch):
     "name",
     [
         "batch_norm", "batch_norm_backward", "fold", "BatchNorm", "darknet.BatchNormLayer",
+        "group_norm", "group_norm_backward", "instance_norm", "instance_norm_backward",
         "testing.replay", "torch.batch_norm", "torch.convert", "torch.revert",
+        "torch.group_norm", "torch.instance_norm",
     ],
 )  # fmt: skip
 def test_a_docstrings_example(name):

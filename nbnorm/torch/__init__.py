@@ -1,4 +1,4 @@
-"""PyTorch's batch norm layers on nbnorm's kernels: `model = nbnorm.torch.convert(model)`."""
+"""PyTorch's norm layers on nbnorm's kernels: `model = nbnorm.torch.convert(model)`."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -11,8 +11,16 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from .conversion import convert, fusions, revert
-from .functional import batch_norm
-from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .functional import batch_norm, group_norm, instance_norm
+from .modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+)
 from .reporting import report
 from .sync import SyncBatchNorm
 
@@ -20,10 +28,16 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "SyncBatchNorm",
     "batch_norm",
     "convert",
     "fusions",
+    "group_norm",
+    "instance_norm",
     "report",
     "revert",
 ]

@@ -1,4 +1,4 @@
-"""`nbnorm.batch_norm` and its backward as one node of torch's autograd."""
+"""A norm and its backward as one node of torch's autograd."""
 
 from functools import lru_cache
 from typing import Any
@@ -20,7 +20,7 @@ from .double_backward import differentiable_backward
 from .replay import Arguments
 
 Tensors = tuple[Any, ...]  # x, weight, bias, running mean, running variance, counter, residual
-Options = tuple[Any, ...]  # training, momentum, eps, activation, negative slope
+Options = tuple[Any, ...]  # training, momentum, eps, activation, slope; any other norm, its groups
 Results = tuple[Any, ...]  # those that `FORWARD` names, then the `Metadata`
 
 FORWARD, GRADIENTS = ("y", "statistics", MASK), ("dx", "dweight", "dbias", "dresidual")
@@ -37,7 +37,7 @@ _shared_metadata = lru_cache(maxsize=MOST_PLANS)(Metadata)  # the backward's pla
 
 
 def normalize(tensors: Tensors, options: Options) -> Tensor | None:
-    """`nbnorm.batch_norm`'s y, with a gradient, or None if the call is one for torch.
+    """The norm's y, with a gradient, or None if the call is one for torch.
 
     Call it only if not `torch_is_watching()`.
     """
@@ -74,9 +74,9 @@ def _refuse_freed(tensors: Tensors) -> None:
 
 
 def first_forward(tensors: Tensors, options: Options) -> tuple[Results, Executable]:
-    (x, *others), (training, momentum, eps, activation, slope) = tensors, options
+    (x, *others), (training, momentum, eps, activation, slope, *norm) = tensors, options
     y, saved, executable = run_forward(
-        (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope), "auto"
+        (x, None, *others), (training, momentum, eps, 1, 0, 1, activation, slope, *norm), "auto"
     )
     settings = saved._settings
     if not any(each is not None and each.requires_grad for each in others[:2]):

@@ -1,8 +1,8 @@
 """Lets a non-reentrant checkpoint run a layer once on our kernels and once on torch's.
 
 The checkpoint pairs the tensors that its two runs save, by their order. A FLOP counter or another
-mode may be present in one run only. So torch's batch norm shows the checkpoint what ours does, x
-and the weight, and keeps the rest to itself: a few values for each channel.
+mode may be present in one run only. So torch's norm shows the checkpoint what ours does, x and
+the weight, and keeps the rest to itself: in batch norm, a few values for each channel.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def checkpointed(x: Any) -> bool:
 
 
 def saving_like_ours(run: Callable[[], Tensor], x: Tensor, weight: Any, bias: Any) -> Tensor:
-    """The result of `run`, which is torch's batch norm of these tensors."""
+    """The result of `run`, which is torch's norm of these tensors."""
     # The hooks live as long as the graph, so they must not refer to x.
     wanted = [id(x)]
     holder: list[Any] = []

@@ -8,25 +8,38 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from ._private import BatchNormBase, is_lazy
 from .copies import Bound
-from .foreign import Foreign, NormAct, stand_in_for
-from .modules import STOCK_CLASSES, BatchNorm2d, OnOurKernels
+from .foreign import Foreign, stand_in_for
+from .modules import STOCK_CLASSES, OnOurKernels
+from .stand_in import StandIn
 from .sync import SyncBatchNorm
 
+NORMS = {
+    "batch": (BatchNormBase,),
+    "group": (nn.GroupNorm,),
+    "instance": (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+}
 _OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
-_KNOWN = (BatchNormBase, nn.SyncBatchNorm, OnOurKernels, SyncBatchNorm)
+_KNOWN = (*(kinds[0] for kinds in NORMS.values()), nn.SyncBatchNorm, StandIn, SyncBatchNorm)
 _ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
 
 
-def is_batch_norm(module: nn.Module) -> bool:
-    """Whether it is one of torch's, or another library's that we know."""
-    return isinstance(module, BatchNormBase | Foreign) or stand_in_for(type(module)) is not None
+def norm_of(module: nn.Module) -> str | None:
+    """Which of the `NORMS` it is, if it is one of torch's, or another library's that we know."""
+    for norm, kinds in NORMS.items():
+        if isinstance(module, kinds):
+            return norm
+    return "batch" if isinstance(module, Foreign) or stand_in_for(type(module)) else None
 
 
-def looks_like_batch_norm(module: nn.Module) -> bool:
+def apparent_norm(module: nn.Module) -> str | None:
     """For messages only: a name says nothing of what a layer computes."""
     by_name = "BatchNorm" in type(module).__name__ and hasattr(module, "running_var")
-    return by_name or is_batch_norm(module)
+    return norm_of(module) or ("batch" if by_name else None)
+
+
+def is_ours(layer: nn.Module) -> bool:
+    return isinstance(layer, StandIn | Foreign)
 
 
 def obstacle(layer: nn.Module, sync: bool = False) -> str | None:
@@ -53,7 +66,7 @@ def make_ours(layer: nn.Module) -> None:
     kind: type = type(layer)
     if kind is nn.SyncBatchNorm:
         layer.__class__ = SyncBatchNorm
-    elif isinstance(layer, OnOurKernels | Foreign):
+    elif is_ours(layer):
         return
     elif foreign := stand_in_for(kind):
         layer.__class__ = _derived(kind, foreign)
@@ -100,7 +113,7 @@ def _derived(theirs: type, ours: type) -> type:
     metaclass: Any = type(theirs)
     bases: tuple[type, ...] = theirs, ours
     if issubclass(ours, Foreign):  # it is their forward that ours replaces
-        bases = (ours, theirs, BatchNorm2d) if ours is NormAct else (ours, theirs)
+        bases = ours, theirs, *ours.LAYERS
     derived = metaclass(theirs.__name__, bases, members)
     (_ORIGINALS if ours is SyncBatchNorm else STOCK_CLASSES)[derived] = theirs
     return derived

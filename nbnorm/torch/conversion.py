@@ -1,19 +1,21 @@
-"""Swaps a model's batch norm layers for ours, and back.
+"""Swaps a model's norm layers for ours, and back.
 
 Only a layer's class changes, so whatever refers to the layer or its tensors stays valid.
 """
 
 import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
+from ..kernels import checks
 from . import classes, copies
 from ._private import BatchNormBase
-from .foreign import Activating, Foreign
+from .foreign import Activating
 from .fusion.forward import FusedForward, Plan, plan_of
-from .modules import STOCK_CLASSES, OnOurKernels
+from .modules import STOCK_CLASSES
 from .sync import SyncBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,6 +26,7 @@ _LOG = logging.getLogger("nbnorm.torch")
 def convert(
     model: Model,
     *,
+    norms: str | Sequence[str] = "batch",
     fuse: bool = False,
     sync: bool = False,
     process_group: Any = None,
@@ -37,6 +40,9 @@ def convert(
     `sync`, each becomes a `SyncBatchNorm` over `process_group`, and those are never fused.
     With `keep_when_compiled`, `torch.compile` gets our kernels rather than torch's batch norm.
 
+    `norms` may also be "all", or some of "batch", "group" and "instance". The last two must be
+    asked for, since ours give a result in x's dtype and layout where torch's may not.
+
     Example:
         >>> from torch import nn
         >>> model = convert(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()), fuse=True)
@@ -46,29 +52,25 @@ def convert(
     check_model(model)
     if process_group is not None and not sync:
         raise ValueError("process_group goes with sync=True, got sync=False")
-    layers = {name: m for name, m in model.named_modules() if classes.is_batch_norm(m)}
+    asked = _chosen(norms)
+    if sync and "batch" not in asked:
+        raise ValueError(f'sync=True needs "batch" among the norms, got {norms!r}')
     if sync:
         _unfuse(model)
-        layers = {name: m for name, m in layers.items() if isinstance(m, BatchNormBase)}
-    obstacles = {name: why for name, m in layers.items() if (why := classes.obstacle(m, sync))}
-    if sync:
-        for name, why in obstacles.items():
-            if not isinstance(layers[name], nn.SyncBatchNorm):
-                message = f"{name or 'the model'} stays unsynchronised: it {why}"
-                warnings.warn(message, stacklevel=2)
-    for name, layer in layers.items():
-        if name in obstacles:
+    for name, layer in model.named_modules():
+        if (norm := classes.norm_of(layer)) not in asked:
             continue
-        if sync:
-            classes.make_synchronised(layer, process_group)
-        else:
+        if sync and norm == "batch":
+            converted = _synchronise(layer, name or "the model", process_group)
+        elif converted := not classes.obstacle(layer):
             classes.make_ours(layer)
-        if keep_when_compiled:
+        if converted and keep_when_compiled and norm == "batch":
             layer.keep_when_compiled = True
-        if fuse and isinstance(layer, nn.SyncBatchNorm):
+        if converted and fuse and isinstance(layer, nn.SyncBatchNorm):
             _LOG.info("%s is not fused: it is synchronised", name or "the model")
-    if not sync:
-        _warn_if_none_is_ours(model)
+    for norm in asked:
+        if not (sync and norm == "batch"):
+            _warn_if_none_is_ours(model, norm)
     if fuse:
         for name, module in model.named_modules():
             _fuse(module, name or "the model")
@@ -120,11 +122,29 @@ def check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _warn_if_none_is_ours(model: nn.Module) -> None:
-    layers = [m for m in model.modules() if classes.looks_like_batch_norm(m)]
-    if layers and not any(isinstance(layer, OnOurKernels | Foreign) for layer in layers):
+def _chosen(norms: Any) -> list[str]:
+    if norms == "all":
+        return list(classes.NORMS)
+    given = norms if isinstance(norms, tuple | list) and norms else [norms]
+    return list(dict.fromkeys(checks.one_of(norm, "norms", tuple(classes.NORMS)) for norm in given))
+
+
+def _synchronise(layer: nn.Module, name: str, process_group: Any) -> bool:
+    """Returns whether it could."""
+    if not isinstance(layer, BatchNormBase):  # a frozen one has nothing to share
+        return False
+    if (why := classes.obstacle(layer, sync=True)) is None:
+        classes.make_synchronised(layer, process_group)
+    elif not isinstance(layer, nn.SyncBatchNorm):
+        warnings.warn(f"{name} stays unsynchronised: it {why}", stacklevel=3)
+    return why is None
+
+
+def _warn_if_none_is_ours(model: nn.Module, norm: str) -> None:
+    layers = [m for m in model.modules() if classes.apparent_norm(m) == norm]
+    if layers and not any(map(classes.is_ours, layers)):
         warnings.warn(
-            f"nbnorm converted none of this model's {len(layers)} batch norm layers: "
+            f"nbnorm converted none of this model's {len(layers)} {norm} norm layers: "
             f"{type(layers[0]).__name__} {classes.obstacle(layers[0])}. "
             "nbnorm.torch.report says what can be done",
             stacklevel=3,

@@ -1,4 +1,4 @@
-"""Which calls our kernels take. The rest go to torch's own batch norm."""
+"""Which calls our kernels take. The rest go to torch's own."""
 
 import warnings
 from typing import Any
@@ -75,5 +75,5 @@ def span_of(tensor: Any) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def warn_of_refusal(reason: str) -> None:
-    warnings.warn(f"torch's batch norm ran in place of nbnorm's: {reason}", stacklevel=3)
+def warn_of_refusal(norm: str, reason: str) -> None:
+    warnings.warn(f"torch's {norm} norm ran in place of nbnorm's: {reason}", stacklevel=3)

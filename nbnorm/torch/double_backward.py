@@ -18,32 +18,37 @@ def differentiable_backward(
     negative_slope: float,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """dx, dweight, dbias and dresidual. Autograd rounds each to its input's dtype."""
-    settings = saved._settings
-    axes = [0, *range(2, x.dim())]
-    per_channel = [-1] + [1] * (x.dim() - 2)
+    settings, groups = saved._settings, saved._settings.view.groups
+    shape, ones = (len(x), groups or x.shape[1], -1, *x.shape[2:]), [1] * (x.dim() - 2)
+    per_channel, per_group = (shape[1], -1, *ones), (-1, shape[1], 1, *ones)
+    of_a_channel = [0, *range(3, len(shape))]
+    of_a_group = [*range(2, len(shape))] if groups else of_a_channel
     working = torch.promote_types(x.dtype, torch.float32)
-    centred = x.to(working) - saved.mean.reshape(per_channel)
+    centred = x.to(working).reshape(shape) - saved.mean.reshape(per_group)
     if settings.training:
         # This gives the mean both its gradient and its low part.
-        centred = centred - centred.mean(axes, keepdim=True)
-        invstd = (centred.square().mean(axes, keepdim=True) + settings.eps).rsqrt()
+        centred = centred - centred.mean(of_a_group, keepdim=True)
+        invstd = (centred.square().mean(of_a_group, keepdim=True) + settings.eps).rsqrt()
     else:
-        invstd = saved.invstd.reshape(per_channel)
+        invstd = saved.invstd.reshape(per_group)
     normalized = centred * invstd
     scale = 1 if weight is None else weight.reshape(per_channel)
 
     dy, dresidual = dy.to(working), None
     if settings.had_residual:  # only the kernels can read their mask
         dy = dresidual = dy * batch_norm_backward(torch.ones_like(x), saved).dresidual
-    elif activation is not None:
+    dy = dy.reshape(shape)
+    if activation is not None and not settings.had_residual:
         shift = 0 if bias is None else bias.reshape(per_channel)
         dy = dy * _slope(normalized * scale + shift, activation, negative_slope)
 
-    dbias, dweight = dy.sum(axes, keepdim=True), (dy * normalized).sum(axes, keepdim=True)
+    dbias, dweight = dy.sum(of_a_channel), (dy * normalized).sum(of_a_channel)
+    dy = dy * scale
     if settings.training:
-        dy = dy - (dbias + normalized * dweight) / (x.numel() // x.shape[1])
+        along = (dy * normalized).mean(of_a_group, keepdim=True)
+        dy = dy - dy.mean(of_a_group, keepdim=True) - normalized * along
     return (
-        dy * (invstd * scale),
+        (dy * invstd).reshape(x.shape),
         None if settings.weight is None else dweight.reshape(settings.weight.shape),
         None if settings.bias is None else dbias.reshape(settings.bias.shape),
         dresidual,

@@ -1,4 +1,4 @@
-"""Other libraries' batch norm layers, which have a forward of their own, on our kernels.
+"""Other libraries' norm layers, which have a forward of their own, on our kernels.
 
 Each class goes before the library's among the bases. It stands in only for the forward whose
 fingerprint it has, and asks again on every call, since that may have been patched.
@@ -14,14 +14,15 @@ from ._private import constant_when_compiled, in_checkpoint
 from .autograd import normalize
 from .dispatch import in_memory, torch_is_watching
 from .fingerprints import fingerprint
-from .modules import STOCK_CLASSES, OnOurKernels
-from .stock import batch_norm_is_stock, is_stock
+from .modules import STOCK_CLASSES, BatchNorm2d, GroupNorm, OnOurKernels
+from .stock import batch_norm_is_stock, group_norm_is_stock, is_stock
 
 _ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen layer's forward
 
 
 class Foreign(nn.Module):  # type: ignore[misc]
     FINGERPRINT: str
+    LAYERS: tuple[type, ...] = ()  # ours, which go after the library's class among the bases
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript can compile the library's class, and not ours."""
@@ -38,9 +39,10 @@ class Activating(Foreign):
 
 
 class NormAct(Activating):
-    """timm's `BatchNormAct2d`. `OnOurKernels` comes after that among the bases."""
+    """timm's `BatchNormAct2d`."""
 
     FINGERPRINT = "aa3a26c5bcdfcb0f"
+    LAYERS = (BatchNorm2d,)
 
     def forward(self, x: Tensor) -> Tensor:
         ours = self.keep_when_compiled or not is_compiling()
@@ -52,6 +54,28 @@ class NormAct(Activating):
         """For other strides torch's result is contiguous, and ours would not be."""
         usual = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
         return OnOurKernels._on_our_kernels(self, x, *fusion) if usual else None
+
+
+class TimmGroupNorm(Foreign):
+    """timm's `GroupNorm` and `GroupNorm1`. Their fast norm has casts of its own."""
+
+    FINGERPRINT = "462c0a014c4fcc36"
+    LAYERS = (GroupNorm,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._fast_norm or not is_known(type(self)):
+            return super().forward(x)
+        y = GroupNorm.forward(self, x)
+        return self._activate(y) if isinstance(self, Activating) else y
+
+    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | None:
+        return None if self._fast_norm else GroupNorm._on_our_kernels(self, x, *fusion)
+
+
+class GroupNormAct(TimmGroupNorm, Activating):
+    """timm's `GroupNormAct` and `GroupNorm1Act`."""
+
+    FINGERPRINT = "2b420138b34bcdd0"
 
 
 class Frozen(Foreign):
@@ -139,6 +163,8 @@ def stand_in_for(kind: Any) -> type | None:
         return None
     if issubclass(kind, nn.BatchNorm2d):
         choices: list[type[Foreign]] = [NormAct]
+    elif issubclass(kind, nn.GroupNorm):
+        choices = [TimmGroupNorm, GroupNormAct]
     else:  # to spare the fingerprint of every module in a model
         reads = getattr(getattr(kind.forward, "__code__", None), "co_names", ())
         choices = [Frozen, FrozenAct, FrozenWithFixedEps] if "running_var" in reads else []
@@ -156,4 +182,5 @@ def _stands_in(ours: type[Foreign], forward: Any) -> bool:
         return False
     if issubclass(ours, Frozen):
         return all(is_stock(Tensor, name) for name in _ARITHMETIC)
-    return forward.__globals__.get("F") is nn.functional and batch_norm_is_stock()
+    stock = group_norm_is_stock() if issubclass(ours, TimmGroupNorm) else batch_norm_is_stock()
+    return stock and forward.__globals__.get("F") is nn.functional

@@ -1,52 +1,29 @@
-"""torch's batch norm layers, with our forward and no state of their own."""
+"""torch's norm layers, with our forward and no state of their own."""
 
 from typing import Any
 
 from torch import Tensor, float32, nn, ones_like, promote_types, zeros_like
-from torch.compiler import is_compiling
-from torch.fx import Proxy
 
 from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered_tensors
 from .autograd import normalize
 from .checkpoints import checkpointed, saving_like_ours
-from .dispatch import torch_is_watching, warn_of_refusal
 from .fused_operator import FUSED
+from .grouped import by_torch, our_group_norm, our_instance_norm
 from .operators import VERSIONED
-from .stock import batch_norm_is_stock
+from .stand_in import StandIn
+from .stock import batch_norm_is_stock, group_norm_is_stock, instance_norm_is_stock
 
 
-class OnOurKernels(BatchNormBase):  # type: ignore[misc]
-    """Goes before a class of torch's among the bases."""
+class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
+    """Batch norm of any rank."""
+
+    NORM = "batch"
 
     keep_when_compiled = False
     """Under `torch.compile`, run our kernels as a custom operator rather than step aside."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # the same, but faster
-            return super().__call__(args[0])
-        # torch.fx keeps only torch's own layers whole. Traced through, this one would have its
-        # mode fixed and its hooks run twice.
-        x = args[0] if args else kwargs.get("input")
-        if isinstance(x, Proxy):
-            return _record_call(x.tracer, self, args, kwargs)
-        return super().__call__(*args, **kwargs)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch_is_watching():
-            other = self._compiled_forward if is_compiling() else self._on_torchs_kernels
-            return other(input)
-        try:
-            y = self._on_our_kernels(input)
-        except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
-            refusal = str(error)
-        else:
-            return self._on_torchs_kernels(input) if y is None else y
-        y = self._on_torchs_kernels(input)
-        warn_of_refusal(refusal)
-        return y
-
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
-        forward = super().forward
+        forward = self._torchs_forward
         if checkpointed(x):
             return saving_like_ours(lambda: forward(x), x, self.weight, self.bias)
         return forward(x)
@@ -58,7 +35,6 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
         activation: str | None = None,
         negative_slope: float = 0.0,
     ) -> Tensor | None:
-        """None if the call is one for torch. Call it only if not `torch_is_watching()`."""
         if not (batch_norm_is_stock() and check_rank(self, x)):
             return None
         # A subclass may hide the registered tensors behind properties.
@@ -88,7 +64,7 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
         if not (batch_norm_is_stock() and check_rank(self, x)):
-            return super().forward(x)
+            return self._torchs_forward(x)
         mean, var, counter, training, momentum = self._in_use(*self._statistics())
         kept = self.keep_when_compiled and not is_exporting() and x.numel()
         updates = training and mean is not None and var is not None
@@ -103,7 +79,7 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
             batch = zeros_like(mean), ones_like(var)
             y = nn.functional.batch_norm(x, *batch, self.weight, self.bias, True, 1.0, self.eps)
         else:
-            return super().forward(x)
+            return self._torchs_forward(x)
         if counter is not None:
             counter.add_(1)
         if updates and x.numel():
@@ -111,13 +87,6 @@ class OnOurKernels(BatchNormBase):  # type: ignore[misc]
                 gap = new - running
                 running.add_(gap / counter if momentum is None else gap * momentum)
         return y
-
-
-def _record_call(tracer: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-    def whole(*args: Any, **kwargs: Any) -> Any:
-        return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)
-
-    return tracer.call_module(layer, whole, args, kwargs)  # where tracers note whose node it is
 
 
 class BatchNorm1d(OnOurKernels, nn.BatchNorm1d):  # type: ignore[misc]
@@ -132,8 +101,95 @@ class BatchNorm3d(OnOurKernels, nn.BatchNorm3d):  # type: ignore[misc]
     """`torch.nn.BatchNorm3d` on nbnorm's kernels."""
 
 
+class GroupNorm(StandIn, nn.GroupNorm):  # type: ignore[misc]
+    """`torch.nn.GroupNorm` on nbnorm's kernels. The result has x's dtype and layout."""
+
+    NORM = "group"
+
+    def _on_our_kernels(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        negative_slope: float = 0.0,
+    ) -> Tensor | None:
+        if not group_norm_is_stock():
+            return None
+        epilogue = residual, activation, negative_slope
+        return our_group_norm(x, self.num_groups, self.weight, self.bias, self.eps, epilogue)
+
+    def _on_torchs_kernels(self, x: Tensor) -> Tensor:
+        return by_torch(lambda: self._torchs_forward(x), x, self.weight, self.bias, True)
+
+
+class InstanceNorm(StandIn):
+    """Instance norm of x with `RANK` axes. With one fewer, x is a single sample."""
+
+    NORM = "instance"
+    RANK: int
+
+    def _on_our_kernels(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        negative_slope: float = 0.0,
+    ) -> Tensor | None:
+        batch = self._as_a_batch(x) if instance_norm_is_stock(self) else None
+        if batch is None or (batch is not x and residual is not None):
+            return None
+        state = self.weight, self.bias, self.running_mean, self.running_var
+        momentum = 0.0 if self.momentum is None else self.momentum
+        epilogue = residual, activation, negative_slope
+        y = our_instance_norm(batch, state, self._uses_the_input(), momentum, self.eps, epilogue)
+        return y if y is None or batch is x else y.squeeze(0)
+
+    def _on_torchs_kernels(self, x: Tensor) -> Tensor:
+        if (batch := self._as_a_batch(x)) is None:
+            return self._torchs_forward(x)
+
+        def run() -> Tensor:
+            y = self._torchs_forward(x)
+            return y if batch is x else y.unsqueeze(0)
+
+        y = by_torch(run, batch, self.weight, self.bias, self._uses_the_input())
+        return y if batch is x else y.squeeze(0)
+
+    def _as_a_batch(self, x: Any) -> Tensor | None:
+        """None for an input that torch's forward refuses or warns of."""
+        if not isinstance(x, Tensor) or x.is_nested:
+            return None
+        batch = x.unsqueeze(0) if x.ndim == self.RANK - 1 else x
+        return batch if batch.ndim == self.RANK and batch.shape[1] == self.num_features else None
+
+    def _uses_the_input(self) -> bool:
+        return self.training or not self.track_running_stats
+
+
+class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):  # type: ignore[misc]
+    """`torch.nn.InstanceNorm1d` on nbnorm's kernels. The result has x's layout."""
+
+    RANK = 3
+
+
+class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):  # type: ignore[misc]
+    """`torch.nn.InstanceNorm2d` on nbnorm's kernels. The result has x's layout."""
+
+    RANK = 4
+
+
+class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):  # type: ignore[misc]
+    """`torch.nn.InstanceNorm3d` on nbnorm's kernels. The result has x's layout."""
+
+    RANK = 5
+
+
 STOCK_CLASSES: dict[type, type] = {
     BatchNorm1d: nn.BatchNorm1d,
     BatchNorm2d: nn.BatchNorm2d,
     BatchNorm3d: nn.BatchNorm3d,
+    GroupNorm: nn.GroupNorm,
+    InstanceNorm1d: nn.InstanceNorm1d,
+    InstanceNorm2d: nn.InstanceNorm2d,
+    InstanceNorm3d: nn.InstanceNorm3d,
 }

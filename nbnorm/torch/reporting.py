@@ -11,12 +11,10 @@ from torch import nn
 from . import classes
 from .conversion import check_model
 from .dry_run import Calls, dry_run
-from .foreign import Activating, Foreign
+from .foreign import Activating
 from .fusion.forward import Plan, plan_of
-from .modules import OnOurKernels
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
-_OTHER_NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 
 
 class Outcome(NamedTuple):
@@ -61,18 +59,17 @@ def report(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
         print(nbnorm.torch.report(nbnorm.torch.convert(model, fuse=True), images))
     """
     check_model(model)
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if classes.looks_like_batch_norm(module) or isinstance(module, _OTHER_NORMS)
-    }
+    layers = {name: m for name, m in model.named_modules() if classes.apparent_norm(m)}
+    on_a_gpu = any(getattr(each, "is_cuda", False) for each in (*inputs, *model.parameters()))
     calls, outcomes = dry_run(model, layers.values(), *inputs, **keywords), {}
     for name, layer in layers.items():
         if (fused := calls.get(layer)) is None:
-            why = _why_not_ours(layer, calls)
+            why, cure = _why_not_ours(layer, calls, on_a_gpu)
         else:
-            why = ("", "") if fused else _why_not_fused(model, name)
-        outcomes[name] = Outcome(type(layer).__name__, fused is not None, fused or "", *why)
+            why, cure = ("", "") if fused else _why_not_fused(model, name)
+        if classes.apparent_norm(layer) != "batch" and cure.startswith(COMPILE):
+            cure = ""  # that back end takes batch norm only
+        outcomes[name] = Outcome(type(layer).__name__, fused is not None, fused or "", why, cure)
     return Report(outcomes)
 
 
@@ -84,14 +81,17 @@ def _described(outcome: Outcome, example: str) -> str:
     return f"{state}, such as {example}: {outcome.reason}.{cure}"
 
 
-def _why_not_ours(layer: nn.Module, calls: Calls) -> tuple[str, str]:
+def _why_not_ours(layer: nn.Module, calls: Calls, on_a_gpu: bool) -> tuple[str, str]:
     if layer not in calls:
         return "this forward did not call it", ""
-    if isinstance(layer, _OTHER_NORMS):
-        return "nbnorm has batch norm only", ""
+    norm = classes.apparent_norm(layer)
+    if norm != "batch" and on_a_gpu:
+        return f"nbnorm has no GPU kernels for {norm} norm", ""
     if obstacle := classes.obstacle(layer):
         return f"it {obstacle}", f"{COMPILE}, if it calls F.batch_norm"
-    if not isinstance(layer, OnOurKernels | Foreign):
+    if not classes.is_ours(layer) and norm != "batch":
+        return f"{norm} norm was not asked for", 'nbnorm.torch.convert(model, norms="all")'
+    if not classes.is_ours(layer):
         return "it is not converted", "nbnorm.torch.convert(model, fuse=True)"
     return (
         "its input, a patch or one of torch's modes needs torch's own code",

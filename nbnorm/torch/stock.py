@@ -1,14 +1,16 @@
 """Whether torch's code is still torch's. Our kernels stand in for that, not for a user's patch."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, functional
-from torch.nn.modules import batchnorm
+from torch.nn.modules import batchnorm, instancenorm, normalization
 
-from ._private import BatchNormBase, constant_when_compiled
+from ._private import INSTANCE_NORM_METHODS, BatchNormBase, constant_when_compiled
 from .guards import MISSING, Guards
 
 _COMPILED = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
@@ -60,3 +62,37 @@ def batch_norm_is_stock() -> bool:
 def sync_batch_norm_is_stock() -> bool:
     forward = nn.SyncBatchNorm.forward
     return forward is _SYNC_FORWARD and forward.__code__ is _SYNC_FORWARD_CODE
+
+
+@constant_when_compiled
+def group_norm_is_stock() -> bool:
+    return _group_norm_holds()
+
+
+def instance_norm_is_stock(layer: nn.Module) -> bool:
+    """Its forward calls methods, which a subclass or the layer itself may have replaced."""
+    own = not vars(layer).keys().isdisjoint(INSTANCE_NORM_METHODS)
+    return not own and _instance_norm_holds() and _methods_hold(type(layer))()
+
+
+def _stock_down_to(operator: str, home: Any, *layers: type) -> Callable[[], bool]:
+    """Whether these layers' forward, which lies in `home`, still leads to torch's operator."""
+    guards = Guards()
+    stock = (
+        guards.attribute(home, "F") is functional
+        and all(stays_stock(guards, layer, "forward") for layer in layers)
+        and all(stays_stock(guards, library, operator) for library in (functional, torch))
+    )
+    return guards.compile() if stock else lambda: False
+
+
+@lru_cache(maxsize=64)
+def _methods_hold(kind: type) -> Callable[[], bool]:
+    guards = Guards()
+    return guards.compile() if stays_stock(guards, kind, *INSTANCE_NORM_METHODS) else lambda: False
+
+
+_group_norm_holds = _stock_down_to("group_norm", normalization, nn.GroupNorm)
+_instance_norm_holds = _stock_down_to(
+    "instance_norm", instancenorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+)

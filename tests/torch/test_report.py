@@ -35,7 +35,7 @@ def test_each_layer_has_its_outcome():
         "2.bn1": "a module that Block.forward calls has a hook or a patch",
         "2.bn2": "a module that Block.forward calls has a hook or a patch",
         "3": "it has a forward of its own",
-        "4": "nbnorm has batch norm only",
+        "4": "group norm was not asked for",
         "5": "no activation that can be fused follows it in Sequential.forward",
         "6": "it is not converted",
         "7.bn1": "the model was converted without fusion",

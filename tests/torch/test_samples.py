@@ -1,4 +1,4 @@
-"""PyTorch's own samples for batch norm. They run on the CPU only, and need expecttest."""
+"""PyTorch's own samples for the norms. They run on the CPU only, and need expecttest."""
 
 import copy
 
@@ -7,11 +7,11 @@ import pytest
 
 import nbnorm
 
-from .test_layers import on_our_kernels
-
 torch = pytest.importorskip("torch")
 assert_close = torch.testing.assert_close
-pytestmark = pytest.mark.filterwarnings("error:torch's batch norm ran")
+pytestmark = pytest.mark.filterwarnings("error:torch's .* norm ran")
+
+LAYERS = ["GroupNorm", *(f"{norm}Norm{rank}d" for norm in ("Batch", "Instance") for rank in "123")]
 
 
 @pytest.fixture(scope="module")
@@ -36,27 +36,32 @@ def assert_same(functions, arguments, differentiable):
         results.append([y, *gradients])
     assert_close(*results)
     y = results[0][0]
-    assert on_our_kernels(y) or y.numel() == 0
+    node = y.grad_fn
+    if node.name().startswith("Squeeze"):  # an instance norm's input had no batch axis
+        node = node.next_functions[0][0]
+    assert node.name() == "NbnormBatchNormBackward" or y.numel() == 0
 
 
 def tensors(args, kwargs):
     return [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
 
 
-def test_the_opinfo_samples(infos):
-    info = infos["nn.functional.batch_norm"]
+@pytest.mark.parametrize("name", ["batch_norm", "group_norm", "instance_norm"])
+def test_the_opinfo_samples(infos, name):
+    info = infos[f"nn.functional.{name}"]
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
-    assert len(samples) >= 10
+    samples = [sample for sample in samples if sample.kwargs.get("eps", 0) >= 0]  # or we step aside
+    assert len(samples) >= 9
     for sample in samples:
         arguments = [copy.deepcopy(((sample.input, *sample.args), sample.kwargs)) for _ in range(2)]
         given = [tensors(*each) for each in arguments]
         differentiable = [[t for t in each if t.requires_grad] for each in given]
-        assert_same([nbnorm.torch.batch_norm, info.op], arguments, differentiable)
+        assert_same([getattr(nbnorm.torch, name), info.op], arguments, differentiable)
         assert_close(*given)  # the running statistics
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
+@pytest.mark.parametrize("name", LAYERS)
 def test_the_moduleinfo_samples(infos, name, training):
     info = infos[f"nn.{name}"]
     samples = info.module_inputs_func(

@@ -1,4 +1,4 @@
-"""The forward of a module whose batch norms are fused with what follows them."""
+"""The forward of a module whose norms are fused with what follows them."""
 
 import inspect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Finds batch norm, then perhaps an add, then an activation in a graph, and runs them as one."""
+"""Finds a norm, then perhaps an add, then an activation in a graph, and runs them as one."""
 
 import operator
 from collections.abc import Callable
@@ -12,17 +12,18 @@ from torch import fx, nn
 from .._private import BUFFER_TABLE, CALL_METHODS, CHILDREN, GLOBAL_HOOKS, BatchNormBase
 from ..copies import Bound
 from ..dispatch import torch_is_watching
-from ..foreign import Activating, Foreign, Frozen, NormAct, is_known
+from ..foreign import Activating, Foreign, Frozen, NormAct, TimmGroupNorm, is_known
 from ..guards import Guards
-from ..modules import STOCK_CLASSES, OnOurKernels
+from ..modules import STOCK_CLASSES
 from ..spellings import IDENTITY, Activation
+from ..stand_in import StandIn
 from ..stock import stays_stock
 from .epilogues import Epilogues, require_no_hooks, require_no_overrides
 
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _ADD_METHODS = ("__add__", "__iadd__", "__radd__")
-_OUR_METHODS = {name: vars(OnOurKernels)[name] for name in ("forward", "__call__")}
-_FOREIGN_FORWARDS = NormAct.forward, Frozen.forward
+_OUR_METHODS = {name: vars(StandIn)[name] for name in ("forward", "__call__")}
+_FOREIGN_FORWARDS = NormAct.forward, TimmGroupNorm.forward, Frozen.forward
 
 Step = Callable[[Any], Any]
 
@@ -178,8 +179,10 @@ class Fuser:
             return False
         if isinstance(module, Frozen):
             return True
-        if not isinstance(module, BatchNormBase):
-            return stays_stock(self._guards, kind, "forward", *CALL_METHODS)
+        if not isinstance(module, BatchNormBase | StandIn):
+            stock = stays_stock(self._guards, kind, "forward", *CALL_METHODS)
+            if not (stock and getattr(module, BUFFER_TABLE)):
+                return stock
         self._observers.require("{}({}, {})", _apart, module, layer)
         return _apart(module, layer)
 
