@@ -20,7 +20,7 @@ class Part(NamedTuple):
     start: int  # its elements
     end: int
     instance: int  # that channel 0 is in its sample
-    index: int  # among its sample's parts
+    place: int  # among its sample's parts
 
 
 def part_at(parts: Parts, number: int) -> Part:

@@ -27,7 +27,7 @@ def wide_element(tensor: Address, index: int) -> Any:
 
 
 def record_of(partials: Partials, part: Part, channel: int) -> int:
-    return part.index * partials.channels + part.instance + channel
+    return part.place * partials.channels + part.instance + channel
 
 
 def clear_part(partials: Partials, part: Part, first: int, last: int, empty: Any) -> None:

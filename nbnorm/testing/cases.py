@@ -61,8 +61,10 @@ class Case:
         if residual:
             added = np.empty_like(x)
             added[...] = random.standard_normal(x.shape, real)
-        running = (mean, variance) if num_groups in (None, shape[0]) else (None, None)
-        return cls(x, dy, weight, bias, *running, options, added, None, num_groups).off_the_kink()
+        case = cls(x, dy, weight, bias, mean, variance, options, added, num_groups=num_groups)
+        if num_groups not in (None, shape[0]):  # only instance norm has running statistics too
+            case = replace(case, running_mean=None, running_var=None)
+        return case.off_the_kink()
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""

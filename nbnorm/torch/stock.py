@@ -69,10 +69,10 @@ def group_norm_is_stock() -> bool:
     return _group_norm_holds()
 
 
-def instance_norm_is_stock(layer: nn.Module) -> bool:
+def instance_norm_is_stock(layer: Any) -> bool:
     """Its forward calls methods, which a subclass or the layer itself may have replaced."""
     own = not vars(layer).keys().isdisjoint(INSTANCE_NORM_METHODS)
-    return not own and _instance_norm_holds() and _methods_hold(type(layer))()
+    return not own and _instance_norm_holds() and _methods_hold(layer.__class__)()
 
 
 def _stock_down_to(operator: str, home: Any, *layers: type) -> Callable[[], bool]:
