@@ -165,11 +165,14 @@ def enough_values(x: Array, view: ReductionView, ddof: int, name: str) -> None:
     """A variance needs more than one value per channel, and a divisor above zero."""
     if x.layout.size == 0:
         return
-    if view.count == 1:
-        each = "channel" if view.groups is None else "group of a sample"
-        each = "channel of a sample" if view.groups == view.channels else each
+    if view.count == 1 and view.groups is not None:
         raise ValueError(
-            f"x must have more than one value per {each} in training, got shape {x.layout.shape}"
+            "x must have more than one value per sample and group, "
+            f"got shape {x.layout.shape} in {view.groups} groups"
+        )
+    if view.count == 1:
+        raise ValueError(
+            f"x must have more than one value per channel in training, got shape {x.layout.shape}"
         )
     if view.count <= ddof:
         raise ValueError(f"{name} must be below the {view.count} values per channel, got {ddof}")

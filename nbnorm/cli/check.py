@@ -184,7 +184,8 @@ def _groups(shape: tuple[int, ...], options: argparse.Namespace) -> int | None:
         raise UsageError(f"--num-groups goes with --norm group, got --norm {options.norm}")
     problem = Problem(shape, norm=options.norm, num_groups=options.num_groups or gcd(32, shape[1]))
     if problem.lacks:
-        raise UsageError(f"training needs {problem.lacks}, got shape {shape}")
+        groups = f" and --num-groups {problem.num_groups}" if options.norm == "group" else ""
+        raise UsageError(f"training needs {problem.lacks}, got shape {shape}{groups}")
     return problem.groups_in_a_sample
 
 

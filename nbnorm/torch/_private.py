@@ -187,7 +187,12 @@ MODULES_ARE_KNOWN = (  # or else nothing is fused
 )
 
 BUFFERS = "running_mean", "running_var", "num_batches_tracked"
-INSTANCE_NORM_METHODS = "_check_input_dim", "_get_no_batch_dim", "_apply_instance_norm"
+INSTANCE_NORM_METHODS = (
+    "_check_input_dim",
+    "_get_no_batch_dim",
+    "_handle_no_batch_input",
+    "_apply_instance_norm",
+)
 _CHECKS_RANK = hasattr(BatchNormBase, "_check_input_dim")
 
 

@@ -35,6 +35,8 @@ def norm_of(module: nn.Module) -> str | None:
 def apparent_norm(module: nn.Module) -> str | None:
     """For messages only: a name says nothing of what a layer computes."""
     by_name = "BatchNorm" in type(module).__name__ and hasattr(module, "running_var")
+    if "InstanceNorm" in type(module).__name__ and is_lazy(module):
+        return "instance"
     return norm_of(module) or ("batch" if by_name else None)
 
 

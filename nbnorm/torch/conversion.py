@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..kernels import checks
 from . import classes, copies
 from ._private import BatchNormBase
 from .foreign import Activating
@@ -125,8 +124,12 @@ def check_model(model: nn.Module) -> None:
 def _chosen(norms: Any) -> list[str]:
     if norms == "all":
         return list(classes.NORMS)
-    given = norms if isinstance(norms, tuple | list) and norms else [norms]
-    return list(dict.fromkeys(checks.one_of(norm, "norms", tuple(classes.NORMS)) for norm in given))
+    given = list(norms) if isinstance(norms, tuple | list | set) else [norms]
+    if not given or not all(norm in tuple(classes.NORMS) for norm in given):
+        raise ValueError(
+            f"norms must be 'all', or one or a tuple of {tuple(classes.NORMS)}, got {norms!r}"
+        )
+    return [norm for norm in classes.NORMS if norm in given]
 
 
 def _synchronise(layer: nn.Module, name: str, process_group: Any) -> bool:

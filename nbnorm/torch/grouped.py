@@ -50,7 +50,11 @@ def by_torch(run: Callable[[], Tensor], x: Any, weight: Any, bias: Any, training
     y = y.to(x.dtype)
     if not _channels_last(x):
         return y.contiguous()
-    return y if _channels_last(y) else y.movedim(1, -1).contiguous().movedim(-1, 1)
+    if _channels_last(y):
+        return y
+    # This makes dy contiguous. torch's instance norm misreads a channels-last one of one sample.
+    y = y.flatten().view(y.shape)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _taken(x: Any, *per_channel: Any) -> bool:

@@ -119,6 +119,8 @@ class GroupNorm(StandIn, nn.GroupNorm):  # type: ignore[misc]
         return our_group_norm(x, self.num_groups, self.weight, self.bias, self.eps, epilogue)
 
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
+        if not group_norm_is_stock():
+            return self._torchs_forward(x)
         return by_torch(lambda: self._torchs_forward(x), x, self.weight, self.bias, True)
 
 
@@ -135,7 +137,7 @@ class InstanceNorm(StandIn):
         activation: str | None = None,
         negative_slope: float = 0.0,
     ) -> Tensor | None:
-        batch = self._as_a_batch(x) if instance_norm_is_stock(self) else None
+        batch = self._as_a_batch(x)
         if batch is None or (batch is not x and residual is not None):
             return None
         state = self.weight, self.bias, self.running_mean, self.running_var
@@ -156,8 +158,8 @@ class InstanceNorm(StandIn):
         return y if batch is x else y.squeeze(0)
 
     def _as_a_batch(self, x: Any) -> Tensor | None:
-        """None for an input that torch's forward refuses or warns of."""
-        if not isinstance(x, Tensor) or x.is_nested:
+        """None if torch's code is patched, or refuses or warns of this input."""
+        if not (instance_norm_is_stock(self) and isinstance(x, Tensor)) or x.is_nested:
             return None
         batch = x.unsqueeze(0) if x.ndim == self.RANK - 1 else x
         return batch if batch.ndim == self.RANK and batch.shape[1] == self.num_features else None

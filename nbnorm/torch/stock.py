@@ -69,10 +69,15 @@ def group_norm_is_stock() -> bool:
     return _group_norm_holds()
 
 
-def instance_norm_is_stock(layer: Any) -> bool:
+def instance_norm_is_stock(layer: nn.Module) -> bool:
     """Its forward calls methods, which a subclass or the layer itself may have replaced."""
-    own = not vars(layer).keys().isdisjoint(INSTANCE_NORM_METHODS)
-    return not own and _instance_norm_holds() and _methods_hold(layer.__class__)()
+    own = any(name in layer.__dict__ for name in INSTANCE_NORM_METHODS)
+    return not own and _instance_norm_class_is_stock(type(layer))
+
+
+@constant_when_compiled
+def _instance_norm_class_is_stock(kind: Any) -> bool:
+    return _instance_norm_holds() and _methods_hold(kind)()
 
 
 def _stock_down_to(operator: str, home: Any, *layers: type) -> Callable[[], bool]:

@@ -134,8 +134,8 @@ def test_samples_that_are_not_outermost_in_memory():
 @pytest.mark.parametrize(
     ("shape", "groups", "options", "error", "message"),
     [
-        ((1, 4, 1), 4, {}, ValueError, "more than one value per channel of a sample"),
-        ((2, 4, 1), 4, {}, ValueError, "more than one value per channel of a sample"),
+        ((1, 4, 1), 4, {}, ValueError, "more than one value per sample and group"),
+        ((2, 4, 1), 4, {}, ValueError, "more than one value per sample and group"),
         ((2, 6, 3), 4, {}, ValueError, "num_groups must divide x's 6 channels"),
         ((2, 6, 3), 0, {}, ValueError, "num_groups must"),
         ((2, 6, 3), 2.0, {}, TypeError, "num_groups must"),
@@ -155,7 +155,7 @@ def test_group_norm_refuses(shape, groups, options, error, message):
     ("shape", "options", "error", "message"),
     [
         ((4, 3), {}, ValueError, "3 or more axes"),
-        ((4, 3, 1), {}, ValueError, "more than one value per channel of a sample"),
+        ((4, 3, 1), {}, ValueError, "more than one value per sample and group"),
         ((4, 3, 2), {"momentum": None}, TypeError, "momentum must be a number"),
         ((4, 3, 2), {"training": False}, ValueError, "running_mean"),
     ],

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error:torch's .* norm ran")
 
 WIDE = (2, 24, 5, 3)
 TRACKING = {"affine": True, "track_running_stats": True}
+NORMS = [partial(nn.GroupNorm, 2), partial(nn.InstanceNorm2d, **TRACKING)]
 LAYERS = {
     "group": partial(nn.GroupNorm, 2, 6),
     "bare group": partial(nn.GroupNorm, 3, 6, affine=False),
@@ -75,6 +76,13 @@ def test_dtype_and_layout_do_not_depend_on_whose_kernels_run(device, name):
         assert_close(y, torchs, atol=0.03, rtol=0.02)
 
 
+@pytest.mark.parametrize("name", ["group", "tracking"])
+def test_torchs_kernels_give_the_right_gradient_for_one_channels_last_sample(name):
+    layer, exact = pair(LAYERS[name]())
+    with Passing():
+        assert_same_step(layer, exact, channels_last(torch.randn(1, *SHAPE[1:])))
+
+
 def test_only_the_norms_that_are_asked_for_are_converted():
     def converted(**options):
         model = nn.Sequential(nn.BatchNorm1d(6), nn.GroupNorm(2, 6), nn.InstanceNorm1d(6))
@@ -100,7 +108,7 @@ def test_a_wrong_choice_of_norms_changes_nothing(options):
     assert type(layer) is nn.GroupNorm
 
 
-@pytest.mark.parametrize("norm", [partial(nn.GroupNorm, 2), partial(nn.InstanceNorm2d, **TRACKING)])
+@pytest.mark.parametrize("norm", [*NORMS, partial(timm.GroupNorm, num_groups=2)])
 def test_a_residual_block_is_fused(norm):
     model, exact = pair(bottleneck(norm), fuse=True)
     assert ours.fusions(model) == {"bn1": "relu", "bn2": "relu", "bn3": "add+relu"}
@@ -146,8 +154,8 @@ def test_a_patch_runs(name, owner, attribute):
     model, _ = pair(nn.Sequential(LAYERS[name](), nn.ReLU()), fuse=True)
     x = torch.randn(SHAPE, requires_grad=True)
     assert on_our_kernels(model(x))
-    with mock.patch.object(owner, attribute, return_value=torch.full(SHAPE, 7.0)):
-        assert (model(x) == 7).all()
+    with mock.patch.object(owner, attribute, return_value=(seven := torch.full(SHAPE, 7))):
+        assert_close(model(x), seven)  # in its own dtype too
     assert on_our_kernels(model(x))
 
 
@@ -156,11 +164,16 @@ def test_a_subclass_keeps_what_it_overrides():
         def _apply_instance_norm(self, input):
             return super()._apply_instance_norm(input) / 2
 
+    class Negated(nn.InstanceNorm2d):
+        def _handle_no_batch_input(self, input):
+            return -super()._handle_no_batch_input(input)
+
     class InFloat32(nn.GroupNorm):
         def forward(self, x):
             return super().forward(x.float()).type(x.dtype)
 
     assert_same_step(*pair(nn.Sequential(Halved(6), nn.ReLU()), fuse=True), torch.randn(SHAPE))
+    assert_same_step(*pair(Negated(6)), torch.randn(SHAPE[1:]))
     with pytest.warns(UserWarning, match="none of this model's 1 group norm layers"):
         assert type(ours.convert(InFloat32(2, 6), norms="all")) is InFloat32
 
@@ -207,7 +220,7 @@ def test_first_and_second_derivatives(norm, activation):
 
 @pytest.mark.parametrize("observed_runs", [[0], [1]], ids=str)
 @pytest.mark.parametrize("observer", OBSERVERS)
-@pytest.mark.parametrize("norm", [partial(nn.GroupNorm, 2), partial(nn.InstanceNorm2d, **TRACKING)])
+@pytest.mark.parametrize("norm", NORMS)
 def test_one_run_of_a_checkpoint_is_observed(norm, observer, observed_runs):
     model, exact = pair(bottleneck(norm), fuse=True)
     x = torch.randn(WIDE, dtype=torch.float64)

@@ -22,7 +22,7 @@ from .epilogues import Epilogues, require_no_hooks, require_no_overrides
 
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _ADD_METHODS = ("__add__", "__iadd__", "__radd__")
-_OUR_METHODS = {name: vars(StandIn)[name] for name in ("forward", "__call__")}
+_OUR_FORWARD, _OUR_CALL = StandIn.forward, StandIn.__call__
 _FOREIGN_FORWARDS = NormAct.forward, TimmGroupNorm.forward, Frozen.forward
 
 Step = Callable[[Any], Any]
@@ -193,8 +193,12 @@ class Fuser:
         if kind not in STOCK_CLASSES:
             return stays_stock(guards, kind, "forward", *CALL_METHODS)
         if issubclass(kind, Foreign):
-            return self._has_our_forward(kind) and stays_stock(guards, kind, *CALL_METHODS)
-        ours = all(guards.attribute(kind, name) is own for name, own in _OUR_METHODS.items())
+            ours = self._has_our_forward(kind)
+        else:
+            ours = guards.attribute(kind, "forward") is _OUR_FORWARD
+        if not issubclass(kind, StandIn):
+            return ours and stays_stock(guards, kind, *CALL_METHODS)
+        ours = ours and guards.attribute(kind, "__call__") is _OUR_CALL
         return ours and stays_stock(guards, STOCK_CLASSES[kind], *CALL_METHODS)
 
     def _has_our_forward(self, kind: type[Foreign]) -> bool:
