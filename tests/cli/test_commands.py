@@ -21,7 +21,7 @@ from nbnorm.kernels.gpu.codegen.variants import all_variants
 from nbnorm.kernels.jit import cache
 from nbnorm.testing.cases import Case
 
-from ..support import ROOT, python, varied
+from ..support import ROOT, combinations, python, varied
 
 
 def check(capsys, *arguments):
@@ -102,7 +102,7 @@ SAVERS = [np.save, np.savez, np.savez_compressed]
 )
 def test_check_takes_saved_activations(capsys, monkeypatch, tmp_path, save, stored, options, dtype):
     x, checked, around = varied((4, 3, 5, 6), "float16"), [], Case.around
-    monkeypatch.setattr(Case, "around", lambda given: checked.append(given) or around(given))
+    monkeypatch.setattr(Case, "around", lambda given, **_: checked.append(given) or around(given))
     with (tmp_path / "x").open("wb") as file:
         save(file, stored(x))
     status, report = check(capsys, "--input", tmp_path / "x", *options)
@@ -262,16 +262,18 @@ def run_in_a_shell(command, redirection, **options):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
-@pytest.mark.parametrize("redirection", [">/dev/full", ">&-", ""], ids=["full", "closed", "pipe"])
 @pytest.mark.parametrize(
-    "command",
-    [
-        "--help",
-        "info",
-        "check --shape 4,4",
-        "check --shape 4,4 --json",
-        "fuzz tests.support.candidates:fixed_eps --examples 1 --max-size 8 --seed 0",
-    ],
+    ("redirection", "command"),
+    combinations(
+        [">/dev/full", ">&-", ""],
+        [
+            "--help",
+            "info",
+            "check --shape 4,4",
+            "check --shape 4,4 --json",
+            "fuzz tests.support.candidates:fixed_eps --examples 1 --max-size 8 --seed 0",
+        ],
+    ),
 )
 def test_output_that_cannot_be_written(command, redirection):
     reader, writer = os.pipe()

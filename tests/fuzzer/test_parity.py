@@ -56,7 +56,7 @@ def test_the_cpu_and_the_step_kernels(problem):
 @given(data=strategies.data())
 def test_group_and_instance_norm_on_the_cpu(norm, data):
     dtypes = DTYPES if long_run() else ["float32"]  # each has its own kernels to compile
-    verdict = Parity([CPU])(data.draw(problems(dtypes, max_size=5000, norm=norm)))
+    verdict = Parity([CPU])(data.draw(problems(dtypes=dtypes, max_size=5000, norm=norm)))
     assert verdict.findings == []
 
 

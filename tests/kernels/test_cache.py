@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels."""
 
+import importlib.util
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 from nbnorm.kernels.gpu.codegen import cubins
 from nbnorm.kernels.jit import cache, toolchain
 
-from ..support import ROOT, python
+from ..support import ROOT, combinations, python
 
 GPU_KERNEL = """
 import hashlib, sys
@@ -32,9 +33,14 @@ print(count, bool(compilations.buffer))
 """
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.compiler)])
+TARGETS = ["cpu", "gpu"]
+
+
+@pytest.fixture(params=TARGETS)
 def compiles(request):
     """Whether a new process that needs one kernel had to compile it."""
+    if request.param == "gpu" and not importlib.util.find_spec("numba_cuda"):
+        pytest.skip("needs compiler: numba-cuda is not installed")
 
     def run(folder, cwd=ROOT, warning="", first="", **environment):
         script, right = (
@@ -86,7 +92,11 @@ def test_a_truncated_entry_is_a_miss(tmp_path, length):
     assert cache.read(entry) is None
 
 
-@pytest.mark.parametrize("setting", ["NUMBA_OPT=0", "NUMBA_CPU_NAME=generic"])
+@pytest.mark.parametrize(
+    ("compiles", "setting"),
+    combinations(TARGETS, ["NUMBA_CPU_NAME=generic", "NUMBA_OPT=0"]),
+    indirect=["compiles"],
+)
 def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, setting):
     environment = dict([setting.split("=")])
     assert compiles(tmp_path, **environment)
@@ -95,13 +105,16 @@ def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, s
 
 
 @pytest.mark.parametrize(
-    "first",
-    [
-        "import numba; numba.config.LOOP_VECTORIZE = 0",
-        "import os; os.environ['NUMBA_OPT'] = '0'; import numba; del os.environ['NUMBA_OPT']",
-        "import numba; numba.__version__ += '.1'",
-    ],
-    ids=["assigned", "unset since", "version"],
+    ("compiles", "first"),
+    combinations(
+        TARGETS,
+        [
+            "import numba; numba.config.LOOP_VECTORIZE = 0",
+            "import os; os.environ['NUMBA_OPT'] = '0'; import numba; del os.environ['NUMBA_OPT']",
+            "import numba; numba.__version__ += '.1'",
+        ],
+    ),
+    indirect=["compiles"],
 )
 def test_code_made_by_an_altered_compiler_is_not_served(compiles, tmp_path, first):
     compiles(tmp_path, first=first)

@@ -15,7 +15,7 @@ from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
 from nbnorm.kernels.gpu.plan import plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy, ProblemShape
 
-from ..support import long_run
+from ..support import combinations, long_run
 from ..support.cards import CARDS, blocks_that_fit
 
 VARIANTS = all_variants()
@@ -29,6 +29,8 @@ def is_tested(variant):
     # A variant for one activation is slow to compile, so a quick run takes a sample of them.
     if variant.activation not in (ANY_ACTIVATION, GELU) and not long_run():
         return variant.dtype == "float16" and variant.kernel is nhwc_persistent.backward
+    if variant.dtype != "float16" and not (variant.kernel.persistent or long_run()):
+        return False
     least_fused = "activation" if variant.dtype == "float64" else "plain"
     return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)
 
@@ -84,11 +86,13 @@ def test_machine_code(variant):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("name", [name for name in CARDS if name != "H100"])
-@pytest.mark.parametrize(("kernel", "inner"), [("forward", 28 * 28), ("backward", 1)])
-def test_a_layer_fits_another_card_as_compiled(name, kernel, inner):
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    combinations([name for name in CARDS if name != "H100"], ["forward", "backward"]),
+)
+def test_a_layer_fits_another_card_as_compiled(name, kernel):
     """Only the assembler knows the static shared memory, and the planner must leave room for it."""
-    card = CARDS[name]
+    card, inner = CARDS[name], 28 * 28 if kernel == "forward" else 1
     shape = ProblemShape(128 * 28 * 28 // inner, 128, inner, BFLOAT16, True, "residual")
     policy = Policy("nhwc_persistent") if inner == 1 else AUTOMATIC
     planned = plan_persistent(kernel, shape, card, policy)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import hypothesis
@@ -21,6 +22,13 @@ DTYPES = list(FLOATS)
 def long_run():
     """Whether pytest was given `--hypothesis-profile=long`. Without it, slow sweeps are sampled."""
     return hypothesis.settings().max_examples > 1000
+
+
+def combinations(*lists):
+    """All of them in a long run. Otherwise the fewest in which each value occurs."""
+    if long_run():
+        return list(product(*lists))
+    return list(islice(zip(*map(cycle, lists), strict=False), max(map(len, lists))))
 
 
 class Runner:

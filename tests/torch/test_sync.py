@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from ..support import ROOT
+from ..support import ROOT, long_run
 
 pytest.importorskip("torch")
 
@@ -41,8 +41,7 @@ def run_ranks(folder, backend, device, size):
 @pytest.mark.parametrize(
     ("backend", "device", "size"),
     [
-        ("gloo", "cpu", 2),
-        ("gloo", "cpu", 3),
+        *(("gloo", "cpu", size) for size in ((2, 3) if long_run() else (3,))),
         pytest.param("gloo", "cuda", 2, marks=pytest.mark.gpu),
         pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
     ],
