@@ -15,6 +15,7 @@ from ..testing.strategies import draw_problems
 from .display import progress_bar
 from .errors import UsageError
 from .fuzz_output import CTRL_C, Outcome
+from .interrupts import ctrl_c_is_never_lost
 from .workers import Workers
 
 BACKLOG = 2000  # problems drawn ahead, so that one slow problem leaves no process idle
@@ -30,7 +31,7 @@ def campaign(
     report, greeting, stopped = Report(chosen_seed(seed)), None, None
     try:
         greeting = workers.start()
-        with progress_bar() as progress:
+        with ctrl_c_is_never_lost(), progress_bar() as progress:
             task = progress.add_task("", total=examples)
             problems = islice(draw_problems(scope, report.seed), examples)
             for verdict in run.verdicts(problems, started + time_limit):

@@ -3,12 +3,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
-from nbnorm.cli import campaign, main
+from nbnorm.cli import campaign, interrupts, main
 from nbnorm.testing import ParityError, Problem
 
 from ..support import ROOT
@@ -179,6 +180,24 @@ def interrupted(folder, call, arguments):
     assert done.returncode == 130, done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout
+
+
+def test_ctrl_c_in_a_callback_of_the_garbage_collector_is_raised_again():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def work():
+        Interrupted()
+        for _ in range(3000):
+            time.sleep(0.01)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), interrupts.ctrl_c_is_never_lost():
+            work()
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_ctrl_c_prints_the_seed_and_what_was_found(tmp_path):
