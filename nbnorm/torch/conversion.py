@@ -56,16 +56,19 @@ def convert(
         raise ValueError(f'sync=True needs "batch" among the norms, got {norms!r}')
     if sync:
         _unfuse(model)
+    taken = {}  # all first, so that a warning which is an error leaves no layer converted
     for name, layer in model.named_modules():
-        if (norm := classes.norm_of(layer)) not in asked:
-            continue
+        norm = classes.norm_of(layer)
+        if norm in asked and _can_take(layer, name, sync and norm == "batch"):
+            taken[name] = layer, norm
+    for name, (layer, norm) in taken.items():
         if sync and norm == "batch":
-            converted = _synchronise(layer, name or "the model", process_group)
-        elif converted := not classes.obstacle(layer):
+            classes.make_synchronised(layer, process_group)
+        else:
             classes.make_ours(layer)
-        if converted and keep_when_compiled and norm == "batch":
+        if keep_when_compiled and norm == "batch":
             layer.keep_when_compiled = True
-        if converted and fuse and isinstance(layer, nn.SyncBatchNorm):
+        if fuse and isinstance(layer, nn.SyncBatchNorm):
             _LOG.info("%s is not fused: it is synchronised", name or "the model")
     for norm in asked:
         if not (sync and norm == "batch"):
@@ -132,14 +135,12 @@ def _chosen(norms: Any) -> list[str]:
     return [norm for norm in classes.NORMS if norm in given]
 
 
-def _synchronise(layer: nn.Module, name: str, process_group: Any) -> bool:
-    """Returns whether it could."""
-    if not isinstance(layer, BatchNormBase):  # a frozen one has nothing to share
+def _can_take(layer: nn.Module, name: str, sync: bool) -> bool:
+    if sync and not isinstance(layer, BatchNormBase):  # a frozen one has nothing to share
         return False
-    if (why := classes.obstacle(layer, sync=True)) is None:
-        classes.make_synchronised(layer, process_group)
-    elif not isinstance(layer, nn.SyncBatchNorm):
-        warnings.warn(f"{name} stays unsynchronised: it {why}", stacklevel=3)
+    why = classes.obstacle(layer, sync)
+    if why and sync and not isinstance(layer, nn.SyncBatchNorm):
+        warnings.warn(f"{name or 'the model'} stays unsynchronised: it {why}", stacklevel=3)
     return why is None
 
 

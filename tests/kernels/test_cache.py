@@ -1,6 +1,5 @@
 """The disk cache of compiled kernels."""
 
-import importlib.util
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -33,14 +32,16 @@ print(count, bool(compilations.buffer))
 """
 
 
-TARGETS = ["cpu", "gpu"]
+TARGETS = {"cpu": (), "gpu": pytest.mark.compiler}
 
 
-@pytest.fixture(params=TARGETS)
+def on_the_targets(values):
+    return [pytest.param(*pair, marks=TARGETS[pair[0]]) for pair in combinations(TARGETS, values)]
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in TARGETS.items()])
 def compiles(request):
     """Whether a new process that needs one kernel had to compile it."""
-    if request.param == "gpu" and not importlib.util.find_spec("numba_cuda"):
-        pytest.skip("needs compiler: numba-cuda is not installed")
 
     def run(folder, cwd=ROOT, warning="", first="", **environment):
         script, right = (
@@ -94,7 +95,7 @@ def test_a_truncated_entry_is_a_miss(tmp_path, length):
 
 @pytest.mark.parametrize(
     ("compiles", "setting"),
-    combinations(TARGETS, ["NUMBA_CPU_NAME=generic", "NUMBA_OPT=0"]),
+    on_the_targets(["NUMBA_CPU_NAME=generic", "NUMBA_OPT=0"]),
     indirect=["compiles"],
 )
 def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, setting):
@@ -106,8 +107,7 @@ def test_code_made_under_a_setting_is_served_only_under_it(compiles, tmp_path, s
 
 @pytest.mark.parametrize(
     ("compiles", "first"),
-    combinations(
-        TARGETS,
+    on_the_targets(
         [
             "import numba; numba.config.LOOP_VECTORIZE = 0",
             "import os; os.environ['NUMBA_OPT'] = '0'; import numba; del os.environ['NUMBA_OPT']",

@@ -25,7 +25,8 @@ x = np.random.default_rng(0).standard_normal((64, 5, 64, 64), np.float32)
 def digest():
     y, saved = nbnorm.batch_norm(x)
     dx = nbnorm.batch_norm_backward(x[::-1], saved).dx
-    return hashlib.sha256(nbnorm.group_norm(dx.reshape(2, 8, -1), 2)[0].tobytes()).hexdigest()
+    grouped, _ = nbnorm.group_norm(x.reshape(2, 8, -1), 2)
+    return hashlib.sha256(dx.tobytes() + grouped.tobytes()).hexdigest()
 """
 
 

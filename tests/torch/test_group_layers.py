@@ -250,3 +250,12 @@ def test_the_report_says_what_each_did():
     layers = ours.report(model.append(nn.GroupNorm(2, 6)), torch.randn(SHAPE)).layers
     assert [(each.ours, each.fused) for each in layers.values()] == [(1, "silu"), (1, ""), (0, "")]
     assert 'norms="all"' in layers["3"].cure
+
+
+@pytest.mark.filterwarnings("error:.* stays unsynchronised")
+def test_a_warning_that_is_an_error_leaves_no_layer_converted():
+    model = nn.Sequential(nn.GroupNorm(2, 6), nn.BatchNorm2d(6), nn.LazyBatchNorm2d())
+    kinds = list(map(type, model))
+    with pytest.raises(UserWarning, match="2 stays unsynchronised"):
+        ours.convert(model, norms="all", sync=True)
+    assert list(map(type, model)) == kinds
