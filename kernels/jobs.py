@@ -5,11 +5,11 @@ from typing import NamedTuple
 from .formulas.activations import IDENTITY, Activation
 from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
-from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major, tensor_layout
+from .tensor.layout import ReductionView, TensorLayout, dense_layout, row_major
 
 
 class Statistics(NamedTuple):
-    """What a forward leaves for its backward, for each instance: `structs.MEAN` and so on."""
+    """What a forward leaves for its backward: `structs.StatsPtr` describes it."""
 
     array: Array
     view: ReductionView
@@ -23,10 +23,8 @@ class Statistics(NamedTuple):
         layout, view = self.array.layout, self.view
         if view.groups is None:
             shaped = dense_layout(view.channel_shape, view.channel_order, layout.dtype)
-        else:  # the columns of a group are alike
-            step = view.group_size * layout.dtype.itemsize
-            strides = view.groups * step, step
-            shaped = tensor_layout((view.samples, view.groups), strides, layout.dtype)
+        else:
+            shaped = row_major((view.samples, view.groups), layout.dtype)
         return self.array.seen_as(shaped, index * layout.strides[0])
 
 
@@ -35,7 +33,7 @@ def statistics_pitch(channels: int) -> int:
 
 
 def statistics_layout(view: ReductionView) -> TensorLayout:
-    columns = view.instances or view.samples * (view.groups or 0)  # empty groups have a mean too
+    columns = max(view.channels, view.samples * (view.groups or 0))
     return row_major((STATISTICS_ROWS, statistics_pitch(columns)), view.working.dtype.acc)
 
 

@@ -8,9 +8,10 @@ from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
 from .formulas import batch_norm, group_norm
 from .formulas.activations import IDENTITY, NO_ACTIVATION
-from .formulas.group_norm import GroupBackwardParams, Groups, GroupTrainParams, Terms
+from .formulas.group_norm import GroupBackwardParams, Groups, GroupTrainParams
 from .formulas.intrinsics import Fused
 from .formulas.structs import (
+    STATISTICS_ROWS,
     Address,
     BackwardParams,
     Coefficients,
@@ -24,7 +25,7 @@ from .formulas.structs import (
     Sums,
     TrainParams,
 )
-from .jobs import Backward, Forward
+from .jobs import Backward, Forward, statistics_pitch
 from .pipeline.plan import PlanBuilder
 from .tensor.array import Array
 from .tensor.layout import ReductionView, row_major
@@ -54,7 +55,7 @@ class Passes(ABC):
         if not job.training:
             self.normalize(x, y, self.each_channel(batch_norm.infer, infer_params(job)), fusion)
         elif self.view.groups:
-            self.normalize(x, y, self._train_groups(self.moments(x), job), fusion)
+            self._train_groups(job, fusion)
         elif not self._persistent("forward", (x, y), fusion, params := train_params(job)):
             self.normalize(x, y, self.finalize(batch_norm.train, self.moments(x), params), fusion)
         self.count_batch(job)
@@ -67,8 +68,7 @@ class Passes(ABC):
             )
         fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), backward_params(job)
         if self.view.groups:
-            partials = self.gradient_sums(x, dy, saved.address, fusion)
-            self.input_gradient(x, dy, dx, self._differentiate_groups(partials, job), fusion)
+            self._differentiate_groups(job, fusion, params)
             return
         if job.training and self._persistent("backward", (x, dy, dx), fusion, params):
             return
@@ -83,29 +83,51 @@ class Passes(ABC):
         else:  # x is not even read
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
 
-    def _train_groups(self, partials: Partials, job: Forward) -> Address:
-        """Returns the instances' coefficients."""
-        view = self.view
-        room = self.finalize(group_norm.keep_moments, partials, job.statistics.table)
-        params = GroupTrainParams(train_params(job), _groups(view), room)
-        self._each(group_norm.train_group, view.instances // view.group_size, params)
+    def _train_groups(self, job: Forward, fusion: Fusion) -> None:
+        x, y, view = job.x.address, job.y.address, self.view
+        params = GroupTrainParams(train_params(job), _groups(view))
+        if not self._persistent("forward", (x, y), fusion, params.training):
+            self.finalize(group_norm.train_group, self._pooled(self.moments(x)), params.training)
+            coefficients = self._each(group_norm.train_instance, view.instances, params)
+            self.normalize(x, y, coefficients, fusion)
         if job.running_mean is not None:
             self.each_channel(group_norm.track_instances, params)
-        return room
 
-    def _differentiate_groups(self, partials: Partials, job: Backward) -> Address:
-        """Likewise."""
-        view = self.view
-        nbytes = view.instances * len(Terms._fields) * view.working.dtype.acc.itemsize
-        params = GroupBackwardParams(
-            backward_params(job), _groups(view), self.plan.scratch(nbytes), 0
-        )
-        room = self.finalize(group_norm.keep_terms, partials, params)
-        params = params._replace(coefficients=room)
-        self._each(group_norm.differentiate_group, view.instances // view.group_size, params)
+    def _differentiate_groups(self, job: Backward, fusion: Fusion, params: BackwardParams) -> None:
+        tensors, terms = (job.x.address, job.dy.address, job.dx.address), None
         if job.dweight is not None or job.dbias is not None:
-            self.each_channel(group_norm.sum_over_samples, params)
-        return room
+            terms = self._partials(
+                Sums, self.view.samples * self._terms(fusion), self.view.channels
+            )
+            params = params._replace(terms=terms.address)
+        if not self._persistent("backward", tensors, fusion, params):
+            self._differentiate_instances(*tensors, fusion, params)
+        if terms is not None:
+            self.finalize(group_norm.sum_over_samples, terms, params)
+
+    def _differentiate_instances(
+        self, x: Address, dy: Address, dx: Address, fusion: Fusion, gradients: BackwardParams
+    ) -> None:
+        view = self.view
+        pitch = statistics_pitch(view.instances) * view.working.dtype.acc.itemsize
+        table = StatsPtr(self.plan.scratch(STATISTICS_ROWS * pitch), pitch)
+        fusion, weighted = fusion._replace(saved=table), self._partials(Sums, 1, view.instances)
+        params = GroupBackwardParams(gradients, _groups(view), table, weighted.address, 0)
+        self._each(group_norm.recall_instance, view.instances, params)
+        partials = self.gradient_sums(x, dy, table.address, fusion)
+        self.finalize(group_norm.weigh_instance, partials, params)
+        by_group = self.finalize(group_norm.differentiate_group, self._pooled(weighted), gradients)
+        params = params._replace(coefficients=by_group)
+        by_instance = self._each(group_norm.differentiate_instance, view.instances, params)
+        self.input_gradient(x, dy, dx, by_instance, fusion)
+
+    def _partials(self, record: Any, parts: int, channels: int) -> Partials:
+        nbytes = parts * channels * len(record._fields) * self.partials_dtype.itemsize
+        return Partials(self.plan.scratch(nbytes), parts, channels)
+
+    def _pooled(self, instances: Partials) -> Partials:
+        size = self.view.group_size
+        return instances._replace(channels=instances.channels // size, run=size)
 
     def count_batch(self, job: Forward) -> None:
         """With momentum=None every channel reads the counter, so a last launch raises it."""
@@ -161,21 +183,24 @@ class Passes(ABC):
         """Launch one kernel that is all of training's "forward" or "backward", if there is one."""
         return False
 
+    def _terms(self, fusion: Fusion) -> int:
+        """The parts that the backward cuts an instance into, for its share of dweight and dbias."""
+        return 1
+
 
 def fused_by(fusion: Fusion) -> Fused:
     return "residual" if fusion.residual else "plain" if fusion.kind == IDENTITY else "activation"
 
 
 def _fusion(job: Forward | Backward, residual: Array | None, mask: Array | None) -> Fusion:
-    # A group's backward reads the weights from the saved table.
-    if residual is None and job.activation.kind == IDENTITY and not job.view.groups:
+    if residual is None and job.activation.kind == IDENTITY:
         return NO_FUSION
     addresses = residual.address if residual else 0, mask.address if mask else 0
     return Fusion(*job.activation, *addresses, job.statistics.table)
 
 
 def _groups(view: ReductionView) -> Groups:
-    return Groups(view.samples, view.channels, view.group_size, float(view.outer * view.inner))
+    return Groups(view.samples, view.channels, view.group_size)
 
 
 def train_params(job: Forward) -> TrainParams:

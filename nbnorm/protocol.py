@@ -11,7 +11,7 @@ from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.tensor.array import HOST, import_cupy
 
-BATCH_NORM_ONLY = "group norm, and instance norm in training, run on the cpu back end only"
+BATCH_NORM_ONLY = "group norm, and instance norm in training, need the cuda or the cpu back end"
 
 
 class Backend(ABC):

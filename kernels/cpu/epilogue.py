@@ -16,13 +16,11 @@ from ..formulas.activations import (
     is_positive,
     piecewise_linear_derivative,
 )
-from ..formulas.batch_norm import forward_from_backward
-from ..formulas.group_norm import forward_and_weight
 from ..formulas.intrinsics import RESIDUAL, acc_t
 from ..formulas.moments import input_gradient, normalized
 from ..formulas.structs import Acc, Address, Coefficients, Fusion
 from .geometry import STRIP
-from .intrinsics import BY_COLUMN, GROUPED, KIND, load_stacked, stack_array
+from .intrinsics import BY_COLUMN, KIND, load_stacked, stack_array
 from .masks import FLAGS, pack_flags, unpack_flags
 from .sums import element, set_element
 
@@ -71,12 +69,6 @@ def activation_backward(x: Acc, dy: Acc, flags: Any, j: int, forward: Any, slope
     return activation_gradient(dy, normalized(x, entry(forward, j)), KIND, slope)
 
 
-def forward_for_gradients(backward: Coefficients, instance: int, fusion: Fusion) -> Coefficients:
-    if GROUPED:
-        return forward_and_weight(instance, fusion.saved)
-    return forward_from_backward(backward, instance, fusion)
-
-
 def write_gradients(
     x: Address,
     dy: Address,
@@ -92,7 +84,6 @@ def write_gradients(
     for j in range(length):
         value = element(x, start + j)
         dz = activation_backward(value, element(dy, start + j), flags, j, forward, slope)
-        weighted = dz * entry(forward, j).slope if GROUPED else dz
-        set_element(dx, start + j, input_gradient(value, weighted, entry(table, j)))
+        set_element(dx, start + j, input_gradient(value, dz, entry(table, j), entry(forward, j)))
         if RESIDUAL:
             set_element(fusion.residual, start + j, dz)

@@ -16,8 +16,9 @@ def after_moments(
     """Merge each channel's partial Moments in float64, and finalize the rounded total."""
     for channel in range(first, last):
         total = NO_MOMENTS
-        for entry in range(channel, partials.parts * partials.channels, partials.channels):
-            total = merge_moments(total, load_record(partials.address, entry, total))
+        for part in range(partials.parts):
+            for entry in entries(partials, part, channel):
+                total = merge_moments(total, load_record(partials.address, entry, total))
         mean = acc_t(total.mean)
         mean_low = acc_t((total.mean - mean) + total.mean_low)
         rounded = Moments(acc_t(total.size), mean, mean_low, acc_t(total.m2))
@@ -31,8 +32,9 @@ def after_sums(
     """Add up each channel's partial Sums in float64, and finalize the rounded total."""
     for channel in range(first, last):
         total = NO_SUMS
-        for entry in range(channel, partials.parts * partials.channels, partials.channels):
-            total = add_sums(total, load_record(partials.address, entry, total))
+        for part in range(partials.parts):
+            for entry in entries(partials, part, channel):
+                total = add_sums(total, load_record(partials.address, entry, total))
         rounded = Sums(acc_t(total.dy), acc_t(total.dy_deviation))
         store_record(coefficients, channel, finalizer(channel, rounded, params))
 
@@ -42,3 +44,8 @@ def each_channel(first: int, last: int, coefficients: Address, params: Any) -> N
     """Run a finalizer that needs no reduction."""
     for channel in range(first, last):
         store_record(coefficients, channel, finalizer(channel, params))
+
+
+def entries(partials: Partials, part: int, channel: int) -> range:
+    first = (part * partials.channels + channel) * partials.run
+    return range(first, first + partials.run)

@@ -8,7 +8,6 @@ from ..jit.specialize import constant, intrinsic
 CODE = constant("CODE")  # the tensor's Dtype.code
 KIND = constant("KIND")  # of the activation
 BY_COLUMN = constant("BY_COLUMN")  # the kernel is an NHWC one
-GROUPED = constant("GROUPED")  # the input gradient is that of group or instance norm
 
 
 @intrinsic

@@ -5,7 +5,7 @@ A run is some neighbouring elements of one plane.
 
 import numpy as np
 
-from ..formulas.batch_norm import recompute_forward
+from ..formulas.batch_norm import forward_from_backward, recompute_forward
 from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
 from ..formulas.structs import Address, Fusion, Partials, Sums
@@ -13,7 +13,6 @@ from .epilogue import (
     TABLE,
     activation_backward,
     entry,
-    forward_for_gradients,
     read_flags,
     set_entry,
     write_gradients,
@@ -127,7 +126,7 @@ def input_gradient(
             channel, stop = run_from(parts, start, end)
             own = load_record(coefficients, instance + channel, no_coefficients())
             set_entry(table, 0, own)
-            set_entry(forward, 0, forward_for_gradients(own, instance + channel, fusion))
+            set_entry(forward, 0, forward_from_backward(own, instance + channel, fusion))
             write_gradients(x, dy, dx, start, stop - start, table, forward, fusion)
             start = stop
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas.batch_norm import recompute_forward
+from ..formulas.batch_norm import forward_from_backward, recompute_forward
 from ..formulas.intrinsics import acc_t, load_record
 from ..formulas.moments import no_coefficients
 from ..formulas.structs import Address, Coefficients, Fusion, Partials, Sums
@@ -18,7 +18,6 @@ from .epilogue import (
     TABLE,
     activation_backward,
     entry,
-    forward_for_gradients,
     read_flags,
     set_entry,
     write_gradients,
@@ -175,7 +174,7 @@ def input_gradient(
                 instance = part.instance + channel
                 own = load_record(coefficients, instance, no_coefficients())
                 set_plane(table, j, parts.inner, own)
-                set_plane(forward, j, parts.inner, forward_for_gradients(own, instance, fusion))
+                set_plane(forward, j, parts.inner, forward_from_backward(own, instance, fusion))
                 channel = next_channel(parts, channel)
             for row in range(start + left, end, parts.width):
                 write_gradients(x, dy, dx, row, min(columns, end - row), table, forward, fusion)

@@ -85,16 +85,15 @@ class CpuPasses(Passes):
         return start
 
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
-        grain = LEAST_MERGES // partials.parts if partials.parts > 1 else LEAST_CHANNELS
+        records = partials.parts * partials.run
+        grain = max(LEAST_MERGES // records, 1) if records > 1 else LEAST_CHANNELS
         return self._launch_finalizer(finalizer, partials.channels, grain, (partials,), params)
 
     def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:
         return self._launch_finalizer(finalizer, count, LEAST_CHANNELS, (), params)
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        channels = self.view.instances
-        address = self.plan.scratch(self._parts * channels * len(record._fields) * 8)
-        partials = Partials(address, self._parts, channels)
+        partials = self._partials(record, self._parts, self.view.instances)
         self._pass(name, fusion, *inputs, partials)
         return partials
 

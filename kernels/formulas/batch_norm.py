@@ -13,6 +13,7 @@ import numpy as np
 from ..dtypes import FLOATS, INT64
 from .activations import IDENTITY
 from .intrinsics import (
+    GROUPED,
     RECOMPUTES,
     acc_t,
     load_record,
@@ -141,10 +142,10 @@ def recompute_forward(channel: int, means: Address, fusion: Fusion) -> Coefficie
 
 def forward_from_backward(backward: Coefficients, channel: int, fusion: Fusion) -> Coefficients:
     """The forward's coefficients, in the registers of the backward's where they are the same."""
-    shift = acc_t(0)
-    if RECOMPUTES and fusion.kind != IDENTITY:
-        shift = forward_coefficients(saved_statistics(channel, fusion.saved)).shift
-    return Coefficients(backward.centre, backward.scale, shift, acc_t(0))
+    scale, shift = backward.scale, acc_t(0)
+    if GROUPED or (RECOMPUTES and fusion.kind != IDENTITY):
+        _, scale, shift, _ = forward_coefficients(saved_statistics(channel, fusion.saved))
+    return Coefficients(backward.centre, scale if GROUPED else backward.scale, shift, acc_t(0))
 
 
 def weight_gradient(sums: Sums, statistics: ChannelStats) -> Acc:
@@ -183,16 +184,29 @@ def finish_running(channel: int, moments: Moments, running: Running, old: OldRun
 
 
 def save(channel: int, saved: StatsPtr, statistics: ChannelStats) -> None:
-    store_record(saved.address + MEAN * saved.pitch, channel, statistics.mean)
-    store_record(saved.address + MEAN_LOW * saved.pitch, channel, statistics.mean_low)
-    store_record(saved.address + INVSTD * saved.pitch, channel, statistics.invstd)
-    store_record(saved.address + WEIGHT * saved.pitch, channel, statistics.weight)
-    store_record(saved.address + BIAS * saved.pitch, channel, statistics.bias)
+    save_statistics(channel, saved, statistics)
+    save_parameters(channel, saved, statistics)
 
 
 def save_batch(channel: int, saved: StatsPtr, statistics: ChannelStats, moments: Moments) -> None:
-    save(channel, saved, statistics)
-    store_record(saved.address + M2 * saved.pitch, channel, moments.m2)
+    save_moments(channel, saved, statistics, moments)
+    save_parameters(channel, saved, statistics)
+
+
+def save_moments(group: int, saved: StatsPtr, statistics: ChannelStats, moments: Moments) -> None:
+    save_statistics(group, saved, statistics)
+    store_record(saved.address + M2 * saved.pitch, group, moments.m2)
+
+
+def save_statistics(group: int, saved: StatsPtr, statistics: ChannelStats) -> None:
+    store_record(saved.address + MEAN * saved.pitch, group, statistics.mean)
+    store_record(saved.address + MEAN_LOW * saved.pitch, group, statistics.mean_low)
+    store_record(saved.address + INVSTD * saved.pitch, group, statistics.invstd)
+
+
+def save_parameters(channel: int, saved: StatsPtr, statistics: ChannelStats) -> None:
+    store_record(saved.address + WEIGHT * saved.pitch, channel, statistics.weight)
+    store_record(saved.address + BIAS * saved.pitch, channel, statistics.bias)
 
 
 def saved_value(saved: StatsPtr, row: int, channel: int) -> Acc:
@@ -200,19 +214,23 @@ def saved_value(saved: StatsPtr, row: int, channel: int) -> Acc:
 
 
 def saved_statistics(channel: int, saved: StatsPtr) -> ChannelStats:
+    return saved_instance(channel, channel, saved)
+
+
+def saved_instance(group: int, channel: int, saved: StatsPtr) -> ChannelStats:
     return ChannelStats(
-        saved_value(saved, MEAN, channel),
-        saved_value(saved, MEAN_LOW, channel),
-        saved_value(saved, INVSTD, channel),
+        saved_value(saved, MEAN, group),
+        saved_value(saved, MEAN_LOW, group),
+        saved_value(saved, INVSTD, group),
         saved_value(saved, WEIGHT, channel),
         saved_value(saved, BIAS, channel),
     )
 
 
-def saved_moments(channel: int, saved: StatsPtr) -> Moments:
-    """What `save_batch` was given, less the size."""
-    mean, mean_low, _, _, _ = saved_statistics(channel, saved)
-    return Moments(acc_t(0), mean, mean_low, saved_value(saved, M2, channel))
+def saved_moments(group: int, saved: StatsPtr) -> Moments:
+    """What `save_moments` was given, less the size."""
+    mean, mean_low = saved_value(saved, MEAN, group), saved_value(saved, MEAN_LOW, group)
+    return Moments(acc_t(0), mean, mean_low, saved_value(saved, M2, group))
 
 
 def read(parameter: Parameter, channel: int, default: Acc) -> Acc:

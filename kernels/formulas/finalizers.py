@@ -22,13 +22,13 @@ FINALIZERS = (
     sync.train_jointly,
     sync.share_sums,
     sync.differentiate_jointly,
-)
-GROUP_FINALIZERS = (  # they need passes that know of samples, as the CPU's do
-    group_norm.keep_moments,
     group_norm.train_group,
+    group_norm.train_instance,
     group_norm.track_instances,
-    group_norm.keep_terms,
+    group_norm.recall_instance,
+    group_norm.weigh_instance,
     group_norm.differentiate_group,
+    group_norm.differentiate_instance,
     group_norm.sum_over_samples,
 )
 

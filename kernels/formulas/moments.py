@@ -2,7 +2,7 @@
 
 import math
 
-from .intrinsics import MAY_BE_FROZEN, SMALLEST_NORMAL, acc_t, fast_div, rsqrt
+from .intrinsics import GROUPED, MAY_BE_FROZEN, SMALLEST_NORMAL, acc_t, fast_div, rsqrt
 from .structs import Acc, Coefficients, Moments, Sums
 
 
@@ -67,8 +67,10 @@ def normalized(x: Acc, channel: Coefficients) -> Acc:
     return (x - channel.centre) * channel.scale + channel.shift
 
 
-def input_gradient(x: Acc, dy: Acc, channel: Coefficients) -> Acc:
+def input_gradient(x: Acc, dy: Acc, channel: Coefficients, forward: Coefficients) -> Acc:
     through_variance = (x - channel.centre) * channel.slope
+    if GROUPED:  # only the forward's scale has the weight, which may be 0 while dx is not
+        return dy * forward.scale - (channel.shift + through_variance) * channel.scale
     if MAY_BE_FROZEN and not channel.slope:  # frozen statistics: a NaN in x must stay out of dx
         through_variance = acc_t(0)
     return (dy - channel.shift - through_variance) * channel.scale

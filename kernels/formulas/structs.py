@@ -33,6 +33,7 @@ class Coefficients(NamedTuple):
 
     forward:   y = (x - centre) * scale + shift
     backward:  dx = (dz - shift - (x - centre) * slope) * scale
+    in groups: dx = dz * the forward's scale - (shift + (x - centre) * slope) * scale
     """
 
     centre: Acc
@@ -42,7 +43,7 @@ class Coefficients(NamedTuple):
 
 
 class ChannelStats(NamedTuple):
-    """A channel's column of the table at a StatsPtr."""
+    """What the table at a StatsPtr holds of a channel, or of one sample's channel."""
 
     mean: Acc
     mean_low: Acc
@@ -59,7 +60,11 @@ class Parameter(NamedTuple):
 
 
 class StatsPtr(NamedTuple):
-    """The saved statistics: a row for each of the indices below, a column for each channel."""
+    """The saved statistics: a row for each of the indices below.
+
+    WEIGHT and BIAS have a column for each channel, and the others for each group of values that
+    share a mean. In batch norm that is a channel too.
+    """
 
     address: Address
     pitch: int  # bytes from one row to the next
@@ -80,11 +85,15 @@ class Fusion(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """A (parts, channels) array of Moments or Sums, which a reducing pass leaves to be merged."""
+    """A (parts, channels, run) array of Moments or Sums, to be merged into one for each channel.
+
+    To pool a group's instances, the groups stand for the channels, and `run` is their size.
+    """
 
     address: Address
     parts: int
     channels: int
+    run: int = 1
 
 
 class Running(NamedTuple):
@@ -129,3 +138,4 @@ class BackwardParams(NamedTuple):
     saved: StatsPtr
     inv_count: float  # 1 / count
     inv_dof: float  # 1 / (count - ddof)
+    terms: Address = 0  # where groups leave `Partials` of dbias and dweight, if those are wanted

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from ..dtypes import FLOATS, Dtype
+from ..formulas.activations import PIECEWISE_LINEAR, SILU
 from ..formulas.intrinsics import Fused, acc_constants, fusion_constants
 from ..formulas.structs import Moments
 from ..jit.kernel import Kernel
@@ -38,6 +39,7 @@ class GpuKernel(Kernel):
     keeps_dz: bool = False  # in registers, after an activation
     # It only trains, and has a variant for each kind of activation instead of a branch.
     persistent: bool = False
+    grouped_access: tuple[Access, ...] = ()  # those with variants for groups, if it needs any
 
     @property
     def inputs(self) -> int:
@@ -45,8 +47,25 @@ class GpuKernel(Kernel):
         return 1 if self.reduces is Moments else 2
 
     def variant(
-        self, dtype: Dtype, access: Access, fused: Fused, kind: int = ANY_ACTIVATION
+        self,
+        dtype: Dtype,
+        access: Access,
+        fused: Fused,
+        kind: int = ANY_ACTIVATION,
+        grouped: bool = False,
     ) -> Variant:
+        grouped &= access in self.grouped_access
+        # Groups have variants to themselves only for what networks train with.
+        usual = self.persistent and dtype.itemsize == 2 and access == "vector"
+        if grouped and not (usual and (fused == "plain" or kind in (PIECEWISE_LINEAR, SILU))):
+            fused, kind = "activation" if fused == "plain" else fused, ANY_ACTIVATION
+        if (
+            grouped
+            and dtype.itemsize == 8
+            and access == "vector"
+            and "ragged" in self.grouped_access
+        ):
+            access = "ragged"  # which takes whole vectors too
         if not (self.persistent and fused == "activation" and dtype.itemsize < 8):
             kind = ANY_ACTIVATION
         if not self.fuses:
@@ -56,6 +75,8 @@ class GpuKernel(Kernel):
         vectors, registers = self.vectors, self.registers
         if fused != "plain":
             registers = self.fused_registers or registers
+        if grouped and access == "ragged":  # as a rule such planes are small
+            vectors = min(vectors, 8)
         if fused == "residual" and self.loads_residual:
             vectors = max(vectors // 2, 4)
         if dtype.itemsize == 8:  # totals and coefficients take twice the registers
@@ -64,7 +85,7 @@ class GpuKernel(Kernel):
                 vectors = 3
         if self.keeps_dz and fused == "activation" and dtype.itemsize == 2:
             vectors -= 1  # dz is twice as wide as dy
-        return Variant(self, dtype.name, access, vectors, registers, fused, activation=kind)
+        return Variant(self, dtype.name, access, vectors, registers, fused, None, kind, grouped)
 
     def per_channel_variant(self, real: Dtype, finalizer: Any = None) -> Variant:
         """For a kernel that touches no tensor."""
@@ -84,13 +105,14 @@ class Variant(NamedTuple):
     fused: Fused
     finalizer: Any = None  # what a finalizing kernel runs
     activation: int = ANY_ACTIVATION  # its kind
+    grouped: bool = False
 
     @property
     def name(self) -> str:
         finalizer = self.finalizer and self.finalizer.__name__
         kind = None if self.activation == ANY_ACTIVATION else f"kind{self.activation}"
         parts = self.kernel.name, finalizer, self.dtype, self.access, self.fused, kind
-        return "_".join(filter(None, parts))
+        return "_".join(filter(None, (*parts, "grouped" * self.grouped)))
 
     @property
     def width(self) -> int:
@@ -101,6 +123,9 @@ class Variant(NamedTuple):
         return {
             **acc_constants(dtype.acc),
             **fusion_constants(self.fused),
+            "partial_t": dtype.acc.numpy.type,
+            "GROUPED": self.grouped,
+            "SAMPLED": self.grouped or not self.kernel.persistent,
             "finalizer": self.finalizer,
             "CODE": dtype.code,
             "ITEMSIZE": dtype.itemsize,

@@ -1,4 +1,4 @@
-"""Batch norm as launches: a persistent kernel where one fits, and otherwise the four passes."""
+"""A norm as launches: a persistent kernel where one fits, and otherwise the four passes."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..tensor.array import Array
 from ..tensor.layout import ReductionView
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 from .codegen.variants import CLEAR_PARTIALS, finalizer_variant
-from .plan import plan_finalize, plan_pass, plan_persistent
+from .plan import plan_finalize, plan_pass, plan_persistent, terms_in_instance
 from .policy import KernelPlan, Policy, ProblemShape
 from .runtime.launch import Launch
 from .runtime.launcher import GpuLauncher
@@ -34,7 +34,7 @@ class GpuPasses(Passes):
         self.partials_dtype = self._dtype.acc
 
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
-        grid, block = plan_finalize(partials.parts, partials.channels)
+        grid, block = plan_finalize(partials.parts * partials.run, partials.channels)
         return self._launch_finalizer(finalizer, grid, block, partials, partials.channels, params)
 
     def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:
@@ -45,8 +45,8 @@ class GpuPasses(Passes):
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
         planned = plan_pass(name, self._shape(fusion), self._props, self._policy)
-        address = self.plan.scratch(self._bytes(record, planned.records))
-        partials = Partials(address, planned.records // self.view.channels, self.view.channels)
+        instances = self.view.instances
+        partials = self._partials(record, planned.records // instances, instances)
         self._launch_pass(planned, *inputs, partials)
         return partials
 
@@ -69,6 +69,10 @@ class GpuPasses(Passes):
         arguments = (*tensors, fusion, params, partials, geometry)
         self._launch(variant, grid, block, arguments, shared_bytes, records > 0)
         return True
+
+    def _terms(self, fusion: Fusion) -> int:
+        shape = self._shape(fusion)
+        return terms_in_instance(plan_persistent("backward", shape, self._props, self._policy))
 
     def _cleared_partials(self, nbytes: int) -> Address:
         address, words = self.plan.scratch(nbytes), nbytes // 8
@@ -95,8 +99,14 @@ class GpuPasses(Passes):
         self.plan.launch(self._launcher, Launch(*fields))
 
     def _shape(self, fusion: Fusion) -> ProblemShape:
-        sizes = self.view.outer, self.view.channels, self.view.inner
-        return ProblemShape(*sizes, self._dtype, self._aligned, fused_by(fusion), fusion.kind)
+        view = self.view
+        sizes = view.outer, view.channels, view.inner
+        shape = ProblemShape(*sizes, self._dtype, self._aligned, fused_by(fusion), fusion.kind)
+        if view.groups is None:
+            return shape
+        if view.channels == 1:  # a sample is one plane
+            shape = shape._replace(outer=1, inner=view.outer * view.inner)
+        return shape._replace(samples=view.samples, group_size=view.group_size)
 
     def _bytes(self, record: Any, count: int) -> int:
         return count * len(record._fields) * self._dtype.acc.itemsize

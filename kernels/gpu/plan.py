@@ -2,7 +2,8 @@
 
 from math import gcd
 
-from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES, Planes
+from .block.intrinsics import WARP
 from .nchw import multipass as nchw_multipass
 from .nchw import persistent as nchw_persistent
 from .nchw.plan import plan_nchw_pass, plan_nchw_persistent
@@ -37,6 +38,12 @@ def plan_pass(name: str, shape: ProblemShape, props: DeviceProps, policy: Policy
     return plan_nchw_pass(kernel, shape, props, policy)
 
 
+def terms_in_instance(planned: KernelPlan | None) -> int:
+    """The parts of dweight and dbias that a persistent backward, or else the passes, leave."""
+    planes = planned and planned.geometry
+    return ceil_div(planes.lanes, WARP) if isinstance(planes, Planes) else 1
+
+
 def plan_finalize(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
     stack = min(ceil_div(max(parts, 1), finalize.after_moments.vectors), COLUMN_THREADS)
@@ -52,6 +59,11 @@ def _walks_columns(reduces: bool, shape: ProblemShape, policy: Policy) -> bool:
 
 
 def _family(shape: ProblemShape, policy: Policy) -> Family:
+    if shape.grouped:  # planes are contiguous or else rows, so a policy only chooses the waiting
+        waits = policy.family is None or policy.family.endswith("persistent")
+        if shape.outer == 1:
+            return "nchw_persistent" if waits else "nchw_multipass"
+        return "nhwc_persistent" if waits else "nhwc_multipass"
     if policy.family is not None:
         return policy.family
     plane = shape.inner * shape.dtype.itemsize

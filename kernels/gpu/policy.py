@@ -8,7 +8,7 @@ from ..errors import BackendError
 from ..formulas.intrinsics import Fused
 from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows
 from .block.intrinsics import ANY_ACTIVATION, WARP
-from .kernel import Variant
+from .kernel import Access, GpuKernel, Variant
 
 Family = Literal["nchw_persistent", "nhwc_persistent", "nchw_multipass", "nhwc_multipass"]
 
@@ -36,10 +36,24 @@ class ProblemShape(NamedTuple):
     aligned: bool  # every tensor starts on a 16-byte boundary
     fused: Fused = "plain"
     activation: int = ANY_ACTIVATION  # its kind
+    samples: int = 1  # each of the sizes above, with statistics of its own
+    group_size: int = 0  # 0 for batch norm
+
+    @property
+    def grouped(self) -> bool:
+        return self.group_size > 0
+
+    @property
+    def instances(self) -> int:
+        return self.samples * self.channels
+
+    @property
+    def sample_size(self) -> int:
+        return self.outer * self.channels * self.inner
 
     @property
     def size(self) -> int:
-        return self.outer * self.channels * self.inner
+        return self.samples * self.sample_size
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +93,10 @@ class KernelPlan(NamedTuple):
     geometry: Planes | Rows | ChannelTiles
     records: int  # that a reducing pass leaves, or that a persistent kernel's blocks exchange
     shared_bytes: int = 0
+
+
+def variant_for(kernel: GpuKernel, shape: ProblemShape, access: Access) -> Variant:
+    return kernel.variant(shape.dtype, access, shape.fused, shape.activation, shape.grouped)
 
 
 def takes_vectors(shape: ProblemShape, policy: Policy) -> bool:

@@ -13,6 +13,7 @@ from ..protocol import Backend
 
 class CudaBackend(Backend):
     name = "cuda"
+    takes_groups = True
     reserve = (MASK,)
 
     def __init__(self, policy: Policy = AUTOMATIC) -> None:

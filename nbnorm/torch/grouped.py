@@ -69,8 +69,8 @@ def _taken(x: Any, *per_channel: Any) -> bool:
 
 
 def _has_statistics(x: Tensor, groups: Any) -> bool:
-    """Only the cpu back end takes groups, and it refuses those of one value."""
-    return x.is_cpu and x.numel() > x.shape[0] * groups
+    """Our functions refuse a group of one value."""
+    return x.numel() > x.shape[0] * groups
 
 
 def _channels_last(x: Tensor) -> bool:

@@ -9,12 +9,9 @@ import pytest
 import nbnorm
 from nbnorm.backends import BY_NAME
 from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS
+from nbnorm.testing.transfer import LAYOUTS, to_host
 
-from ..simulator import Simulator
 from ..support import DTYPES, Runner, normal, varied
-
-CPU = Runner(BY_NAME["cpu"])
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -35,20 +32,20 @@ def lay_out(request):
     ],
     ids=str,
 )
-def test_shapes(lay_out, shape, groups):
-    results = CPU.check(Case.around(lay_out(varied(shape)), num_groups=groups))
+def test_shapes(runner, lay_out, shape, groups):
+    results = runner.check(Case.around(lay_out(varied(shape)), num_groups=groups))
     assert results["mean"].shape == results["invstd"].shape == (shape[0], groups)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype(dtype):
-    CPU.check(Case.around(varied((3, 6, 5), dtype), num_groups=2))
+def test_every_dtype(runner, dtype):
+    runner.check(Case.around(varied((3, 6, 5), dtype), num_groups=2))
 
 
 @pytest.mark.parametrize("dy_layout", LAYOUTS)
-def test_the_results_are_laid_out_like_x(lay_out, dy_layout):
+def test_the_results_are_laid_out_like_x(runner, lay_out, dy_layout):
     case = Case.around(lay_out(varied((4, 32, 24, 24))), num_groups=8)
-    results = CPU.check(replace(case, dy=LAYOUTS[dy_layout](np.ascontiguousarray(case.dy))))
+    results = runner.check(replace(case, dy=LAYOUTS[dy_layout](np.ascontiguousarray(case.dy))))
     assert results["y"].strides == results["dx"].strides == case.x.strides
 
 
@@ -68,28 +65,36 @@ def test_squares_past_the_range_of_float16():
     assert (nbnorm.group_norm(x, 1)[0] == np.sign(x)).all()
 
 
-def test_a_large_offset_that_differs_between_samples(lay_out):
+def test_a_large_offset_that_differs_between_samples(runner, lay_out):
     x = normal((3, 4, 32, 32), float) + np.reshape([1e6, -1e4, 0], (3, 1, 1, 1))
-    CPU.check(Case.around(lay_out(x.astype("float32")), num_groups=2))
+    runner.check(Case.around(lay_out(x.astype("float32")), num_groups=2))
 
 
-def test_a_constant_group_gives_exactly_the_bias(lay_out):
+def test_a_constant_group_gives_exactly_the_bias(runner, lay_out):
     x, bias = np.full((2, 7, 100, 100), 3.3, "float16"), normal(7, "float16")
-    y, _ = nbnorm.group_norm(lay_out(x), 1, normal(7, "float16", 2), bias, eps=1e-12)
-    assert (y == bias.reshape(7, 1, 1)).all()
+    arrays = lay_out(x), normal(7, "float16", 2), bias
+    x, weight, on_device = map(runner.put, arrays)
+    y, _ = nbnorm.group_norm(x, 1, weight, on_device, eps=1e-12)
+    assert (to_host(y) == bias.reshape(7, 1, 1)).all()
 
 
-def test_a_nan_stays_in_its_group(lay_out):
+@pytest.mark.gpu
+def test_a_group_of_more_values_than_float32_can_count(lay_out):
+    x = np.random.default_rng(0).random((1, 32, 1088, 1088), "float32")
+    Runner(BY_NAME["cuda"]).check(Case.around(lay_out(x), num_groups=1))
+
+
+def test_a_nan_stays_in_its_group(runner, lay_out):
     x = varied((2, 4, 5, 5))
     x[1, 2, 3, 3] = np.nan
-    results = CPU.check(Case.around(lay_out(x), num_groups=2))
+    results = runner.check(Case.around(lay_out(x), num_groups=2))
     assert np.isnan(results["y"]).all((2, 3)).tolist() == [[0, 0, 0, 0], [0, 0, 1, 1]]
     assert np.isnan(results["dx"]).any((2, 3)).tolist() == [[0, 0, 0, 0], [0, 0, 1, 1]]
 
 
-def test_a_weight_of_zero_still_has_a_gradient_through_its_group():
+def test_a_weight_of_zero_still_has_a_gradient_through_its_group(runner):
     case = Case.around(varied((2, 4, 6)), num_groups=2)
-    results = CPU.check(replace(case, weight=np.float32([0, 1, 0, 0])))
+    results = runner.check(replace(case, weight=np.float32([0, 1, 0, 0])))
     assert results["dx"][:, 0].all()
     assert not results["dx"][:, 2:].any()
 
@@ -127,8 +132,8 @@ def test_channels_on_the_last_axis():
     assert (np.moveaxis(y, -1, 1) == expected).all()
 
 
-def test_samples_that_are_not_outermost_in_memory():
-    CPU.check(Case.around(np.asfortranarray(varied((3, 6, 4, 5))), num_groups=2))
+def test_samples_that_are_not_outermost_in_memory(runner):
+    runner.check(Case.around(np.asfortranarray(varied((3, 6, 4, 5))), num_groups=2))
 
 
 @pytest.mark.parametrize(
@@ -167,12 +172,12 @@ def test_instance_norm_refuses(shape, options, error, message):
 
 def test_a_back_end_without_groups_refuses_so_that_a_tuple_falls_back():
     x = varied((2, 4, 3))
-    with pytest.raises(nbnorm.BackendError, match="cpu back end only"):
-        nbnorm.group_norm(x, 2, backend=Simulator())
-    _, saved = nbnorm.group_norm(x, 2, backend=(Simulator(), "cpu"))
+    with pytest.raises(nbnorm.BackendError, match="the cuda or the cpu back end"):
+        nbnorm.group_norm(x, 2, backend="plain")
+    _, saved = nbnorm.group_norm(x, 2, backend=("plain", "cpu"))
     assert saved.backend == "cpu"
-    with pytest.raises(nbnorm.BackendError, match="cpu back end only"):
-        nbnorm.group_norm_backward(x, saved, backend=Simulator())
+    with pytest.raises(nbnorm.BackendError, match="the cuda or the cpu back end"):
+        nbnorm.group_norm_backward(x, saved, backend="plain")
 
 
 def test_torchs_running_statistics_count_the_write(torch):

@@ -38,7 +38,7 @@ def test_the_other_norms_run_on_the_back_ends_that_have_them(capsys, norm):
     assert check(f"--norm {norm}") == 0
     assert capsys.readouterr().out.startswith("Passed: 2 of 2 runs")
     assert check(f"--norm {norm} --backend steps") == 2
-    assert "cpu back end only" in capsys.readouterr().err
+    assert "the cuda or the cpu back end" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ def _compile(variant: Variant) -> CompileResult:
 
     bindings = acc_constants(dtype.acc) | fusion_constants(variant.fused) | INTRINSICS
     bindings |= {
+        "partial_t": np.float64,
         "CODE": dtype.code,
         "KIND": variant.kind,
         "BY_COLUMN": kernel.by_column,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...dtypes import Dtype
 from ...formulas.activations import IDENTITY, PIECEWISE_LINEAR, activations
-from ...formulas.finalizers import FINALIZERS, GROUP_FINALIZERS, kernel_for
+from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
 from .. import finalize, nchw, nhwc
 from ..kernel import CpuKernel
@@ -44,5 +44,5 @@ def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
         variants.append(Variant(layout.moments, dtype.name))
         variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
         variants += [Variant(layout.input_gradient, dtype.name, None, *f, True) for f in FUSIONS]
-        variants += [finalizer_variant(each, dtype) for each in (*FINALIZERS, *GROUP_FINALIZERS)]
+        variants += [finalizer_variant(each, dtype) for each in FINALIZERS]
     return list(dict.fromkeys(variants))

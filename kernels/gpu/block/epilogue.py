@@ -75,10 +75,12 @@ def activation_backward(
                 dz[j] = activation_gradient(dz[j], z, kind, acc_t(fusion.slope))
 
 
-def gradient_vector(x: Vector, dz: Registers, coefficients: Registers) -> Vector:
+def gradient_vector(
+    x: Vector, dz: Registers, coefficients: Registers, forward: Registers
+) -> Vector:
     dx = registers(VEC_SIZE, acc_t(0))
     for j in unrolled(VEC_SIZE):
-        dx[j] = input_gradient(element(x, j), dz[j], coefficients[j])
+        dx[j] = input_gradient(element(x, j), dz[j], coefficients[j], forward[j])
     return pack(dx)
 
 

@@ -18,6 +18,9 @@ class Planes(NamedTuple):
 
     A channel's slots are numbered through all of its planes, and cut into `pieces` of one tile
     (VECS_PER_THREAD vectors) for each thread of a block.
+
+    For group and instance norm, `outer` is 1. The four passes take each instance for a channel.
+    The persistent kernels take a group at a time, and give each of its planes `lanes` threads.
     """
 
     channels: int
@@ -28,6 +31,9 @@ class Planes(NamedTuple):
     pieces: int
     multiplier: int  # (slot * multiplier) >> shift is slot // slots
     shift: int
+    groups: int  # in the tensor; to batch norm, each channel is one
+    group_size: int = 1
+    lanes: int = 0  # a power of two within a warp, or whole warps
 
 
 class Rows(NamedTuple):
@@ -35,23 +41,28 @@ class Rows(NamedTuple):
 
     For NHWC data `inner` is 1 and a row is one pixel; for NCHW data it is one sample. Where that is
     no whole number of vectors, a row takes as many as make one, and the last row may be short.
+
+    For group and instance norm each sample is such a matrix.
     """
 
     channels: int
     inner: int
     vectors: int  # in a row
-    whole_vectors: int  # in the tensor
+    whole_vectors: int  # in the matrix
     tail: int  # the elements after those
     iterations: int  # the most rows that a thread has
     row_tiles: int  # and those rows in tiles of VECS_PER_THREAD
+    samples: int  # matrices
+    tiles: int  # channel tiles in each
 
 
 class ChannelTiles(NamedTuple):
-    """`Rows`, cut into tiles of whole channels."""
+    """`Rows`, cut into tiles of whole channels, and of whole groups."""
 
     rows: Rows
-    tile_count: int
+    tile_count: int  # in all the samples
     channels_per_tile: int
+    group_size: int
     columns_per_channel: int  # 1 for NHWC data whose rows are whole vectors
     fan_in: int  # blocks in each branch of the exchange's tree; 1 if it has one level
     held: int  # row tiles of a thread that wait in registers

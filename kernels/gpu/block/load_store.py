@@ -118,7 +118,7 @@ def store_gradients(
     for k in unrolled(VECS_PER_THREAD):
         if refs[k].mask:
             activation_backward(dz, xs[k], dys[k], signs[k], forward, fusion)
-            store_gradient(dx, xs[k], dz, refs[k], coefficients, fusion)
+            store_gradient(dx, xs[k], dz, refs[k], coefficients, forward, fusion)
 
 
 def store_kept_gradients(
@@ -127,6 +127,7 @@ def store_kept_gradients(
     dzs: Registers,
     refs: Registers,
     coefficients: Registers,
+    forward: Registers,
     fusion: Fusion,
 ) -> None:
     """`store_gradients`, for a thread that has kept each element's dz from the reduction."""
@@ -135,13 +136,19 @@ def store_kept_gradients(
         if refs[k].mask:
             for j in unrolled(VEC_SIZE):
                 dz[j] = dzs[k * VEC_SIZE + j]
-            store_gradient(dx, xs[k], dz, refs[k], coefficients, fusion)
+            store_gradient(dx, xs[k], dz, refs[k], coefficients, forward, fusion)
 
 
 def store_gradient(
-    dx: Address, x: Vector, dz: Registers, ref: VectorRef, coefficients: Registers, fusion: Fusion
+    dx: Address,
+    x: Vector,
+    dz: Registers,
+    ref: VectorRef,
+    coefficients: Registers,
+    forward: Registers,
+    fusion: Fusion,
 ) -> None:
-    store_ref(dx, ref, gradient_vector(x, dz, coefficients))
+    store_ref(dx, ref, gradient_vector(x, dz, coefficients, forward))
     if RESIDUAL:
         store_ref(fusion.residual, ref, pack(dz))
 

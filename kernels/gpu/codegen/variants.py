@@ -34,6 +34,7 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
         for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), KINDS):
-            variants += [kernel.variant(dtype, access, fused, kind) for access in kernel.access]
+            for access, grouped in product(kernel.access, (False, True)):
+                variants.append(kernel.variant(dtype, access, fused, kind, grouped))
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
     return list(dict.fromkeys(variants))

@@ -1,7 +1,7 @@
 """The four passes for NCHW data. No block waits for another, so they run at any size.
 
 Blocks along x of the grid share a channel's pieces, and those along y share the channels. tiling.py
-says what a piece and a tile are.
+says what a piece and a tile are. To these passes, an instance of group norm is a channel.
 """
 
 from ...formulas.batch_norm import forward_from_backward, recompute_forward
@@ -96,7 +96,7 @@ def normalize(
             store_outputs(y, xs, refs, coeffs, fusion)
 
 
-@kernel(vectors=4, registers=80, fused_registers=128)
+@kernel(vectors=4, registers=80, fused_registers=128, grouped_access=("vector", "ragged", "scalar"))
 def input_gradient(
     x: Address, dy: Address, dx: Address, coefficients: Address, fusion: Fusion, planes: Planes
 ) -> None:

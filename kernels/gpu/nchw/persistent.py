@@ -1,23 +1,24 @@
 """Training in one launch for NCHW data: persistent kernels, which read each element once.
 
-A block group is the blocks with one blockIdx.y. It takes one channel at a time, a piece for each
-block, and keeps it in registers from the reduction to the output. Memory would idle while the
-blocks exchange totals, so each prefetches its piece of the group's next channel into the L2 cache
-before it waits. The launch is cooperative unless a group is one block.
+A group is the values that have one mean: in batch norm, a channel. The blocks with one blockIdx.y
+take one group at a time, a piece for each block, and keep it in registers from the reduction to the
+output. Memory would idle while the blocks exchange totals, so each prefetches its piece of their
+next group into the L2 cache before it waits. The launch is cooperative unless a group is one piece.
 """
 
 from ...formulas.batch_norm import (
     affine_parameters,
-    backward_coefficients,
     batch_statistics,
     forward_coefficients,
-    save_batch,
+    save_moments,
+    save_parameters,
+    saved_instance,
     saved_moments,
-    saved_statistics,
     update_running,
     write_parameter_gradients,
 )
-from ...formulas.intrinsics import RECOMPUTES, RESIDUAL, acc_t
+from ...formulas.group_norm import gradient_coefficients
+from ...formulas.intrinsics import GROUPED, RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
 from ..block.exchange import gather_totals, publish_total
@@ -48,7 +49,8 @@ from ..block.load_store import (
 )
 from ..block.pdl import pdl_wait_then_release
 from ..kernel import kernel
-from .tiling import first_value, locate_tile, tile_moments, tile_sums
+from .groups import first_plane, leads_channel, leads_group, locate_share, own_channel, weigh_sums
+from .tiling import first_value, tile_moments, tile_sums
 
 
 @kernel(
@@ -56,6 +58,7 @@ from .tiling import first_value, locate_tile, tile_moments, tile_sums
     access=("vector", "ragged"),
     unfused_access=("vector", "ragged"),
     reduces=Moments,
+    grouped_access=("vector", "ragged"),
     loads_residual=True,
     persistent=True,
 )
@@ -64,34 +67,37 @@ def forward(
 ) -> None:
     """y = activation((x - mean) * invstd * weight + bias + residual), with the batch's statistics.
 
-    A block owns one piece of its group's channel, and a thread one tile of that.
+    A block owns one piece of a group, and a thread one tile of that.
 
     Reads x, the weight, the bias and any residual. Writes y, the saved and the running statistics,
     and after a residual the sign mask. Blocks exchange Moments through `partials`, which starts
     cleared.
     """
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
-    locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    locate_share(refs, planes, cuda.blockIdx.y)
     prefetch_tile(x, refs)
     pdl_wait_then_release()
-    for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        locate_tile(refs, planes, channel, cuda.blockIdx.x)
+    for group in range32(cuda.blockIdx.y, planes.groups, cuda.gridDim.y):
+        locate_share(refs, planes, group)
         load_tile(xs, x, refs, ld_cs)
-        anchor = first_value(x, planes, channel)
+        anchor = first_value(x, planes, first_plane(group, planes))
+        channel = own_channel(group, planes)
         weight, bias = affine_parameters(channel, params)
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
             prefetch_tile(fusion.residual, refs)
-        own = publish_total(own, merge_moments, no_moments(), partials, channel)
-        prefetch_next(x, planes, refs, channel)
-        total = gather_totals(own, merge_moments, no_moments(), partials, channel)
+        own = publish_total(own, merge_moments, no_moments(), partials, group)
+        prefetch_next(x, planes, refs, group)
+        total = gather_totals(own, merge_moments, no_moments(), partials, group)
         statistics = batch_statistics(total, weight, bias, params)
         if leads_group():
             prefetch_parameters(params.running, channel)
-            save_batch(channel, params.saved, statistics, total)
+            save_moments(group, params.saved, statistics, total)
+        if leads_channel(group, planes):
+            save_parameters(channel, params.saved, statistics)
         store_outputs(y, xs, refs, registers(VEC_SIZE, forward_coefficients(statistics)), fusion)
-    if cuda.blockIdx.x == 0:
-        update_group_running(planes, params)
+    if not GROUPED and cuda.blockIdx.x == 0:
+        update_own_running(planes, params)
 
 
 @kernel(
@@ -99,6 +105,7 @@ def forward(
     access=("vector", "ragged"),
     unfused_access=("vector", "ragged"),
     reduces=Sums,
+    grouped_access=("vector", "ragged"),
     keeps_dz=True,
     persistent=True,
 )
@@ -113,50 +120,50 @@ def backward(
 ) -> None:
     """dx, dweight and dbias, by the formulas at `batch_norm.backward_coefficients`.
 
-    A block owns one piece of its group's channel, and a thread one tile each of x and dy.
+    A block owns one piece of a group, and a thread one tile each of x and dy.
 
-    Reads x, dy, the saved statistics and any sign mask. Writes dx, dweight, dbias and any
-    residual's gradient. Blocks exchange Sums through `partials`, which starts cleared.
+    Reads x, dy, the saved statistics and any sign mask. Writes dx, any residual's gradient, and
+    dweight and dbias or their terms. Blocks exchange Sums through `partials`, which starts cleared.
     """
     refs = registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
-    locate_tile(refs, planes, cuda.blockIdx.y, cuda.blockIdx.x)
+    locate_share(refs, planes, cuda.blockIdx.y)
     prefetch_tile(x, refs)
     prefetch_tile(dy, refs)
     pdl_wait_then_release()
-    for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        locate_tile(refs, planes, channel, cuda.blockIdx.x)
+    for group in range32(cuda.blockIdx.y, planes.groups, cuda.gridDim.y):
+        locate_share(refs, planes, group)
         load_tile(xs, x, refs, ld_cs)
         load_tile(dys, dy, refs, ld_cs)
-        statistics = saved_statistics(channel, params.saved)
-        fwd_coeffs, dzs = forward_coefficients(statistics), registers(TILE_ELEMENTS, acc_t(0))
-        own = tile_sums(dzs, xs, dys, refs, fwd_coeffs, fusion)
-        own = publish_total(own, add_sums, no_sums(), partials, channel)
-        prefetch_next(x, planes, refs, channel)
-        prefetch_next(dy, planes, refs, channel)
-        total = gather_totals(own, add_sums, no_sums(), partials, channel)
-        if leads_group():
-            write_parameter_gradients(channel, total, statistics, params)
-        coeffs = registers(VEC_SIZE, backward_coefficients(total, statistics, params))
+        statistics = saved_instance(group, own_channel(group, planes), params.saved)
+        fwd_coeffs = registers(VEC_SIZE, forward_coefficients(statistics))
+        dzs = registers(TILE_ELEMENTS, acc_t(0))
+        own = tile_sums(dzs, xs, dys, refs, fwd_coeffs[0], fusion)
+        if GROUPED:
+            own = weigh_sums(own, statistics, group, planes, params)
+        own = publish_total(own, add_sums, no_sums(), partials, group)
+        prefetch_next(x, planes, refs, group)
+        prefetch_next(dy, planes, refs, group)
+        total = gather_totals(own, add_sums, no_sums(), partials, group)
+        if not GROUPED and leads_group():
+            write_parameter_gradients(group, total, statistics, params)
+        coeffs = registers(VEC_SIZE, gradient_coefficients(total, statistics, params))
         if RECOMPUTES:  # the activation's derivative is worth keeping
-            store_kept_gradients(dx, xs, dzs, refs, coeffs, fusion)
+            store_kept_gradients(dx, xs, dzs, refs, coeffs, fwd_coeffs, fusion)
         else:  # dy takes fewer registers than dz
-            store_gradients(dx, xs, dys, refs, coeffs, registers(VEC_SIZE, fwd_coeffs), fusion)
+            store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)
 
 
-def leads_group() -> bool:
-    return cuda.blockIdx.x == 0 and cuda.threadIdx.x == 0
-
-
-def prefetch_next(tensor: Address, planes: Planes, refs: Registers, channel: int) -> None:
-    if channel + cuda.gridDim.y < planes.channels:
+def prefetch_next(tensor: Address, planes: Planes, refs: Registers, group: int) -> None:
+    if group + cuda.gridDim.y < planes.groups:
+        ahead = first_plane(cuda.gridDim.y, planes) * planes.inner * ITEMSIZE
         for k in unrolled(VECS_PER_THREAD):
             if refs[k].mask:
-                prefetch(address_of(tensor + cuda.gridDim.y * planes.inner * ITEMSIZE, refs[k]))
+                prefetch(address_of(tensor + ahead, refs[k]))
 
 
-def update_group_running(planes: Planes, params: TrainParams) -> None:
-    """Update the running statistics of all the group's channels; its first block calls.
+def update_own_running(planes: Planes, params: TrainParams) -> None:
+    """Update the running statistics of all the channels that this block has led.
 
     Done channel by channel, these dependent loads would hold up the whole group each time.
     """

@@ -18,11 +18,13 @@ from ..policy import (
     even_share,
     resident_blocks,
     takes_vectors,
+    variant_for,
     within_limit,
 )
 
 # The fastest of 128 to 512 on an H100.
 MULTIPASS_THREADS, PERSISTENT_THREADS = 128, {Moments: 128, Sums: 256}
+LONE_BLOCK = 256  # threads: a group that needs no more is not cut, and needs no exchange
 
 
 def _access(shape: ProblemShape, policy: Policy) -> Access:
@@ -30,7 +32,7 @@ def _access(shape: ProblemShape, policy: Policy) -> Access:
         return "scalar"
     if shape.inner % shape.width == 0:
         return "vector"
-    return "ragged" if max(shape.inner, shape.outer * shape.channels) < INDEX_LIMIT else "scalar"
+    return "ragged" if max(shape.inner, shape.outer * shape.instances) < INDEX_LIMIT else "scalar"
 
 
 def plan_nchw_persistent(
@@ -39,21 +41,27 @@ def plan_nchw_persistent(
     access = _access(shape, policy)
     if access == "scalar":
         return None
-    variant = kernel.variant(shape.dtype, access, shape.fused, shape.activation)
+    variant = variant_for(kernel, shape, access)
     most_threads = policy.threads or PERSISTENT_THREADS[kernel.reduces]
-    threads, planes = _cut_planes(shape, variant, most_threads)
+    if shape.grouped:
+        threads, planes = _cut_groups(shape, variant, most_threads, props)
+    else:
+        threads, planes = _cut_planes(shape, variant, most_threads)
     resident, blocks_in_group = resident_blocks(variant, threads, props, policy), planes.pieces
     if blocks_in_group > resident:
         return None
-    groups = even_share(shape.channels, min(resident // blocks_in_group, GRID_Y_LIMIT))
-    records = blocks_in_group * shape.channels if blocks_in_group > 1 else 0
-    return KernelPlan(variant, (blocks_in_group, groups), (threads, 1), planes, records)
+    at_once = even_share(planes.groups, min(resident // blocks_in_group, GRID_Y_LIMIT))
+    records = blocks_in_group * planes.groups if blocks_in_group > 1 else 0
+    if records >= INDEX_LIMIT:
+        return None
+    return KernelPlan(variant, (blocks_in_group, at_once), (threads, 1), planes, records)
 
 
 def plan_nchw_pass(
     kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
 ) -> KernelPlan:
-    variant = kernel.variant(shape.dtype, _access(shape, policy), shape.fused)
+    variant = variant_for(kernel, shape, _access(shape, policy))
+    shape = shape._replace(channels=shape.instances, samples=1)
     threads, planes = _cut_planes(shape, variant, policy.threads or MULTIPASS_THREADS)
     blocks = resident_blocks(variant, threads, props, policy)
     parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)
@@ -69,7 +77,7 @@ def _slots(shape: ProblemShape, width: int) -> int:
     latest_start = width - gcd(shape.inner, width)  # of a plane, within its first vector
     slots = ceil_div(latest_start + shape.inner, width)
     within_limit(shape.outer * slots, "vectors in a channel")
-    within_limit(shape.channels, "channels")
+    within_limit(shape.instances, "channels")
     return slots
 
 
@@ -90,4 +98,26 @@ def _cut_planes(shape: ProblemShape, variant: Variant, most_threads: int) -> tup
         pieces=pieces,
         multiplier=ceil_div(1 << shift, slots),
         shift=shift,
+        groups=shape.channels,
+    )
+
+
+def _cut_groups(
+    shape: ProblemShape, variant: Variant, most_threads: int, props: DeviceProps
+) -> tuple[int, Planes]:
+    """`_cut_planes`, for blocks that share a group's planes."""
+    _, planes = _cut_planes(shape, variant, most_threads)
+    size, lanes = shape.group_size, ceil_div(planes.slots, variant.vectors)
+    lanes = 1 << (lanes - 1).bit_length() if lanes < WARP else WARP * ceil_div(lanes, WARP)
+    # Shorter tiles, to fill a warp, to read whole sectors, or to give the card's threads work.
+    card = props.multiprocessors * props.registers_per_sm // variant.registers
+    while lanes < planes.slots and 2 * lanes * size <= LONE_BLOCK:
+        if lanes > 1 and lanes * size >= WARP and 2 * lanes * shape.instances > card:
+            break
+        lanes *= 2
+    if lanes * size <= LONE_BLOCK and most_threads >= min(PERSISTENT_THREADS.values()):
+        most_threads = max(most_threads, LONE_BLOCK)
+    pieces = ceil_div(lanes * size, most_threads)
+    return WARP * ceil_div(lanes * size, pieces * WARP), planes._replace(
+        pieces=pieces, groups=shape.instances // size, group_size=size, lanes=lanes
     )

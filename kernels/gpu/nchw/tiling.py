@@ -39,6 +39,10 @@ def locate(planes: Planes, channel: int, slot: int) -> VectorRef:
     sample = multiply_shift(slot, planes.multiplier, planes.shift)
     plane = vector_index(sample * planes.channels + channel)
     in_plane = i32(slot - sample * planes.slots)
+    return locate_in_plane(planes, plane, in_plane, slot < i32(planes.channel_slots))
+
+
+def locate_in_plane(planes: Planes, plane: int, in_plane: int, exists: bool) -> VectorRef:
     first_vector, mask = plane * planes.slots, first_elements(VEC_SIZE)
     if RAGGED:
         start = plane * i32(planes.inner)
@@ -48,7 +52,7 @@ def locate(planes: Planes, channel: int, slot: int) -> VectorRef:
     vector = vector_index(first_vector + in_plane)
     if RAGGED and mask and vector == vector_index(planes.whole_vectors):
         mask = i32(mask | CUT_SHORT)
-    return VectorRef(vector, mask if slot < i32(planes.channel_slots) else i32(0))
+    return VectorRef(vector, mask if exists else i32(0))
 
 
 def first_value(x: Address, planes: Planes, channel: int) -> Acc:

@@ -1,7 +1,7 @@
 """The four passes for NHWC data. No block waits for another, so they run at any size.
 
 In each, a block owns one channel tile (blockIdx.x) and a share of its rows (blockIdx.y). tiling.py
-describes the matrix.
+describes the matrix. To these passes, an instance of group norm is a channel.
 """
 
 from typing import Any
@@ -46,6 +46,7 @@ from .tiling import (
     locate_row_tile,
     locate_rows,
     prefetch_row_tile,
+    sample_and_tile,
 )
 
 
@@ -115,7 +116,7 @@ def normalize(x: Address, y: Address, coefficients: Address, fusion: Fusion, row
         store_outputs(y, xs, refs, coeffs, fusion)
 
 
-@kernel(vectors=4)
+@kernel(vectors=4, grouped_access=("vector", "scalar"))
 def input_gradient(
     x: Address, dy: Address, dx: Address, coefficients: Address, fusion: Fusion, rows: Rows
 ) -> None:
@@ -150,17 +151,17 @@ def store_partials(
     for j in unrolled(VEC_SIZE):
         smem[swizzle(thread_in_block() * VEC_SIZE + j)] = totals[j]
     reduce_columns(smem, cuda.blockDim.y, columns, total_of, empty)
+    sample, tile = sample_and_tile(rows, cuda.blockIdx.x)
     for own in range32(thread_in_block(), columns, cuda.blockDim.x * cuda.blockDim.y):
-        column = cuda.blockIdx.x * columns + own
+        column = tile * columns + own
         if column < rows.vectors * VEC_SIZE:
-            store_record(partials.address, partial_index(rows, column), smem[swizzle(own)])
+            store_record(partials.address, partial_index(rows, sample, column), smem[swizzle(own)])
 
 
-def partial_index(rows: Rows, column: int) -> int:
-    """`partials` is (parts, channels). A channel with several columns has a part for each."""
-    own_parts = cuda.blockIdx.y * rows.vectors * VEC_SIZE
-    if rows.inner == 1:
-        return own_parts + column
+def partial_index(rows: Rows, sample: int, column: int) -> int:
+    """`partials` is (parts, samples, channels). A channel has a part for each of its columns."""
     plane, position = divmod_u32(column, rows.inner)
-    sample, channel = divmod_u32(plane, rows.channels)
-    return own_parts + (sample * rows.inner + position) * rows.channels + channel
+    repeat, channel = divmod_u32(plane, rows.channels)
+    earlier = cuda.blockIdx.y * rows.vectors * VEC_SIZE
+    earlier += (repeat * rows.inner + position) * rows.channels
+    return earlier * rows.samples + sample * rows.channels + channel

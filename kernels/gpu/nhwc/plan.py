@@ -1,6 +1,6 @@
 """Host code: the grid, block and tiling of the NHWC kernels. A block is `across` by `down`."""
 
-from math import gcd, isqrt
+from math import gcd, isqrt, lcm
 
 from ...formulas.structs import Coefficients, Moments
 from ..block.geometry import (
@@ -29,34 +29,40 @@ from ..policy import (
     even_share,
     resident_blocks,
     takes_vectors,
+    variant_for,
     within_limit,
 )
 
 LINE = 8  # vectors in a 128-byte cache line
+WORTH_A_ROUND = 2**18  # bytes in a channel tile
 LARGEST_GROUP = MOST_RECORDS**2  # blocks: the exchange has two levels at most
 
 
 def _takes_vector_rows(shape: ProblemShape, policy: Policy) -> bool:
     """A row of whole vectors can be several samples long, and so too long where one is not."""
     _, vectors = _matrix(shape, shape.width)
+    if shape.grouped and shape.sample_size % shape.width:  # each matrix must start a vector
+        return False
     return takes_vectors(shape, policy) and vectors * shape.width < INDEX_LIMIT
 
 
 def _matrix(shape: ProblemShape, width: int) -> tuple[int, int]:
     """The rows, and the vectors of `width` elements in each."""
-    within_limit(shape.channels, "channels")
+    within_limit(shape.instances, "channels")
     within_limit(shape.channels * shape.inner, "elements in a sample of small planes")
     sample = shape.channels * shape.inner
     vectors = sample // gcd(sample, width)
-    return ceil_div(shape.size, vectors * width), vectors
+    return ceil_div(shape.sample_size, vectors * width), vectors
 
 
-def _rows(shape: ProblemShape, variant: Variant, iterations: int) -> Rows:
+def _rows(shape: ProblemShape, variant: Variant, iterations: int, tiles: int) -> Rows:
     row_tiles = ceil_div(iterations, variant.vectors)
     within_limit(row_tiles, "row tiles")
     _, vectors = _matrix(shape, variant.width)
-    whole_vectors, tail = divmod(shape.size, variant.width)
-    return Rows(shape.channels, shape.inner, vectors, whole_vectors, tail, iterations, row_tiles)
+    whole_vectors, tail = divmod(shape.sample_size, variant.width)
+    within_limit(shape.samples * tiles, "channel tiles")
+    matrix = shape.channels, shape.inner, vectors, whole_vectors, tail
+    return Rows(*matrix, iterations, row_tiles, shape.samples, tiles)
 
 
 def plan_nhwc_pass(
@@ -69,7 +75,7 @@ def plan_nhwc_pass(
     folded = vectors * shape.width > shape.channels * shape.inner
     wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
     access = access if _takes_vector_rows(shape, policy) and not wasteful else "scalar"
-    variant = kernel.variant(shape.dtype, access, shape.fused)
+    variant = variant_for(kernel, shape, access)
     (rows, vectors), per_thread = _matrix(shape, variant.width), variant.vectors
 
     # A narrow block leaves few partials, but it should read whole cache lines.
@@ -84,13 +90,12 @@ def plan_nhwc_pass(
 
     splits = row_tiles  # with nothing to reduce, a row tile a block is 2% faster on an H100
     if reduces or policy.blocks:
-        splits = resident_blocks(variant, across * down, props, policy) // tiles
+        splits = resident_blocks(variant, across * down, props, policy) // (shape.samples * tiles)
         splits = max(splits, ceil_div(row_tiles, LONGEST_RUN))
     splits = min(splits, row_tiles, GRID_Y_LIMIT)
-    geometry = _rows(shape, variant, ceil_div(rows, down * splits))
-    return KernelPlan(
-        variant, (tiles, splits), (across, down), geometry, splits * vectors * variant.width
-    )
+    geometry = _rows(shape, variant, ceil_div(rows, down * splits), tiles)
+    records = splits * shape.samples * vectors * variant.width
+    return KernelPlan(variant, (shape.samples * tiles, splits), (across, down), geometry, records)
 
 
 def plan_nhwc_persistent(
@@ -103,7 +108,7 @@ def plan_nhwc_persistent(
         return None
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels
-    variant = kernel.variant(shape.dtype, "vector", shape.fused, shape.activation)
+    variant = variant_for(kernel, shape, "vector")
     cell = VECTOR_BYTES * kernel.inputs  # the bytes to keep for each vector
     room, row_tile = _room_for_rows(kernel, shape, props), variant.vectors * cell
     threads = min(COLUMN_THREADS, room // (LOOKAHEAD * row_tile))
@@ -113,7 +118,8 @@ def plan_nhwc_persistent(
     across = _tile_width(kernel, shape, blocks, threads, props, policy)
     if not across:
         return None
-    tiles, channels = ceil_div(vectors, across), across * shape.width // repeats
+    sample_tiles, channels = ceil_div(vectors, across), across * shape.width // repeats
+    tiles = shape.samples * sample_tiles
 
     # Merging Moments is slow, and in a middling tensor that outweighs the bytes in flight.
     middling = kernel.reduces is Moments and props.l2_bytes / 5 < shape.nbytes <= props.l2_bytes / 2
@@ -126,12 +132,15 @@ def plan_nhwc_persistent(
     stage = across * tallest * row_tile
     capacity = blocks * (room // stage + HELD_TILES) * stage + props.l2_bytes * 2 // 5
     fitting = max(capacity // (rows * across * cell), 1)
+    if shape.grouped:  # of so many tiles, fewer at once cost less than idle SMs
+        fitting = most_blocks // ceil_div(most_blocks, fitting)
+        blocks = most_blocks if tiles > blocks else blocks
     groups = even_share(tiles, min(policy.groups or fitting, blocks))
     if groups < tiles and shape.nbytes > props.l2_bytes:  # so long a run gains more from every SM
         blocks = most_blocks
     blocks_in_group = min(blocks // groups, ceil_div(rows, 4 * tallest))
     down = max(min(tallest, ceil_div(rows, blocks_in_group)), shortest)
-    geometry = _rows(shape, variant, ceil_div(rows, blocks_in_group * down))
+    geometry = _rows(shape, variant, ceil_div(rows, blocks_in_group * down), sample_tiles)
     if geometry.row_tiles > LONGEST_RUN:
         return None
 
@@ -141,6 +150,7 @@ def plan_nhwc_persistent(
         rows=geometry,
         tile_count=tiles,
         channels_per_tile=channels,
+        group_size=shape.group_size or 1,
         columns_per_channel=repeats,
         fan_in=1 if blocks_in_group <= MOST_RECORDS else isqrt(blocks_in_group - 1) + 1,
         held=held,
@@ -148,6 +158,8 @@ def plan_nhwc_persistent(
         stage_multiplier=ceil_div(1 << STAGE_SHIFT, stages),
     )
     records = tiles * blocks_in_group * channels if blocks_in_group > 1 else 0
+    if records >= INDEX_LIMIT:
+        return None
     grid, block = (groups, blocks_in_group), (across, down)
     return KernelPlan(variant, grid, block, tiling, records, stages * stage)
 
@@ -164,7 +176,8 @@ def _tile_width(
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels
     # A row of several samples has every channel in each of them.
-    least = vectors if repeats > shape.inner else shape.inner // gcd(shape.inner, shape.width)
+    together = shape.inner * (shape.group_size or 1)  # columns
+    least = vectors if repeats > shape.inner else together // gcd(together, shape.width)
     rows_of_threads = ceil_div(shape.width, repeats)  # so that each channel has a thread
     widest = min(threads // rows_of_threads, vectors) // least * least
 
@@ -177,7 +190,24 @@ def _tile_width(
     large = shape.nbytes > props.l2_bytes // 2
     whole_row = vectors % LINE and vectors <= (4 * LINE if large else 3 * LINE // 2)
     wanted = vectors if whole_row else max(usual, ceil_div(vectors, blocks))
+    if shape.grouped:
+        wanted = _width_for_groups(kernel, shape, least, max(usual, whole_row and vectors), blocks)
     return min(ceil_div(policy.tile_vectors or wanted, least) * least, widest)
+
+
+def _width_for_groups(
+    kernel: GpuKernel, shape: ProblemShape, least: int, usual: int, blocks: int
+) -> int:
+    """Whole groups and whole sectors, and wider for short samples: each round has a fixed cost."""
+    rows, vectors = _matrix(shape, shape.width)
+    across = lcm(least, 2) * ceil_div(usual, lcm(least, 2))
+    while (
+        across < vectors
+        and 2 * across * rows * VECTOR_BYTES * kernel.inputs <= WORTH_A_ROUND
+        and shape.samples * vectors >= 2 * across * blocks
+    ):
+        across *= 2
+    return across
 
 
 def _share_row_tiles(row_tiles: int, most_stages: int, policy: Policy) -> tuple[int, int]:
@@ -194,4 +224,6 @@ def _room_for_rows(kernel: GpuKernel, shape: ProblemShape, props: DeviceProps) -
     """The bytes of shared memory that the kernel's reduction and its coefficients leave."""
     smem = COLUMN_THREADS * shape.width * len(kernel.reduces._fields)
     table = TILE_CHANNELS * len(Coefficients._fields)
+    if shape.grouped:
+        smem += TILE_CHANNELS * len(kernel.reduces._fields)
     return props.shared_per_block - (smem + table) * shape.dtype.acc.itemsize

@@ -4,7 +4,8 @@
     iteration      one row for each thread along y of the block and of the grid, in turn
     row tile       VECS_PER_THREAD iterations: what a thread loads before it uses any of it
 
-So a warp reads neighbouring vectors, and a thread's columns never change channel.
+So a warp reads neighbouring vectors, and a thread's columns never change channel. If each sample
+is a matrix of its own, channel tiles are numbered through all of them.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ..block.epilogue import activation_backward, first_elements
 from ..block.geometry import Rows
 from ..block.intrinsics import (
     RAGGED,
+    SAMPLED,
     VEC_SIZE,
     VECS_PER_THREAD,
     Registers,
@@ -39,22 +41,30 @@ class RowRange(NamedTuple):
     last_mask: int  # the elements of its last vector
 
 
-def own_vector(channel_tile: int) -> int:
+def sample_and_tile(rows: Rows, channel_tile: int) -> tuple[int, int]:
+    """A channel tile's sample, and its number within that."""
+    if SAMPLED and rows.samples > 1:
+        sample, tile = divmod_u32(channel_tile, rows.tiles)
+        return i32(sample), i32(tile)
+    return i32(0), i32(channel_tile)
+
+
+def own_vector(tile: int) -> int:
     """Which vector of each row this thread owns."""
-    return i32(channel_tile * cuda.blockDim.x + cuda.threadIdx.x)
+    return i32(tile * cuda.blockDim.x + cuda.threadIdx.x)
 
 
 def locate_rows(rows: Rows, channel_tile: int) -> RowRange:
+    sample, tile = sample_and_tile(rows, channel_tile)
     stride = i32(cuda.gridDim.y * cuda.blockDim.y) * rows.vectors
     row = i32(cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y)
-    first = row * rows.vectors + own_vector(channel_tile)
-    last = first + (rows.iterations - 1) * stride  # only this can pass the end of the tensor
+    first = row * rows.vectors + own_vector(tile)
+    last = first + (rows.iterations - 1) * stride  # only this can pass the end of the matrix
     last_mask = first_elements(VEC_SIZE) if last < rows.whole_vectors else i32(0)
     if RAGGED and last == rows.whole_vectors:
         last_mask = i32(first_elements(rows.tail) | CUT_SHORT)
-    iterations = (
-        rows.iterations - (0 if last_mask else 1) if own_vector(channel_tile) < rows.vectors else 0
-    )
+    iterations = rows.iterations - (0 if last_mask else 1) if own_vector(tile) < rows.vectors else 0
+    first += sample * rows.whole_vectors
     last_mask = last_mask or first_elements(VEC_SIZE)
     return RowRange(vector_index(first), vector_index(stride), i32(iterations), last_mask)
 
@@ -74,9 +84,11 @@ def prefetch_row_tile(tensor: Address, own_rows: RowRange, row_tile: int) -> Non
 
 
 def locate_channels(channels: Registers, rows: Rows, channel_tile: int) -> None:
-    """The channel of each of this thread's columns."""
-    unused = registers(VEC_SIZE, i32(0))
-    locate_columns(channels, unused, own_vector(channel_tile), rows.inner, rows.channels)
+    """The channel of each of this thread's columns, numbered through the samples."""
+    unused, (sample, tile) = registers(VEC_SIZE, i32(0)), sample_and_tile(rows, channel_tile)
+    locate_columns(channels, unused, own_vector(tile), rows.inner, rows.channels)
+    for j in unrolled(VEC_SIZE):
+        channels[j] = i32(channels[j] + sample * rows.channels)
 
 
 def locate_columns(

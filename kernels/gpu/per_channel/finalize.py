@@ -9,6 +9,8 @@ from ..block.geometry import COLUMN_THREADS, MOST_RECORDS
 from ..block.intrinsics import (
     VECS_PER_THREAD,
     cuda,
+    divmod_u32,
+    i32,
     pdl_launch_dependents,
     pdl_wait,
     prefetch_parameters,
@@ -82,13 +84,15 @@ def reduce_and_finalize(
 
 def own_parts(partials: Partials, channel: int, total_of: TotalOf, empty: Any) -> Any:
     total, batch = empty, registers(MOST_RECORDS, empty)
+    records = i32(partials.parts * partials.run)
     for first in range32(
-        cuda.threadIdx.y * VECS_PER_THREAD, partials.parts, cuda.blockDim.y * VECS_PER_THREAD
+        cuda.threadIdx.y * VECS_PER_THREAD, records, cuda.blockDim.y * VECS_PER_THREAD
     ):
         for k in unrolled(VECS_PER_THREAD):  # all the loads first, to have them in flight together
             batch[k] = empty
-            if first + k < partials.parts:
-                index = (first + k) * partials.channels + channel
+            if first + k < records:
+                part, in_run = divmod_u32(first + k, partials.run)
+                index = (part * partials.channels + channel) * partials.run + in_run
                 batch[k] = load_record(partials.address, index, empty)
         batch[VECS_PER_THREAD] = total
         total = total_of(batch, VECS_PER_THREAD + 1)
