@@ -75,7 +75,7 @@ def share_sums(channel: int, total: Sums, params: SyncBackwardParams) -> Coeffic
 
 
 def differentiate_jointly(channel: int, total: Sums, params: SyncBackwardParams) -> Coefficients:
-    dweight, dbias, saved, _, _ = params.gradients
+    dweight, dbias, saved, _, _, _ = params.gradients
     inv_count = 1 / np.float64(load_record(params.counts, channel, acc_t(0)))
-    joint = BackwardParams(dweight, dbias, saved, inv_count, inv_count)
+    joint = BackwardParams(dweight, dbias, saved, inv_count, inv_count, 0)
     return backward_coefficients(total, saved_statistics(channel, saved), joint)

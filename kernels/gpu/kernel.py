@@ -76,7 +76,7 @@ class GpuKernel(Kernel):
         if fused != "plain":
             registers = self.fused_registers or registers
         if grouped and access == "ragged":  # as a rule such planes are small
-            vectors = min(vectors, 8)
+            vectors = min(vectors, 8) - self.keeps_dz
         if fused == "residual" and self.loads_residual:
             vectors = max(vectors // 2, 4)
         if dtype.itemsize == 8:  # totals and coefficients take twice the registers

@@ -14,7 +14,7 @@ from ..simulator import Simulator
 from ..support import DTYPES, Runner, assert_same_bits, combinations, varied
 
 PIECES = Policy(threads=32, blocks=48)
-ROWS = Policy(threads=48, tile_vectors=2, groups=2, cached=1)
+ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, groups=2, cached=1)
 PASSES = Policy("nchw_multipass", threads=32, blocks=6)
 SCALAR = Policy(scalar=True, threads=32)
 PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout
@@ -23,6 +23,8 @@ PLANS = {  # by the family and access that it must reach: policy, shape, groups 
     "nchw_persistent vector, instances": (Policy(blocks=4), (3, 3, 16, 16), 3, "nchw"),
     "nchw_persistent ragged, exchanges": (PIECES, (3, 90, 7, 7), 2, "nchw"),
     "nchw_persistent ragged, rank 2": (Policy(), (5, 30), 3, "nchw"),
+    "nchw_persistent ragged, stacked instances": (Policy(blocks=2), (7, 3, 3, 3), 3, "nchw"),
+    "nchw_persistent vector, stacked": (Policy(blocks=2), (7, 9, 4, 4), 3, "nchw"),
     "nchw_persistent ragged, one channel": (Policy(), (3, 1, 9, 9), 1, "nhwc"),
     "nchw_multipass vector": (PASSES, (2, 6, 24, 24), 2, "nchw"),
     "nchw_multipass ragged": (PASSES, (3, 20, 5, 5), 1, "nchw"),
@@ -60,6 +62,7 @@ def test_each_plan_is_reached_and_no_order_changes_a_bit(plan):
     first = simulators[0].launches[0]
     family = first.variant.kernel.name.rpartition("_")[0]
     assert plan.startswith(f"{family} {first.variant.access}")
+    assert "stacked" not in plan or first.arguments[-1].stack > 1
     assert first.cooperative == ("exchanges" in plan)
 
 

@@ -1,5 +1,6 @@
 """Launch policy is pure, so it is tested here at sizes and on cards that are not at hand."""
 
+from math import prod
 from typing import get_args
 
 import pytest
@@ -39,12 +40,23 @@ any_shape = st.builds(
     st.booleans(),
     st.sampled_from(get_args(Fused)),
     st.sampled_from(KINDS),
+    st.just(1),
+    st.just(0),
 )
 
 
-@settings(max_examples=1200, derandomize=True, deadline=None)
+@st.composite
+def any_groups(draw):
+    """Channels-first, channels-last, or now and then with the channels between other axes."""
+    shape, few = draw(any_shape), st.integers(0, 10).flatmap(lambda bits: st.integers(1, 2**bits))
+    layout = draw(st.sampled_from([{"outer": 1}, {"inner": 1}, {"inner": draw(few)}]))
+    size, groups, samples = draw(few), draw(few), draw(few)
+    return shape._replace(channels=size * groups, samples=samples, group_size=size, **layout)
+
+
+@settings(max_examples=2000, derandomize=True, deadline=None)
 @given(
-    any_shape.filter(lambda s: s.size < 2**36 and s.outer * s.inner < 2**30),
+    (any_shape | any_groups()).filter(lambda s: s.size < 2**36 and s.outer * s.inner < 2**30),
     st.sampled_from(list(CARDS.values())),
 )
 @example(ProblemShape(128, 180, 3, FLOAT16, True), H100)  # a vector holds 2 2/3 channels
@@ -66,7 +78,12 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
         assert 0 < threads <= 1024
         waiting = grid_x * grid_y if planned in persistent and planned.records else 1
         assert waiting <= blocks_that_fit(props, threads, variant.registers, planned.shared_bytes)
-        if isinstance(geometry, Planes):
+        if isinstance(geometry, Planes) and geometry.lanes:
+            assert geometry.lanes * variant.vectors >= geometry.slots
+            assert geometry.lanes % 32 == 0 or 32 % geometry.lanes == 0
+            assert grid_x * threads >= geometry.stack * shape.group_size * geometry.lanes
+            assert geometry.stack == 1 or (grid_x, threads) == (1, 32)
+        elif isinstance(geometry, Planes):
             last = geometry.pieces * threads * variant.vectors - 1
             assert geometry.channel_slots - 1 <= last < 2**31
             assert geometry.multiplier < 2**32
@@ -75,7 +92,8 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
         elif isinstance(geometry, ChannelTiles):
             assert geometry.channels_per_tile <= threads
             assert threads <= COLUMN_THREADS
-            assert geometry.tile_count * geometry.channels_per_tile >= shape.channels
+            assert geometry.tile_count * geometry.channels_per_tile >= shape.instances
+            assert geometry.channels_per_tile % geometry.group_size == 0
             assert grid_x * grid_y <= props.multiprocessors
             assert planned.shared_bytes < props.shared_per_block
             assert max(geometry.fan_in, -(-grid_y // geometry.fan_in)) <= MOST_RECORDS
@@ -83,10 +101,10 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
             assert_rows_are_covered(geometry.rows, planned, shape)
         else:
             assert threads <= COLUMN_THREADS
-            assert grid_x * planned.block[0] >= geometry.vectors
+            assert grid_x * planned.block[0] >= geometry.vectors * shape.samples
             assert_rows_are_covered(geometry, planned, shape)
         _, (side_by_side, down) = plan_finalize(
-            planned.records // shape.channels or 1, shape.channels
+            planned.records // shape.instances or 1, shape.instances
         )
         assert 0 < side_by_side * down <= COLUMN_THREADS
 
@@ -102,7 +120,7 @@ def assert_row_tiles_have_room(tiling):
 def assert_rows_are_covered(rows, planned, shape):
     """Only the last step may pass the end of the tensor."""
     step = planned.grid[1] * planned.block[1] * rows.vectors * planned.variant.width
-    assert (rows.iterations - 1) * step < shape.size <= rows.iterations * step
+    assert (rows.iterations - 1) * step < shape.sample_size <= rows.iterations * step
 
 
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
@@ -110,6 +128,18 @@ def test_resnet50_stays_on_the_chip_of_an_h100(kernel):
     for batch, channels, height, width in shapes(RESNET50, 128):
         shape = ProblemShape(batch, channels, height * width, FLOAT32, True)
         assert plan_persistent(kernel, shape, H100, AUTOMATIC)
+
+
+@pytest.mark.parametrize("kernel", ["forward", "backward"])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_one_sample_fills_the_card_and_small_ones_never_wait(kernel, layout):
+    def planned(samples, channels, pixels):
+        sizes = (1, channels, pixels) if layout == "nchw" else (pixels, channels, 1)
+        shape = ProblemShape(*sizes, FLOAT16, True, samples=samples, group_size=channels // 32)
+        return plan_persistent(kernel, shape, H100, AUTOMATIC)
+
+    assert prod(planned(1, 128, 1024 * 1024).grid) > 0.9 * H100.multiprocessors
+    assert not planned(1024, 512, 49).records
 
 
 def test_channels_last_takes_the_passes_on_a_card_without_asynchronous_copies():

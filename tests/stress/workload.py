@@ -1,5 +1,6 @@
 """Small calls that between them launch every GPU kernel, with ragged and unaligned shapes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
 from ..kernels.test_darknet_functions import FORCED, arguments
+from ..kernels.test_group_plans import PLANS as GROUP_PLANS
 from ..kernels.test_plans import NCHW_GROUPS, NHWC_GROUPS, PLANS
 from ..simulator import standing_in
 from ..support import assert_within_tolerance, unaligned, varied
@@ -40,6 +42,20 @@ FULL_BLOCKS = {
     "nhwc_persistent vector, full groups": (
         Policy("nhwc_persistent", blocks=3, groups=1),
         (17, 40, 13, 13),
+        "nhwc",
+    ),
+    "nhwc_persistent vector, groups in two levels": (
+        Policy("nhwc_persistent", threads=8, blocks=17, tile_vectors=2, groups=1),
+        (17, 12, 4, 5),
+        "nhwc",
+    ),
+}
+FULL_GROUP_BLOCKS = {
+    "nchw_persistent vector, full block": (Policy(blocks=2), (2, 12, 32, 32), 2, "nchw"),
+    "nhwc_persistent vector, full blocks exchange": (
+        Policy("nhwc_persistent", blocks=4, groups=2),
+        (2, 40, 24, 24),
+        4,
         "nhwc",
     ),
 }
@@ -89,12 +105,23 @@ def trials(dtype):
         ):  # room for a block group in every dtype, and not many
             policy = replace(policy, blocks=48 if dtype == "float64" else 24)
         options = {**(FUSIONS | OTHER_KINDS)[fusion], "training": mode == "training"}
-        run = partial(_batch_norm, shape, dtype, layout, options)
+        run = partial(_norm, shape, dtype, layout, options)
         listed.append(Trial(f"{plan}, {fusion}, {mode}", policy, run))
-    return sorted(listed, key=lambda trial: "groups" in trial.name and "training" in trial.name)
+    plans = GROUP_PLANS | FULL_GROUP_BLOCKS
+    for plan, fusion in (
+        *product(plans, FUSIONS),
+        *product([plan for plan in plans if "persistent vector" in plan], ("relu", "silu")),
+    ):
+        policy, shape, groups, layout = plans[plan]
+        options = {**(FUSIONS | OTHER_KINDS)[fusion], "num_groups": groups}
+        run = partial(_norm, shape, dtype, layout, options)
+        listed.append(Trial(f"group norm, {plan}, {fusion}", policy, run))
+    return sorted(
+        listed, key=lambda trial: bool(re.search("groups.*training|exchange", trial.name))
+    )
 
 
-def _batch_norm(shape, dtype, layout, options, runner):
+def _norm(shape, dtype, layout, options, runner):
     case = Case.around(LAYOUTS[layout](varied(shape, dtype)), **options)
     if runner.backend.policy.scalar:
         case = replace(case, x=unaligned(case.x), dy=unaligned(case.dy))

@@ -92,6 +92,16 @@ def block_reduce(record: Any, combine: Combine, empty: Any, threads: int) -> Any
     return total[0]
 
 
+def team_reduce(record: Any, combine: Combine, threads: int) -> Any:
+    """`block_reduce` for each `threads` neighbours, a power of two, in a block of one warp."""
+    totals = shared(WARP, record)
+    totals[cuda.threadIdx.x] = warp_reduce(record, combine, threads)
+    cuda.syncthreads()
+    total = totals[cuda.threadIdx.x & -threads]
+    cuda.syncthreads()
+    return total
+
+
 def reduce_columns(smem: Shared, height: int, columns: int, total_of: TotalOf, empty: Any) -> None:
     """Leave the column totals of `smem`, a matrix indexed through `swizzle`, in its first row.
 

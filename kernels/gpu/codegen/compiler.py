@@ -33,16 +33,19 @@ class Compiled(NamedTuple):
 
 def compile_variant(variant: Variant, arch: int, report: bool = True) -> Compiled:
     """The kernel in the cubin is called `variant.name`. CUDA 12.8 also prints the report."""
-    ptx = _to_ptx(variant, arch)
+    return assemble(to_ptx(variant, arch), variant.registers, arch, report)
+
+
+def assemble(ptx: str, registers: int, arch: int, report: bool) -> Compiled:
     options = LinkerOptions(
-        arch=f"sm_{arch}", max_register_count=variant.registers, verbose=report, no_cache=True
+        arch=f"sm_{arch}", max_register_count=registers, verbose=report, no_cache=True
     )
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)
     return Compiled(ptx, cubin, linker.get_info_log())
 
 
-def _to_ptx(variant: Variant, arch: int) -> str:
+def to_ptx(variant: Variant, arch: int) -> str:
     capability = divmod(arch, 10)
     constants = variant.constants()
     with global_compiler_lock, _compiling_for(capability):

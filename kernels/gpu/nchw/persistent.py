@@ -21,7 +21,7 @@ from ...formulas.group_norm import gradient_coefficients
 from ...formulas.intrinsics import GROUPED, RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
-from ..block.exchange import gather_totals, publish_total
+from ..block.exchange import gather_totals
 from ..block.geometry import Planes
 from ..block.intrinsics import (
     ITEMSIZE,
@@ -30,6 +30,7 @@ from ..block.intrinsics import (
     VECS_PER_THREAD,
     Registers,
     cuda,
+    i32,
     ld_cs,
     no_vector,
     prefetch,
@@ -49,7 +50,15 @@ from ..block.load_store import (
 )
 from ..block.pdl import pdl_wait_then_release
 from ..kernel import kernel
-from .groups import first_plane, leads_channel, leads_group, locate_share, own_channel, weigh_sums
+from .groups import (
+    first_plane,
+    leads_channel,
+    locate_share,
+    publish_share,
+    seat_at,
+    stack_size,
+    weigh_sums,
+)
 from .tiling import first_value, tile_moments, tile_sums
 
 
@@ -74,27 +83,28 @@ def forward(
     cleared.
     """
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
-    locate_share(refs, planes, cuda.blockIdx.y)
+    first, step = i32(cuda.blockIdx.y * stack_size(planes)), groups_at_once(planes)
+    locate_share(refs, planes, seat_at(first, planes))
     prefetch_tile(x, refs)
     pdl_wait_then_release()
-    for group in range32(cuda.blockIdx.y, planes.groups, cuda.gridDim.y):
-        locate_share(refs, planes, group)
+    for first_group in range32(first, planes.groups, step):
+        seat = seat_at(first_group, planes)
+        locate_share(refs, planes, seat)
         load_tile(xs, x, refs, ld_cs)
-        anchor = first_value(x, planes, first_plane(group, planes))
-        channel = own_channel(group, planes)
-        weight, bias = affine_parameters(channel, params)
+        anchor = first_value(x, planes, first_plane(seat.group, planes))
+        weight, bias = affine_parameters(seat.channel, params)
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
             prefetch_tile(fusion.residual, refs)
-        own = publish_total(own, merge_moments, no_moments(), partials, group)
-        prefetch_next(x, planes, refs, group)
-        total = gather_totals(own, merge_moments, no_moments(), partials, group)
+        own = publish_share(own, merge_moments, no_moments(), partials, planes, seat)
+        prefetch_next(x, planes, refs, seat.group)
+        total = gather_totals(own, merge_moments, no_moments(), partials, seat.group)
         statistics = batch_statistics(total, weight, bias, params)
-        if leads_group():
-            prefetch_parameters(params.running, channel)
-            save_moments(group, params.saved, statistics, total)
-        if leads_channel(group, planes):
-            save_parameters(channel, params.saved, statistics)
+        if seat.leads_group:
+            prefetch_parameters(params.running, seat.channel)
+            save_moments(seat.group, params.saved, statistics, total)
+        if leads_channel(seat):
+            save_parameters(seat.channel, params.saved, statistics)
         store_outputs(y, xs, refs, registers(VEC_SIZE, forward_coefficients(statistics)), fusion)
     if not GROUPED and cuda.blockIdx.x == 0:
         update_own_running(planes, params)
@@ -127,26 +137,28 @@ def backward(
     """
     refs = registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
-    locate_share(refs, planes, cuda.blockIdx.y)
+    first, step = i32(cuda.blockIdx.y * stack_size(planes)), groups_at_once(planes)
+    locate_share(refs, planes, seat_at(first, planes))
     prefetch_tile(x, refs)
     prefetch_tile(dy, refs)
     pdl_wait_then_release()
-    for group in range32(cuda.blockIdx.y, planes.groups, cuda.gridDim.y):
-        locate_share(refs, planes, group)
+    for first_group in range32(first, planes.groups, step):
+        seat = seat_at(first_group, planes)
+        locate_share(refs, planes, seat)
         load_tile(xs, x, refs, ld_cs)
         load_tile(dys, dy, refs, ld_cs)
-        statistics = saved_instance(group, own_channel(group, planes), params.saved)
+        statistics = saved_instance(seat.group, seat.channel, params.saved)
         fwd_coeffs = registers(VEC_SIZE, forward_coefficients(statistics))
         dzs = registers(TILE_ELEMENTS, acc_t(0))
         own = tile_sums(dzs, xs, dys, refs, fwd_coeffs[0], fusion)
         if GROUPED:
-            own = weigh_sums(own, statistics, group, planes, params)
-        own = publish_total(own, add_sums, no_sums(), partials, group)
-        prefetch_next(x, planes, refs, group)
-        prefetch_next(dy, planes, refs, group)
-        total = gather_totals(own, add_sums, no_sums(), partials, group)
-        if not GROUPED and leads_group():
-            write_parameter_gradients(group, total, statistics, params)
+            own = weigh_sums(own, statistics, seat, planes, params)
+        own = publish_share(own, add_sums, no_sums(), partials, planes, seat)
+        prefetch_next(x, planes, refs, seat.group)
+        prefetch_next(dy, planes, refs, seat.group)
+        total = gather_totals(own, add_sums, no_sums(), partials, seat.group)
+        if not GROUPED and seat.leads_group:
+            write_parameter_gradients(seat.channel, total, statistics, params)
         coeffs = registers(VEC_SIZE, gradient_coefficients(total, statistics, params))
         if RECOMPUTES:  # the activation's derivative is worth keeping
             store_kept_gradients(dx, xs, dzs, refs, coeffs, fwd_coeffs, fusion)
@@ -154,9 +166,13 @@ def backward(
             store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)
 
 
+def groups_at_once(planes: Planes) -> int:
+    return i32(cuda.gridDim.y * stack_size(planes))
+
+
 def prefetch_next(tensor: Address, planes: Planes, refs: Registers, group: int) -> None:
-    if group + cuda.gridDim.y < planes.groups:
-        ahead = first_plane(cuda.gridDim.y, planes) * planes.inner * ITEMSIZE
+    if group + groups_at_once(planes) < planes.groups:
+        ahead = first_plane(groups_at_once(planes), planes) * planes.inner * ITEMSIZE
         for k in unrolled(VECS_PER_THREAD):
             if refs[k].mask:
                 prefetch(address_of(tensor + ahead, refs[k]))

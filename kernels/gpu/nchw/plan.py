@@ -50,7 +50,8 @@ def plan_nchw_persistent(
     resident, blocks_in_group = resident_blocks(variant, threads, props, policy), planes.pieces
     if blocks_in_group > resident:
         return None
-    at_once = even_share(planes.groups, min(resident // blocks_in_group, GRID_Y_LIMIT))
+    stacks = ceil_div(planes.groups, planes.stack)
+    at_once = even_share(stacks, min(resident // blocks_in_group, GRID_Y_LIMIT))
     records = blocks_in_group * planes.groups if blocks_in_group > 1 else 0
     if records >= INDEX_LIMIT:
         return None
@@ -109,15 +110,16 @@ def _cut_groups(
     _, planes = _cut_planes(shape, variant, most_threads)
     size, lanes = shape.group_size, ceil_div(planes.slots, variant.vectors)
     lanes = 1 << (lanes - 1).bit_length() if lanes < WARP else WARP * ceil_div(lanes, WARP)
-    # Shorter tiles, to fill a warp, to read whole sectors, or to give the card's threads work.
+    # Shorter tiles, to read whole sectors or to give the card's threads work.
     card = props.multiprocessors * props.registers_per_sm // variant.registers
     while lanes < planes.slots and 2 * lanes * size <= LONE_BLOCK:
-        if lanes > 1 and lanes * size >= WARP and 2 * lanes * shape.instances > card:
+        if lanes > 1 and 2 * lanes * shape.instances > card:
             break
         lanes *= 2
     if lanes * size <= LONE_BLOCK and most_threads >= min(PERSISTENT_THREADS.values()):
         most_threads = max(most_threads, LONE_BLOCK)
     pieces = ceil_div(lanes * size, most_threads)
+    stack = max(WARP >> (lanes * size - 1).bit_length(), 1)
     return WARP * ceil_div(lanes * size, pieces * WARP), planes._replace(
-        pieces=pieces, groups=shape.instances // size, group_size=size, lanes=lanes
+        pieces=pieces, groups=shape.instances // size, group_size=size, lanes=lanes, stack=stack
     )
