@@ -36,7 +36,7 @@ class GpuKernel(Kernel):
     loads_residual: bool = False  # as a second tile
     reduces: Any = None  # to Moments or Sums
     dynamic_smem: bool = False
-    keeps_dz: bool = False  # in registers, after an activation
+    keeps_dz: bool = False  # in registers, after an activation, in batch norm
     # It only trains, and has a variant for each kind of activation instead of a branch.
     persistent: bool = False
     grouped_access: tuple[Access, ...] = ()  # those with variants for groups, if it needs any
@@ -54,18 +54,8 @@ class GpuKernel(Kernel):
         kind: int = ANY_ACTIVATION,
         grouped: bool = False,
     ) -> Variant:
-        grouped &= access in self.grouped_access
-        # Groups have variants to themselves only for what networks train with.
-        usual = self.persistent and dtype.itemsize == 2 and access == "vector"
-        if grouped and not (usual and (fused == "plain" or kind in (PIECEWISE_LINEAR, SILU))):
-            fused, kind = "activation" if fused == "plain" else fused, ANY_ACTIVATION
-        if (
-            grouped
-            and dtype.itemsize == 8
-            and access == "vector"
-            and "ragged" in self.grouped_access
-        ):
-            access = "ragged"  # which takes whole vectors too
+        if grouped := grouped and access in self.grouped_access:
+            access, fused, kind = self._serving_groups(dtype, access, fused, kind)
         if not (self.persistent and fused == "activation" and dtype.itemsize < 8):
             kind = ANY_ACTIVATION
         if not self.fuses:
@@ -75,17 +65,29 @@ class GpuKernel(Kernel):
         vectors, registers = self.vectors, self.registers
         if fused != "plain":
             registers = self.fused_registers or registers
-        if grouped and access == "ragged":  # as a rule such planes are small
-            vectors = min(vectors, 8) - self.keeps_dz
         if fused == "residual" and self.loads_residual:
             vectors = max(vectors // 2, 4)
         if dtype.itemsize == 8:  # totals and coefficients take twice the registers
             vectors, registers = max(vectors // 2, 4), max(registers, 128)
             if self.dynamic_smem:  # the held tiles would leave too few for a smooth activation
                 vectors = 3
-        if self.keeps_dz and fused == "activation" and dtype.itemsize == 2:
-            vectors -= 1  # dz is twice as wide as dy
+        elif grouped and self.persistent and access == "ragged":
+            # As a rule such planes are small, and a plane's threads have few vectors each.
+            vectors, registers = 4, 32 + 32 * self.inputs
+        elif self.keeps_dz and fused == "activation" and dtype.itemsize == 2 and not grouped:
+            vectors -= 1  # dz is twice as wide as dy, and groups need tiles of a power of two
         return Variant(self, dtype.name, access, vectors, registers, fused, None, kind, grouped)
+
+    def _serving_groups(
+        self, dtype: Dtype, access: Access, fused: Fused, kind: int
+    ) -> tuple[Access, Fused, int]:
+        """Groups have variants to themselves only for what networks train with."""
+        usual = self.persistent and dtype.itemsize == 2 and access == "vector"
+        if usual and (fused == "plain" or kind in (PIECEWISE_LINEAR, SILU)):
+            return access, fused, kind
+        if dtype.itemsize == 8 and access == "vector" and "ragged" in self.grouped_access:
+            access = "ragged"  # which takes whole vectors too
+        return access, "activation" if fused == "plain" else fused, ANY_ACTIVATION
 
     def per_channel_variant(self, real: Dtype, finalizer: Any = None) -> Variant:
         """For a kernel that touches no tensor."""
@@ -140,5 +142,6 @@ class Variant(NamedTuple):
             "PENDING": LOOKAHEAD * self.kernel.inputs - 1,
             "ACTIVATION": self.activation,
             "MAY_BE_FROZEN": self.fused != "plain" and not self.kernel.persistent,
+            "KEEPS_DZ": self.kernel.keeps_dz and self.fused == "activation" and not self.grouped,
             "RAGGED": self.access == "ragged",
         }

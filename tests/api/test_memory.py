@@ -79,6 +79,7 @@ def test_the_oldest_plans_are_forgotten():
     [
         ("auto", "cpu", 13_000),
         pytest.param("auto", "cuda", 100_000, marks=GPU),
+        pytest.param("groups", "cuda", 100_000, marks=GPU),
         pytest.param("steps", "cuda", 40_000, marks=GPU),
         pytest.param("torch", "cuda", 40_000, marks=GPU),
         pytest.param("cudnn", "cuda", 36_000, marks=CUDNN),

@@ -114,6 +114,17 @@ def test_a_fused_forward(device, layout, arrange):
     assert_survives(device, partial(forward, device, x, True, residual=True, activation="relu"))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_instance_norm_in_place(device, layout):
+    def prepare():
+        x = put(device, LAYOUTS[layout](varied((2, SHAPE[1], 128, 128))))
+        mean, var = (put(device, np.ones(SHAPE[1], np.float32)) for _ in range(2))
+        call = partial(nbnorm.instance_norm, x, running_mean=mean, running_var=var, out=x)
+        return Attempt(lambda: [call()[1].mean], lambda: (x, mean, var))
+
+    assert_survives(device, prepare)
+
+
 @CUDNN
 def test_a_forward_in_cudnns_persistent_mode():
     def alike(first, second):  # its bits vary

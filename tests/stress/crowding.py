@@ -25,12 +25,15 @@ from ..support import ROOT, normal
 
 HANG_SECONDS = 90
 SEATS, SHIFTS, ROUNDS = 8, 4, 24
-TENSORS = {  # the first two want the whole card, and all but the last wait in groups
+TENSORS = {  # the first two want the whole card, and in all but the last blocks wait for others
     "nchw_persistent": ((64, 32, 56, 56), "float32", "nchw"),
     "nhwc_persistent": ((64, 32, 56, 56), "float16", "nhwc"),
     "ragged": ((64, 24, 27, 27), "float16", "nchw"),
+    "group norm": ((4, 32, 128, 128), "float32", "nchw"),
+    "instance norm": ((4, 32, 128, 128), "float16", "nhwc"),
     "split": ((63, 5, 27, 27), "float32", "nhwc"),
 }
+GROUPS = {"group norm": 4, "instance norm": 32}
 RESULTS = "y", "dx", "dweight", "dbias", "running_mean", "running_var", "num_batches_tracked"
 KERNELS = """
 extern "C" __global__ void digest(
@@ -52,6 +55,16 @@ def kernel(name):
     return cupy.RawKernel(KERNELS, name)
 
 
+class GroupNorm:
+    def __init__(self, groups, channels):
+        self.groups, self.parameters = groups, [to_device(normal(channels, seed=s)) for s in (1, 2)]
+
+    def forward(self, x):
+        return nbnorm.group_norm(x, self.groups, *self.parameters)
+
+    backward = staticmethod(nbnorm.group_norm_backward)
+
+
 class OnCuPy:
     put = staticmethod(to_device)
 
@@ -61,7 +74,9 @@ class OnCuPy:
     def using(self, stream):
         return stream
 
-    def layer(self, channels):
+    def layer(self, channels, groups):
+        if groups:
+            return GroupNorm(groups, channels)
         return nbnorm.BatchNorm(channels, device="cuda", momentum=None)
 
     def step(self, layer, x, dy):
@@ -86,13 +101,15 @@ class OnTorch:
     def put(self, host):
         return self.torch.from_numpy(host).cuda()
 
-    def layer(self, channels):
+    def layer(self, channels, groups):
+        if groups:
+            return nbnorm.torch.GroupNorm(groups, channels).cuda()
         return nbnorm.torch.BatchNorm2d(channels, momentum=None).cuda()
 
     def step(self, layer, x, dy):
         x = x.detach().requires_grad_()
         y = layer(x)
-        assert "Nbnorm" in y.grad_fn.name(), "torch's own batch norm ran"
+        assert "Nbnorm" in y.grad_fn.name(), "torch's own norm ran"
         return y.detach(), *self.torch.autograd.grad(y, (x, layer.weight, layer.bias), dy)
 
     def capture(self, stream, work):
@@ -107,7 +124,7 @@ class Caller:
 
     def __init__(self, library, inputs, stream, seat):
         self.library, self.inputs, self.stream, self.seat = library, inputs, stream, seat
-        self.layers = [library.layer(shape[1]) for shape, _, _ in TENSORS.values()]
+        self.layers = [library.layer(TENSORS[name][0][1], GROUPS.get(name)) for name in TENSORS]
         self.digests = to_device(np.zeros((len(TENSORS), len(RESULTS)), np.int64))
 
     def play(self, round_number):
@@ -116,8 +133,9 @@ class Caller:
             for layer, (x, dy) in zip(self.layers, self.inputs, strict=True):
                 samples = slice(first, first + len(x) - SEATS - SHIFTS)
                 made += self.library.step(layer, x[samples], dy[samples])
-                made += [layer.running_mean, layer.running_var, layer.num_batches_tracked]
-            for slot, array in enumerate(as_array(result, "result") for result in made):
+                made += [getattr(layer, name, None) for name in RESULTS[4:]]
+            arrays = {slot: as_array(a, "result") for slot, a in enumerate(made) if a is not None}
+            for slot, array in arrays.items():
                 words = array.address, array.layout.span[1] // 2, self.digests.data.ptr + 8 * slot
                 with context_of(array) as place, place.computing():
                     kernel("digest")((64,), (256,), tuple(map(np.int64, words)))

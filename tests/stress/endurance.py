@@ -76,6 +76,15 @@ class OnStepKernels(OnArrays):
         nbnorm.kernels.scale_bias(dy, self.per_channel[0][: x.shape[1]])
 
 
+class OnGroups(OnArrays):
+    def visit(self, x, dy):
+        weight, bias = (array[: x.shape[1]] for array in self.per_channel[:2])
+        if x.shape[2:] == (1, 1):  # an instance of one value is refused
+            return
+        for groups in (x.shape[1], 1)[: self.repeats]:
+            nbnorm.group_norm_backward(dy, nbnorm.group_norm(x, groups, weight, bias)[1])
+
+
 class OnTorchLayers(OnArrays):
     def __init__(self, device, backend):
         import torch
@@ -99,7 +108,13 @@ class OnTorchLayers(OnArrays):
         return self.torch.cuda.memory_allocated(), self.torch.cuda.memory_reserved()
 
 
-SUBJECTS = {"auto": OnArrays, "cudnn": OnArrays, "steps": OnStepKernels, "torch": OnTorchLayers}
+SUBJECTS = {
+    "auto": OnArrays,
+    "cudnn": OnArrays,
+    "steps": OnStepKernels,
+    "groups": OnGroups,
+    "torch": OnTorchLayers,
+}
 
 
 def shapes():

@@ -1,11 +1,11 @@
 """How the blocks of a persistent kernel add up their totals: through `partials`, in global memory.
 
-A block group is one row or column of the grid. Each of its blocks publishes its total, and polls
+The blocks that share a total are one row or column of the grid. Each publishes its own, and polls
 for the others'. `partials` starts as 0xFF bytes, which no published record has, so a record shows
 its own arrival. That takes no atomics, fences or grid barrier.
 
 Every block adds up the same records in the same order, so they agree to the bit. They wait for one
-another here, so a group of more than one needs a cooperative launch.
+another here, so more than one need a cooperative launch.
 """
 
 from typing import Any
@@ -43,14 +43,14 @@ def gather_totals(
     record: Any, combine: Combine, empty: Any, partials: Address, channel: int
 ) -> Any:
     """From what `publish_total` returned to the total over the row. All call, and all get it."""
-    blocks_in_group = cuda.gridDim.x
-    if blocks_in_group == 1:
+    sharers = cuda.gridDim.x
+    if sharers == 1:
         return record
     record, block = empty, cuda.threadIdx.x
-    while block < blocks_in_group:
-        record = combine(record, wait_for(partials, channel * blocks_in_group + block, empty))
+    while block < sharers:
+        record = combine(record, wait_for(partials, channel * sharers + block, empty))
         block = i32(block + cuda.blockDim.x)
-    return block_reduce(record, combine, empty, min(blocks_in_group, cuda.blockDim.x))
+    return block_reduce(record, combine, empty, min(sharers, cuda.blockDim.x))
 
 
 def wait_for(partials: Address, index: int, like: Any) -> Any:
@@ -71,7 +71,7 @@ def exchange_column(
 ) -> Any:
     """The total of a record from each block in one column of the grid. One thread of each calls.
 
-    Block b publishes at `first + b * columns`. A large group makes a tree of two levels: the first
+    Block b publishes at `first + b * columns`. Many blocks make a tree of two levels: the first
     of each `fan_in` blocks publishes the total of them all, and every block adds up only those.
     """
     block, blocks = cuda.blockIdx.y, cuda.gridDim.y

@@ -30,6 +30,7 @@ HELD_VECS = constant("HELD_VECS")  # HELD_TILES * VECS_PER_THREAD
 INPUTS = constant("INPUTS")  # the tensors that a reduction reads: x, and in the backward dy
 PENDING = constant("PENDING")  # LOOKAHEAD * INPUTS - 1: the copies after the one that is due
 ACTIVATION = constant("ACTIVATION")  # the kind that the variant is for, or ANY_ACTIVATION
+KEEPS_DZ = constant("KEEPS_DZ")  # from the reduction to the output, rather than dy
 SAMPLED = constant("SAMPLED")  # there may be several samples, each with its own statistics
 RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 

@@ -18,13 +18,14 @@ from ...formulas.batch_norm import (
     write_parameter_gradients,
 )
 from ...formulas.group_norm import gradient_coefficients
-from ...formulas.intrinsics import GROUPED, RECOMPUTES, RESIDUAL, acc_t
+from ...formulas.intrinsics import GROUPED, RESIDUAL, acc_t
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
 from ..block.exchange import gather_totals
 from ..block.geometry import Planes
 from ..block.intrinsics import (
     ITEMSIZE,
+    KEEPS_DZ,
     TILE_ELEMENTS,
     VEC_SIZE,
     VECS_PER_THREAD,
@@ -160,7 +161,7 @@ def backward(
         if not GROUPED and seat.leads_group:
             write_parameter_gradients(seat.channel, total, statistics, params)
         coeffs = registers(VEC_SIZE, gradient_coefficients(total, statistics, params))
-        if RECOMPUTES:  # the activation's derivative is worth keeping
+        if KEEPS_DZ:  # the activation's derivative is worth keeping
             store_kept_gradients(dx, xs, dzs, refs, coeffs, fwd_coeffs, fusion)
         else:  # dy takes fewer registers than dz
             store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)

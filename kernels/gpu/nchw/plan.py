@@ -44,18 +44,18 @@ def plan_nchw_persistent(
     variant = variant_for(kernel, shape, access)
     most_threads = policy.threads or PERSISTENT_THREADS[kernel.reduces]
     if shape.grouped:
-        threads, planes = _cut_groups(shape, variant, most_threads, props)
+        threads, planes = _cut_groups(shape, variant, most_threads, props, policy)
     else:
         threads, planes = _cut_planes(shape, variant, most_threads)
-    resident, blocks_in_group = resident_blocks(variant, threads, props, policy), planes.pieces
-    if blocks_in_group > resident:
+    resident, sharers = resident_blocks(variant, threads, props, policy), planes.pieces
+    if sharers > resident:
         return None
     stacks = ceil_div(planes.groups, planes.stack)
-    at_once = even_share(stacks, min(resident // blocks_in_group, GRID_Y_LIMIT))
-    records = blocks_in_group * planes.groups if blocks_in_group > 1 else 0
+    at_once = even_share(stacks, min(resident // sharers, GRID_Y_LIMIT))
+    records = sharers * planes.groups if sharers > 1 else 0
     if records >= INDEX_LIMIT:
         return None
-    return KernelPlan(variant, (blocks_in_group, at_once), (threads, 1), planes, records)
+    return KernelPlan(variant, (sharers, at_once), (threads, 1), planes, records)
 
 
 def plan_nchw_pass(
@@ -104,7 +104,7 @@ def _cut_planes(shape: ProblemShape, variant: Variant, most_threads: int) -> tup
 
 
 def _cut_groups(
-    shape: ProblemShape, variant: Variant, most_threads: int, props: DeviceProps
+    shape: ProblemShape, variant: Variant, most_threads: int, props: DeviceProps, policy: Policy
 ) -> tuple[int, Planes]:
     """`_cut_planes`, for blocks that share a group's planes."""
     _, planes = _cut_planes(shape, variant, most_threads)
@@ -116,8 +116,9 @@ def _cut_groups(
         if lanes > 1 and 2 * lanes * shape.instances > card:
             break
         lanes *= 2
-    if lanes * size <= LONE_BLOCK and most_threads >= min(PERSISTENT_THREADS.values()):
-        most_threads = max(most_threads, LONE_BLOCK)
+    # Larger blocks, to need no exchange, or to poll for fewer totals than a block has threads.
+    if not (policy.threads or most_threads < LONE_BLOCK < lanes * size <= most_threads**2):
+        most_threads = LONE_BLOCK
     pieces = ceil_div(lanes * size, most_threads)
     stack = max(WARP >> (lanes * size - 1).bit_length(), 1)
     return WARP * ceil_div(lanes * size, pieces * WARP), planes._replace(

@@ -34,8 +34,8 @@ from ..policy import (
 )
 
 LINE = 8  # vectors in a 128-byte cache line
-WORTH_A_ROUND = 2**18  # bytes in a channel tile
-LARGEST_GROUP = MOST_RECORDS**2  # blocks: the exchange has two levels at most
+WORTH_A_ROUND = 2**20  # bytes in a channel tile
+MOST_SHARERS = MOST_RECORDS**2  # blocks on one tile: the exchange has two levels at most
 
 
 def _takes_vector_rows(shape: ProblemShape, policy: Policy) -> bool:
@@ -113,7 +113,7 @@ def plan_nhwc_persistent(
     room, row_tile = _room_for_rows(kernel, shape, props), variant.vectors * cell
     threads = min(COLUMN_THREADS, room // (LOOKAHEAD * row_tile))
     # A block fills its SM. A few are left free, where the next call's clearing can start early.
-    most_blocks = min(props.multiprocessors, LARGEST_GROUP, policy.blocks or LARGEST_GROUP)
+    most_blocks = min(props.multiprocessors, MOST_SHARERS, policy.blocks or MOST_SHARERS)
     blocks = most_blocks if policy.blocks else ceil_div(most_blocks * 32, 33)
     across = _tile_width(kernel, shape, blocks, threads, props, policy)
     if not across:
@@ -135,12 +135,12 @@ def plan_nhwc_persistent(
     if shape.grouped:  # of so many tiles, fewer at once cost less than idle SMs
         fitting = most_blocks // ceil_div(most_blocks, fitting)
         blocks = most_blocks if tiles > blocks else blocks
-    groups = even_share(tiles, min(policy.groups or fitting, blocks))
-    if groups < tiles and shape.nbytes > props.l2_bytes:  # so long a run gains more from every SM
+    at_once = even_share(tiles, min(policy.groups or fitting, blocks))
+    if at_once < tiles and shape.nbytes > props.l2_bytes:  # so long a run gains more from every SM
         blocks = most_blocks
-    blocks_in_group = min(blocks // groups, ceil_div(rows, 4 * tallest))
-    down = max(min(tallest, ceil_div(rows, blocks_in_group)), shortest)
-    geometry = _rows(shape, variant, ceil_div(rows, blocks_in_group * down), sample_tiles)
+    sharers = min(blocks // at_once, ceil_div(rows, 4 * tallest))
+    down = max(min(tallest, ceil_div(rows, sharers)), shortest)
+    geometry = _rows(shape, variant, ceil_div(rows, sharers * down), sample_tiles)
     if geometry.row_tiles > LONGEST_RUN:
         return None
 
@@ -152,15 +152,15 @@ def plan_nhwc_persistent(
         channels_per_tile=channels,
         group_size=shape.group_size or 1,
         columns_per_channel=repeats,
-        fan_in=1 if blocks_in_group <= MOST_RECORDS else isqrt(blocks_in_group - 1) + 1,
+        fan_in=1 if sharers <= MOST_RECORDS else isqrt(sharers - 1) + 1,
         held=held,
         stages=stages,
         stage_multiplier=ceil_div(1 << STAGE_SHIFT, stages),
     )
-    records = tiles * blocks_in_group * channels if blocks_in_group > 1 else 0
+    records = tiles * sharers * channels if sharers > 1 else 0
     if records >= INDEX_LIMIT:
         return None
-    grid, block = (groups, blocks_in_group), (across, down)
+    grid, block = (at_once, sharers), (across, down)
     return KernelPlan(variant, grid, block, tiling, records, stages * stage)
 
 
