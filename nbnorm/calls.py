@@ -14,7 +14,7 @@ from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, Array, as_array, numpy_view
 from .kernels.tensor.context import ExecutionContext
 from .kernels.tensor.layout import ReductionView, row_major
-from .protocol import BATCH_NORM_ONLY
+from .protocol import NEEDS
 from .results import Saved, Settings, layout_or_none
 
 COUNTER = "num_batches_tracked"
@@ -219,8 +219,9 @@ def _divided(
 
 
 def _accept(backend: Backend, x: Array, view: ReductionView) -> None:
-    if view.groups is not None and not backend.takes_groups:
-        raise BackendError(BATCH_NORM_ONLY)
+    norm = "batch" if view.groups is None else "group" if view.group_size > 1 else "instance"
+    if not backend.takes(norm):
+        raise BackendError(NEEDS[norm])
     backend.accept(x.device)
 
 

@@ -11,7 +11,10 @@ from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
 from .kernels.tensor.array import HOST, import_cupy
 
-BATCH_NORM_ONLY = "group norm, and instance norm in training, need the cuda or the cpu back end"
+NEEDS = {
+    "group": "group norm needs the cuda or the cpu back end",
+    "instance": "instance norm in training needs the cudnn, the cuda or the cpu back end",
+}
 
 
 class Backend(ABC):
@@ -25,6 +28,7 @@ class Backend(ABC):
     peer = False  # another's library: it may refuse, miss our tolerance, and vary its bits
     spans_ranks = False  # x is only a part of the batch, and may be empty
     takes_groups = False  # statistics for each sample: group norm, and instance norm in training
+    takes_instances = False  # if not those, then at least groups of one channel
     reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
 
     def require(self) -> None:
@@ -38,6 +42,10 @@ class Backend(ABC):
     def versions(self) -> dict[str, str]:
         """Of the libraries that it runs on, by name. Ask only if it is present."""
         return {}
+
+    def takes(self, norm: str) -> bool:
+        """Whether it trains "batch", "group" or "instance" norm."""
+        return norm == "batch" or self.takes_groups or (norm == "instance" and self.takes_instances)
 
     def accept(self, device: int) -> None:
         """Raise BackendError unless the back end is present and takes arrays on `device`."""

@@ -15,7 +15,7 @@ from ..backends.darknet import DarknetBackend
 from ..cudnn.batch_norm.backend import MODES, CudnnBackend
 from ..kernels.dtypes import FLOATS
 from ..kernels.errors import BackendError
-from ..protocol import BATCH_NORM_ONLY
+from ..protocol import NEEDS
 from ..testing.cases import Case, Results
 from ..testing.problem import Problem
 from ..testing.scope import NORMS
@@ -82,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     facts = gather()
     if options.norm != "batch":
-        others = [name for name, backend in BY_NAME.items() if not backend.takes_groups]
-        facts["missing"] |= dict.fromkeys([*others, STEPS], BATCH_NORM_ONLY)
+        others = [name for name, backend in BY_NAME.items() if not backend.takes(options.norm)]
+        facts["missing"] |= dict.fromkeys([*others, STEPS], NEEDS[options.norm])
     with_gpu = "cuda" not in facts["missing"]
     backends = _backends(options.backend, facts["missing"])
     given = None if options.input is None else _given(options.input, options.channel_axis)

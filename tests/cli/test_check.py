@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from nbnorm.cli import grading, main
+from nbnorm.cli.info import missing_backends
 from nbnorm.testing.cases import Case, worst_shares
 
 from ..support import ROOT, varied
@@ -35,8 +36,11 @@ def test_the_verdict_comes_first_and_the_rows_on_request(capsys):
 
 @pytest.mark.parametrize("norm", ["group --num-groups 3", "instance"])
 def test_the_other_norms_run_on_the_back_ends_that_have_them(capsys, norm):
-    assert check(f"--norm {norm}") == 0
-    assert capsys.readouterr().out.startswith("Passed: 2 of 2 runs")
+    assert check(f"--norm {norm} --json") == 0
+    report = json.loads(capsys.readouterr().out)
+    takers = {"cpu", "cuda"} | ({"cudnn"} if norm == "instance" else set())
+    assert {row["backend"] for row in report["results"]} == takers - missing_backends().keys()
+    assert all(row["status"] == "ok" and row["backward_us"] for row in report["results"])
     assert check(f"--norm {norm} --backend steps") == 2
     assert "the cuda or the cpu back end" in capsys.readouterr().err
 

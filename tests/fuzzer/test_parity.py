@@ -77,6 +77,15 @@ def test_cuda_beside_cudnn_and_the_step_kernels(problem):
     assert Parity(present(["cuda", "cudnn", "steps"])[0])(problem).findings == []
 
 
+@pytest.mark.cudnn
+@pytest.mark.parametrize("norm", ["group", "instance"])
+@few_examples(2)
+@given(data=strategies.data())
+def test_group_and_instance_norm_on_cuda_beside_cudnn(norm, data):
+    problem = data.draw(problems(max_size=50_000, norm=norm))
+    assert Parity(present(["cuda", "cudnn"])[0])(problem).findings == []
+
+
 def for_graph_mode(problem):
     """It refuses nearly all that is drawn, and a refusal passes."""
     return replace(

@@ -1,1 +1,1 @@
-"""cuDNN's batch norm as a back end."""
+"""cuDNN's batch norm as a back end, which does instance norm too."""

@@ -16,6 +16,7 @@ from ..buffers import ALIGNMENT
 from ..library import INSTALL, load
 from . import binding, calls, graph
 from .calls import Setting
+from .instances import batches_of
 
 Mode = Literal["auto", "spatial", "persistent", "per-activation", "graph"]
 FIRST_TO_NEED_SM_75 = 91100  # cuDNN 9.11
@@ -28,13 +29,15 @@ class CudnnBackend(Backend):
     Args:
         mode: one of cuDNN's, or "auto": per-activation where only the outermost axis is reduced,
             persistent for other channels-last data, and spatial for the rest. "graph" takes the
-            engines of cuDNN's graph API, which it compiles for each new shape.
+            engines of cuDNN's graph API, which it compiles for each new shape. Instance norm
+            takes "auto", "spatial" and "persistent".
         check_overflow: persistent mode can overflow on large finite input. If this is set, each
             call waits for the device, and raises BackendError if that happened.
     """
 
     name = "cudnn"
     peer = True
+    takes_instances = True
     reserve = ("cudnn_reserve", "cudnn_mask", "fused_y")
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
@@ -57,7 +60,10 @@ class CudnnBackend(Backend):
         return {"cuDNN": f"{version // 10000}.{version % 10000 // 100}.{version % 100}"}
 
     def admit(self, view: ReductionView, training: bool, fused: bool = False) -> None:
-        """Raise BackendError past a limit of size."""
+        """Raise BackendError past a limit of size, and for an instance norm that it cannot do."""
+        if view.groups is not None:
+            _check_for_instances(self.mode, fused)
+        view = batches_of(view).view
         binding.admit(view, binding.MODES[self._mode(view, fused)], training)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
@@ -93,7 +99,7 @@ class CudnnBackend(Backend):
         """Raises BackendError if cuDNN has none for the job."""
         if job.training and job.ddof:
             raise BackendError(f"cuDNN normalizes with ddof=0 only, got {job.ddof}; use 'cuda'")
-        mode = self._mode(job.view, job.fused)
+        mode = self._mode(batches_of(job.view).view, job.fused)
         if mode == "per-activation" and job.view.inner > 1:
             raise BackendError("per-activation mode needs the channel axes innermost in memory")
         fusion = binding.PLAIN
@@ -115,6 +121,16 @@ class CudnnBackend(Backend):
             return "spatial"
         only_the_batch = len(view.channel_shape) == len(view.working.shape) - 1
         return "per-activation" if only_the_batch else "persistent"
+
+
+def _check_for_instances(mode: str, fused: bool) -> None:
+    if fused:
+        raise BackendError("cuDNN fuses no activation or residual into instance norm; use 'cuda'")
+    if mode in ("per-activation", "graph"):
+        raise BackendError(
+            f"{mode} mode takes batch norm only; for instance norm use mode='auto', 'spatial' or "
+            "'persistent', or 'cuda'"
+        )
 
 
 def _check_fusable(job: Forward | Backward, mode: str) -> None:

@@ -5,7 +5,7 @@ and that every address is 16-byte aligned. A misaligned one can kill the CUDA co
 """
 
 from ctypes import addressof, byref, c_double, c_float, c_int, c_size_t
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import isqrt
 
 from ...kernels.dtypes import BYTE, FLOAT32, FLOAT64
@@ -45,7 +45,10 @@ def admit(view: ReductionView, mode: int, training: bool) -> None:
 
 
 class Normalization:
-    """One problem in one mode, ready to be called on the call's stream."""
+    """One problem in one mode, ready to be called on the call's stream.
+
+    Repeated calls share a workspace and a reserve, so only the first allocates.
+    """
 
     def __init__(
         self, ctx: ExecutionContext, view: ReductionView, mode: int, fused: int = PLAIN
@@ -65,6 +68,7 @@ class Normalization:
         self._fusable = (self._handle, mode, fused)
         self._relu = None if fused == PLAIN else relu_descriptor().pointer
         self._residual = self._tensor if fused == ADD_RELU else None
+        self._output = self._tensor if self._relu else None  # y, which a fused backward reads
 
     def infer(
         self, x: int, y: int, affine: tuple[int, int], running: tuple[int, int], eps: float
@@ -96,11 +100,7 @@ class Normalization:
                 *(self._handle, self._mode, *self._overwrite, tensor, x, tensor, y, *statistics),
             )
             return None
-        workspace = self._buffer(
-            "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize",
-            *(tensor, self._residual, tensor, self._per_channel, relu),
-        )
-        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", relu, tensor)
+        workspace, reserve = self._forward_buffers
         self._launch(
             "cudnnBatchNormalizationForwardTrainingEx",
             *(*self._fusable, *self._overwrite, tensor, x, self._residual, residual, tensor, y),
@@ -131,11 +131,7 @@ class Normalization:
                 *(self._per_channel, affine[0], *gradients, eps, *saved),
             )
             return
-        output = tensor if self._relu else None
-        workspace = self._buffer(
-            "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
-            *(tensor, output, tensor, self._residual, tensor, self._per_channel, self._relu),
-        )
+        output, workspace = self._output, self._backward_workspace
         self._launch(
             "cudnnBatchNormalizationBackwardEx",
             *(*self._fusable, *overwrite, tensor, x, output, y),
@@ -150,6 +146,24 @@ class Normalization:
         arguments = self._handle, byref(status), WAIT_FOR_THE_DEVICE, None
         self._library.call("cudnnQueryRuntimeError", *arguments)
         return self._library.status_name(status.value) if status.value else None
+
+    @cached_property
+    def _forward_buffers(self) -> tuple[Array, Array]:
+        tensor, relu = self._tensor, self._relu
+        workspace = self._buffer(
+            "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize",
+            *(tensor, self._residual, tensor, self._per_channel, relu),
+        )
+        reserve = self._buffer("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", relu, tensor)
+        return workspace, reserve
+
+    @cached_property
+    def _backward_workspace(self) -> Array:
+        tensor = self._tensor
+        return self._buffer(
+            "cudnnGetBatchNormalizationBackwardExWorkspaceSize",
+            *(tensor, self._output, tensor, self._residual, tensor, self._per_channel, self._relu),
+        )
 
     def _buffer(self, query: str, *descriptors: int | None) -> Array:
         nbytes = self._library.fetch(query, c_size_t, *self._fusable, *descriptors)
@@ -178,16 +192,16 @@ def _check_batch(batch: int, mode: int, training: bool) -> None:
 def four_axes(view: ReductionView, mode: int) -> tuple[tuple[int, int, int, int], int]:
     """The problem as (N, C, H, W), and its memory order."""
     if view.inner > 1:
-        return (view.outer, view.channels, *_two_factors(view.inner)), NCHW
+        return (view.outer, view.channels, *two_factors(view.inner)), NCHW
     if mode == PER_ACTIVATION:
         return (view.outer, view.channels, 1, 1), NCHW
     layout = view.working
     batch = layout.shape[layout.order[0]] if layout.order else 1
     batch = batch if view.outer % batch == 0 else 1
-    return (batch, view.channels, *_two_factors(view.outer // batch)), NHWC
+    return (batch, view.channels, *two_factors(view.outer // batch)), NHWC
 
 
-def _two_factors(area: int) -> tuple[int, int]:
+def two_factors(area: int) -> tuple[int, int]:
     """As near to a square as can be: the shape that cuDNN is tuned for."""
     height = next(side for side in range(isqrt(area), 0, -1) if area % side == 0)
     return height, area // height
