@@ -10,10 +10,11 @@ from typing import Any, get_args
 from nbnorm.cli.display import progress_bar
 from nbnorm.cli.info import gather
 from nbnorm.kernels.dtypes import FLOATS
-from nbnorm.kernels.tensor.layout import ReductionView, dense_layout, reduction_view
+from nbnorm.kernels.tensor.layout import ReductionView, dense_layout, grouped_view, reduction_view
 
-from .suites import DTYPES, ENGINES, LAYOUTS, Work, suites
-from .tables import Row, resnet_table, shapes_table
+from . import tables
+from .suites import DTYPES, ENGINES, LAYOUTS, Site, Work, suites
+from .tables import Row
 
 PARTS = (*suites(1), "host", "cpu")
 
@@ -52,46 +53,72 @@ def main() -> None:
     if "cpu" in parts:
         results["cpu_ms"] = {layout: cpu.measure(layout) for layout in LAYOUTS}
         print(*map(cpu.summary, LAYOUTS, results["cpu_ms"].values()), sep="\n")
-    results["rows"] = rows = measure_layers(options, parts)
-    (options.out / "results.json").write_text(json.dumps(results))
-    if rows:
-        print("", resnet_table(rows), "", shapes_table(rows), sep="\n")
+    rows = chosen_rows(options, parts)
+    try:
+        measure_layers(rows, options)
+    finally:  # what was measured before a failure is kept
+        results["rows"] = rows = [row for row in rows if "times" in row]
+        (options.out / "results.json").write_text(json.dumps(results))
+        print_tables(rows)
+    if tables.batch_norm_rows(rows):
         plots.draw(results, options.out)
 
 
-def measure_layers(options: argparse.Namespace, parts: Any) -> list[Row]:
-    from .engines import compile_ahead
-    from .implementations import IMPLEMENTATIONS, CudnnGraph, Inductor
-    from .layers import Workload
-
+def chosen_rows(options: argparse.Namespace, parts: Any) -> list[Row]:
     filters = options.dtype, options.layout, options.work
-    rows = [
-        {"suite": suite, **group._asdict(), "shape": shape, "count": count}
-        for suite, (groups, shapes) in suites(options.batch).items()
+    return [
+        {"suite": suite, **group._asdict(), **site._asdict(), "count": count}
+        for suite, (groups, sites) in suites(options.batch).items()
         for group in groups
         if suite in parts
         and all(field in (only or [field]) for field, only in zip(group, filters, strict=True))
-        for shape, count in shapes.items()
-        if group.layout == "NCHW" or len(shape) > 2
+        for site, count in sites.items()
+        if group.layout == "NCHW" or len(site.shape) > 2
     ]
-    implementations = IMPLEMENTATIONS | ({"inductor": Inductor} if options.inductor else {})
-    row: Row
-    problems = []
-    for row in rows:
-        problems += CudnnGraph.problems(_view(row), row["work"])
-    compile_ahead(problems, options.engines)
+
+
+def measure_layers(rows: list[Row], options: argparse.Namespace) -> None:
+    """Adds the times to each row."""
+    from . import engines, inductor
+    from .grouped import BY_NORM
+    from .layers import Workload
+
+    problems = [
+        problem
+        for row in rows
+        for kind in BY_NORM[row["norm"]].values()
+        for problem in kind.problems(_view(row), row["work"])
+    ]
+    engines.compile_ahead(problems, options.engines)
+    if options.inductor:
+        inductor.compile_ahead(map(_arguments, rows))
     with progress_bar() as progress:
         for row in progress.track(rows, description="layers"):
-            row |= Workload(row["shape"], row["dtype"], row["layout"], row["work"]).measure(
-                implementations, options.engines
-            )
-    return rows
+            kinds = BY_NORM[row["norm"]]
+            if options.inductor:
+                kinds = kinds | {"inductor": inductor.BY_NORM[row["norm"]]}
+            row |= Workload(*_arguments(row)).measure(kinds, options.engines)
+
+
+def print_tables(rows: list[Row]) -> None:
+    if batch := tables.batch_norm_rows(rows):
+        print("", tables.resnet_table(batch), "", tables.shapes_table(batch), sep="\n")
+    grouped = [row for row in rows if row["groups"]]
+    for suite in dict.fromkeys(row["suite"] for row in grouped):
+        own = [row for row in grouped if row["suite"] == suite]
+        print(f"\nSuite {suite}, forward plus backward", tables.group_sums_table(own), sep="\n\n")
+        print("", tables.group_shapes_table(own), "", *tables.excuses(own), sep="\n")
+
+
+def _arguments(row: Row) -> tuple[Site, str, str, Work]:
+    return Site(row["shape"], row["norm"], row["groups"]), row["dtype"], row["layout"], row["work"]
 
 
 def _view(row: Row) -> ReductionView:
     axes = tuple(range(len(row["shape"])))
     order = axes if row["layout"] == "NCHW" else (0, *axes[2:], 1)
-    return reduction_view(dense_layout(row["shape"], order, FLOATS[row["dtype"]]), (1,))
+    layout = dense_layout(row["shape"], order, FLOATS[row["dtype"]])
+    return grouped_view(layout, 1, row["groups"]) if row["groups"] else reduction_view(layout, (1,))
 
 
 if __name__ == "__main__":

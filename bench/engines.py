@@ -1,4 +1,4 @@
-"""Builds the engines that cuDNN's graph API offers for a batch norm, so that each can be timed.
+"""Builds the engines that cuDNN's graph API offers for a norm, so that each can be timed.
 
 It offers some 30 for each problem, and each takes half a second to compile.
 """
@@ -9,13 +9,13 @@ import ctypes
 import multiprocessing
 import os
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
 
 from nbnorm.cudnn.batch_norm.graph import GraphNormalization
-from nbnorm.cudnn.batch_norm.operations import Problem
+from nbnorm.cudnn.batch_norm.operations import BATCH_NORM, Problem
 from nbnorm.cudnn.descriptors import NHWC
 from nbnorm.cudnn.graph import engines, nodes
 from nbnorm.cudnn.graph.engines import Addresses, Plan
@@ -62,14 +62,16 @@ def plans(ctx: ExecutionContext, problem: Problem, most: int) -> list[Plan]:
     """From the first `most` engines of the lists, taken together."""
     handle, built = load().handle(ctx), []
     if (problem, most) in _COMPILED:
-        return [_Serialized(handle, text) for text in _COMPILED[problem, most]]
+        with suppress(RuntimeError):  # a plan that cannot be loaded is built again
+            return [_Serialized(handle, text) for text in _COMPILED[problem, most]]
     configs: dict[tuple[int, ...], nodes.Node] = {}
     for source in LISTS:
         with suppress(RuntimeError):  # a list may be refused, and the next one not
             for config in engines.offered(handle, problem, source):
                 configs.setdefault(_identity(config), config)
-    # Channels-first data gets the same engines, far behind the legacy calls, so one will do.
-    for config in list(configs.values())[: most if problem.order == NHWC else 1]:
+    # Channels-first batch norm gets the same engines, far behind the legacy calls, so one will do.
+    behind = problem.order != NHWC and problem.norm == BATCH_NORM
+    for config in list(configs.values())[: 1 if behind else most]:
         with suppress(RuntimeError):  # the lists include engines that do not fit
             built.append(Plan(handle, config))
     return built
@@ -78,18 +80,25 @@ def plans(ctx: ExecutionContext, problem: Problem, most: int) -> list[Plan]:
 def compile_ahead(problems: Iterable[Problem], most: int) -> None:
     """So that `plans` has only to load them. On a 16-core host, threads gained nothing."""
     distinct = list(dict.fromkeys(problems))
-    workers = min(os.cpu_count() or 1, MOST_WORKERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with suppress(BrokenExecutor), workers() as pool:  # `plans` builds what is missing
         for problem, texts in zip(
             distinct, pool.map(_compile, distinct, repeat(most)), strict=True
         ):
-            _COMPILED[problem, most] = texts
+            if texts is not None:
+                _COMPILED[problem, most] = texts
 
 
-def _compile(problem: Problem, most: int) -> list[bytes]:
+def workers() -> ProcessPoolExecutor:
+    count = min(os.cpu_count() or 1, MOST_WORKERS)
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def _compile(problem: Problem, most: int) -> list[bytes] | None:
+    """None if a plan cannot be serialized."""
     problem = problem._replace(dtype=FLOATS[problem.dtype.name])  # a pickled one is another object
-    with CuPyContext(0) as ctx:
+    with suppress(RuntimeError), CuPyContext(0) as ctx:
         return [_serialize(plan._node) for plan in plans(ctx, problem, most)]
+    return None
 
 
 def _serialize(plan: nodes.Node) -> bytes:

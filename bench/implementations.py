@@ -34,16 +34,28 @@ class Layer(NamedTuple):
     bias: Any
     running_mean: Any
     running_var: Any
+    groups: int | None = None  # of a group or instance norm, which has no running statistics
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self[:4]
 
 
 class Implementation(ABC):
     """Raises RuntimeError for work that it cannot do."""
+
+    by_autograd = False  # its backward runs once, and on its forward's stream
 
     def __init__(self, layer: Layer, work: Work) -> None:
         self.layer, self.work = layer, work
         self.training, self.adds = work != "inference", work == "add+relu"
         self.rectifies = work.endswith("relu")
         self.activation = work.removeprefix("add+") if work in FUSIONS else None
+
+    @staticmethod
+    def problems(view: ReductionView, work: Work) -> list[Problem]:
+        """What it needs cuDNN's graph API to compile: the forward and the backward, if any."""
+        return []
 
     @classmethod
     def variants(cls, layer: Layer, work: Work, x: Any, most: int) -> list[Implementation]:
@@ -65,7 +77,10 @@ class Ours(Implementation):
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
         return nbnorm.batch_norm(
             x,
-            **self.layer._asdict(),
+            self.layer.weight,
+            self.layer.bias,
+            running_mean=self.layer.running_mean,
+            running_var=self.layer.running_var,
             training=self.training,
             activation=self.activation,
             residual=residual if self.adds else None,
@@ -84,7 +99,7 @@ class CudnnPersistent(Implementation):
 
     def forward(self, x: Any, residual: Any) -> tuple[Any, Any]:
         y, mean, invstd = map(torch.empty_like, (x, self.layer.weight, self.layer.weight))
-        affine, running = _addresses(*self.layer[:2]), _addresses(*self.layer[2:])
+        affine, running = _addresses(*self.layer[:2]), _addresses(*self.layer[2:4])
         with context_of(checks.floats(x, "x")) as place:
             call, tensors = self._prepare(place, x), _addresses(x, y)
             if not self.training:
@@ -139,22 +154,15 @@ class CudnnGraph(CudnnPersistent):
 
     @staticmethod
     def problems(view: ReductionView, work: Work) -> list[Problem]:
-        """The forward and the backward; none for inference, which has no engine."""
-        if work == "inference":
+        if work == "inference":  # it has no engine
             return []
         fused = FUSIONS.get(work, binding.PLAIN)
         return [graph.problem(view, "forward", fused, True), graph.problem(view, "backward", fused)]
 
     @classmethod
     def variants(cls, layer: Layer, work: Work, x: Any, most: int) -> list[Implementation]:
-        array, view = checks.tensor(x, 1)
-        with context_of(array) as place:
-            found = [engines.plans(place, problem, most) for problem in cls.problems(view, work)]
-        if not found or not all(found):
-            raise NoEngineError("it has no engine for this")
-        forwards, backwards = found
-        pairs = islice(zip(cycle(forwards), cycle(backwards)), max(len(forwards), len(backwards)))
-        return [cls(layer, work, {"forward": one, "backward": other}) for one, other in pairs]
+        problems = cls.problems(checks.tensor(x, 1)[1], work)
+        return [cls(layer, work, plans) for plans in paired_plans(x, problems, most)]
 
     def _prepare(self, place: Any, x: Any) -> Any:
         fused = FUSIONS.get(self.work, binding.PLAIN)
@@ -180,10 +188,10 @@ class TorchNative(Implementation):
         return (*self._differentiate(x, dz, *statistics), dz)[: 3 + self.adds]
 
     def _normalize(self, x: Any) -> Any:
-        return aten.native_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+        return aten.native_batch_norm(x, *self.layer.arrays, self.training, MOMENTUM, EPS)
 
     def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
-        weight, _, *running = self.layer
+        weight, _, *running = self.layer.arrays
         wanted = [True] * 3
         return aten.native_batch_norm_backward(
             dz, x, weight, *running, *statistics, True, EPS, wanted
@@ -192,10 +200,10 @@ class TorchNative(Implementation):
 
 class CudnnByTorch(TorchNative):
     def _normalize(self, x: Any) -> Any:
-        return aten.cudnn_batch_norm(x, *self.layer, self.training, MOMENTUM, EPS)
+        return aten.cudnn_batch_norm(x, *self.layer.arrays, self.training, MOMENTUM, EPS)
 
     def _differentiate(self, x: Any, dz: Any, *statistics: Any) -> Any:
-        (weight, _, *running), (mean, invstd, reserve) = self.layer, statistics
+        (weight, _, *running), (mean, invstd, reserve) = self.layer.arrays, statistics
         return aten.cudnn_batch_norm_backward(x, dz, weight, *running, mean, invstd, EPS, reserve)
 
 
@@ -216,8 +224,19 @@ class Inductor(TorchNative):
 
     def _normalize(self, x: Any) -> Any:  # this form tells the compiler what it updates
         if not self.training:
-            return aten._native_batch_norm_legit_no_training(x, *self.layer, MOMENTUM, EPS)
-        return aten._native_batch_norm_legit(x, *self.layer, True, MOMENTUM, EPS)
+            return aten._native_batch_norm_legit_no_training(x, *self.layer.arrays, MOMENTUM, EPS)
+        return aten._native_batch_norm_legit(x, *self.layer.arrays, True, MOMENTUM, EPS)
+
+
+def paired_plans(x: Any, problems: list[Problem], most: int) -> list[dict[str, Plan]]:
+    """A plan for each direction, in the fewest pairs that have them all."""
+    with context_of(checks.floats(x, "x")) as place:
+        found = [engines.plans(place, problem, most) for problem in problems]
+    if not found or not all(found):
+        raise NoEngineError("it has no engine for this")
+    forwards, backwards = found
+    pairs = islice(zip(cycle(forwards), cycle(backwards)), max(len(forwards), len(backwards)))
+    return [{"forward": one, "backward": other} for one, other in pairs]
 
 
 def _addresses(first: Any, second: Any) -> tuple[int, int]:

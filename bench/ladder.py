@@ -69,9 +69,10 @@ def ladder(shape: tuple[int, ...]) -> dict[str, float]:
     """Microseconds for a training forward in float32 NCHW, once its y has been checked."""
     inputs = rotating_inputs(shape, "float32", "NCHW")
     layer = Layer(*(torch.rand(shape[1], device="cuda") + 0.5 for _ in range(4)))
+    running = {"running_mean": layer.running_mean, "running_var": layer.running_var}
 
     def ours(backend: CudaBackend, x: Any, _: Any) -> Any:
-        return nbnorm.batch_norm(x, **layer._asdict(), backend=backend)
+        return nbnorm.batch_norm(x, *layer[:2], **running, backend=backend)
 
     def timed(forward: Callable[..., Any]) -> float:
         x, wide = inputs[0][0], [values.double() for values in layer[:2]]

@@ -10,8 +10,9 @@ import torch
 
 from nbnorm.testing.tolerances import TOLERANCE
 
+from .grouped import TorchGroups
 from .implementations import Implementation, Layer, Ours, TorchNative
-from .suites import Work
+from .suites import Site, Work
 from .timing import device_microseconds, rotating_inputs
 
 RESULTS = "y", "dx", "dweight", "dbias", "dresidual"
@@ -25,17 +26,19 @@ class WrongResultError(Exception):
 class Workload:
     """A forward's residual is the same tensor as the backward's dy."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: str, layout: str, work: Work) -> None:
-        self.inputs, self.work = rotating_inputs(shape, dtype, layout), work
-        self.layer = Layer(*(torch.rand(shape[1], device="cuda") + 0.5 for _ in range(4)))
+    def __init__(self, site: Site, dtype: str, layout: str, work: Work) -> None:
+        self.inputs, self.work = rotating_inputs(site.shape, dtype, layout), work
         (x, residual), (_, dy) = self.inputs[:2]
-        layer = Layer(*(values.double() for values in self.layer))
+        self.layer = random_layer(x, site.groups)
+        layer = Layer(*(values.double() for values in self.layer.arrays))
+        layer = layer._replace(groups=site.groups)
         if work.endswith("relu"):
             z, _ = TorchNative(layer, "plain").forward(x.double(), None)
             z = z + residual if work == "add+relu" else z
             dy = dy.clone().masked_fill_(z.abs() < NEAR_THE_KINK, 0)
         self._checked = x, residual, dy
-        self._exact = _results(TorchNative(layer, work), *(t.double() for t in self._checked))
+        exact = (TorchGroups if site.groups else TorchNative)(layer, work)
+        self._exact = run_once(exact, *(t.double() for t in self._checked))
         self._tolerance = TOLERANCE[dtype]
 
     def bound(self) -> tuple[float, ...]:
@@ -46,7 +49,7 @@ class Workload:
         return copy, device_microseconds(torch.add, self.inputs)
 
     def check(self, implementation: Implementation) -> None:
-        results, t = _results(implementation, *self._checked), self._tolerance
+        results, t = run_once(implementation, *self._checked), self._tolerance
         # PyTorch rounds inside its 16-bit sums, and must not escape the comparison by that.
         u = 5 * (TOLERANCE["float32"] if isinstance(implementation, Ours) else t)
         for name, got, exact, share in zip(
@@ -60,6 +63,11 @@ class Workload:
         forward = device_microseconds(implementation.forward, self.inputs)
         if self.work == "inference":
             return (forward,)
+        if implementation.by_autograd:
+            both = device_microseconds(
+                lambda x, dy: run_once(implementation, x, dy, dy), self.inputs
+            )
+            return forward, both - forward
         with_state = [(x, dy, implementation.forward(x, dy)[1]) for x, dy in self.inputs]
         return forward, device_microseconds(implementation.backward, with_state)
 
@@ -76,10 +84,10 @@ class Workload:
         def excused(name: str) -> Iterator[None]:
             try:
                 yield
-            except (RuntimeError, WrongResultError) as error:
+            except Exception as error:
                 if name == "nbnorm":
                     raise
-                untimed[name] = str(error).splitlines()[0]
+                untimed[name] = (str(error).strip() or repr(error)).splitlines()[0]
 
         for name, kind in implementations.items():
             variants = []
@@ -95,6 +103,15 @@ class Workload:
         return {"times": times, "untimed": untimed}
 
 
-def _results(implementation: Implementation, x: Any, residual: Any, dy: Any) -> tuple[Any, ...]:
+def random_layer(x: Any, groups: int | None) -> Layer:
+    layer = Layer(*(torch.rand(x.shape[1], device=x.device) + 0.5 for _ in range(4)))
+    if groups is None:
+        return layer
+    # PyTorch's group norm needs them in x's dtype, so they are values that it holds exactly.
+    weight, bias = (values.to(x.dtype).float() for values in layer[:2])
+    return layer._replace(weight=weight, bias=bias, groups=groups)
+
+
+def run_once(implementation: Implementation, x: Any, residual: Any, dy: Any) -> tuple[Any, ...]:
     y, state = implementation.forward(x, residual)
     return (y, *implementation.backward(x, dy, state)) if implementation.training else (y,)

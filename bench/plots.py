@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from nbnorm.cli.report import shape_text
 
-from .tables import Row, fastest, resnet_groups, summed
+from .tables import Row, batch_norm_rows, fastest, resnet_groups, summed
 
 COLOURS = {
     "nbnorm": "#1b7837",
@@ -23,7 +23,8 @@ LABELS = {"cudnn": "cuDNN, fastest mode", "torch native": "PyTorch native", "ind
 
 
 def draw(results: dict[str, Any], folder: Path) -> None:
-    card, rows = results["devices"][-1].split(": ")[-1].split(",")[0], results["rows"]
+    card = results["devices"][-1].split(": ")[-1].split(",")[0]
+    rows = batch_norm_rows(results["rows"])
     for name, plot in (("resnet50", share_of_the_bound), ("shapes", time_per_shape)):
         figure = plot(rows, card)
         figure.legend(

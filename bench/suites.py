@@ -26,6 +26,49 @@ ODD_SHAPES = [
 ]
 
 
+class Site(NamedTuple):
+    """Where a norm layer stands: its input's shape, and which norm it is."""
+
+    shape: tuple[int, ...]
+    norm: Literal["batch", "group", "instance"] = "batch"
+    groups: int | None = None  # in a sample
+
+
+def _group(groups: int, *shape: int) -> Site:
+    return Site(shape, "group", groups)
+
+
+def _instance(*shape: int) -> Site:
+    return Site(shape, "instance", shape[1])
+
+
+# As in diffusion U-Nets, their VAEs, a ResNet, medical 3-D networks and style transfer.
+GROUP_NORMS = [
+    _group(32, 16, 320, 64, 64),
+    _group(32, 16, 640, 32, 32),
+    _group(32, 16, 1280, 16, 16),
+    _group(32, 2, 320, 128, 128),
+    _group(32, 8, 128, 256, 256),
+    _group(32, 1, 128, 1024, 1024),
+    _group(32, 128, 256, 56, 56),
+    _instance(2, 32, 128, 128, 128),
+    _instance(2, 128, 32, 32, 32),
+    _instance(16, 64, 256, 256),
+    _instance(16, 256, 64, 64),
+]
+ODD_GROUP_NORMS = [
+    _group(8, 1024, 512, 7, 7),
+    _group(8, 1024, 512),
+    _group(32, 1, 32, 64, 64),
+    _group(1, 64, 256, 14, 14),
+    _group(4, 20, 100, 35, 45),
+    _group(32, 128, 2048, 7, 7),
+    _group(32, 128, 1024, 14, 14),
+    _instance(128, 512, 7, 7),
+    _instance(1, 64, 256, 256),
+]
+
+
 class Group(NamedTuple):
     dtype: str
     layout: str
@@ -42,12 +85,20 @@ RESNET_GROUPS = [
     *(Group(dtype, "NHWC", "add+relu") for dtype in _HALVES),
     *(Group(d, order, "inference") for d in DTYPES for order in LAYOUTS),
 ]
+_PLAIN_AND_SILU: tuple[Work, ...] = ("plain", "silu")
+HALF_GROUPS = [Group(d, o, work) for d in _HALVES for o in LAYOUTS for work in _PLAIN_AND_SILU]
 
 
-def suites(batch: int) -> dict[str, tuple[list[Group], dict[tuple[int, ...], int]]]:
-    """For each suite, its groups, and its shapes with how many layers have each."""
+def suites(batch: int) -> dict[str, tuple[list[Group], dict[Site, int]]]:
+    """For each suite, its groups of rows, and its sites with how many layers have each."""
     return {
-        "resnet50": (RESNET_GROUPS, shapes(RESNET50, batch)),
-        "yolo": (SINGLE_GROUPS, shapes(YOLO, 16)),
-        "odd": (SINGLE_GROUPS, dict.fromkeys(ODD_SHAPES, 1)),
+        "resnet50": (RESNET_GROUPS, _batch_norms(shapes(RESNET50, batch))),
+        "yolo": (SINGLE_GROUPS, _batch_norms(shapes(YOLO, 16))),
+        "odd": (SINGLE_GROUPS, dict.fromkeys(map(Site, ODD_SHAPES), 1)),
+        "group": (HALF_GROUPS, dict.fromkeys(GROUP_NORMS, 1)),
+        "odd-group": (HALF_GROUPS, dict.fromkeys(ODD_GROUP_NORMS, 1)),
     }
+
+
+def _batch_norms(counts: dict[tuple[int, ...], int]) -> dict[Site, int]:
+    return {Site(shape): count for shape, count in counts.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -17,6 +18,11 @@ PEERS = {
     "PyTorch native": "torch native",
     "Inductor": "inductor",
 }
+GROUP_PEERS = {"PyTorch": "torch eager", "Inductor": "inductor", "cuDNN": "cudnn"}
+
+
+def batch_norm_rows(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not row.get("groups")]
 
 
 def fastest(row: Row, prefix: str) -> float:
@@ -36,10 +42,8 @@ def against_the_best_peer(row: Row) -> float:
 
 def resnet_groups(rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
     resnet = (row for row in rows if row["suite"] == "resnet50")
-    for label, group in groupby(
-        resnet, lambda row: f"{row['dtype']} {row['layout']} {row['work']}"
-    ):
-        yield label.removesuffix(" plain"), list(group)
+    for label, group in groupby(resnet, _setting):
+        yield label, list(group)
 
 
 def resnet_table(rows: list[Row]) -> str:
@@ -72,6 +76,63 @@ def shapes_table(rows: list[Row]) -> str:
         if row["work"] == "plain" and row["dtype"] != "bfloat16":
             cell = f"{fastest(row, 'nbnorm'):.0f} us, {against_the_best_peer(row):.2f}x"
             cells.setdefault(shape_text(row["shape"]), {})[f"{row['dtype']} {row['layout']}"] = cell
+    return _by_shape(cells)
+
+
+def group_sums_table(rows: list[Row]) -> str:
+    """Of one suite of group and instance norm. cuDNN has only the instance norms."""
+    headings = ["Bandwidth bound", "nbnorm", "PyTorch", "Inductor", "Share of bound"]
+    lines = [["Sum, ms", *headings, "Instance norms vs cuDNN", "Worst shape vs its best peer"]]
+    for label, grouped in groupby(rows, _setting):
+        group = list(grouped)
+        times = [summed(group, name) for name in ("bound", "nbnorm", "torch eager", "inductor")]
+        instances = [row for row in group if row["norm"] == "instance"]
+        lead = summed(instances, "cudnn") / summed(instances, "nbnorm") if instances else math.nan
+        worst = min((ratio for row in group for ratio, _ in _ratios(row)), default=math.nan)
+        lines.append(
+            [
+                label,
+                *(f"{time / 1e3:.2f}".replace("nan", "-") for time in times),
+                f"{times[0] / times[1]:.0%}",
+                *(f"{ratio:.2f}x".replace("nanx", "-") for ratio in (lead, worst)),
+            ]
+        )
+    return markdown(lines)
+
+
+def group_shapes_table(rows: list[Row]) -> str:
+    """Each cell: our microseconds, our share of the bound, and our speed-up over the best peer."""
+    cells: dict[str, dict[str, str]] = {}
+    for row in rows:
+        ours = fastest(row, "nbnorm")
+        cell = f"{ours:.0f} us, {fastest(row, 'bound') / ours:.0%}"
+        cell += "".join(f", {ratio:.2f}x {peer}" for ratio, peer in _ratios(row)[:1])
+        norm = "instance" if row["norm"] == "instance" else f"G={row['groups']}"
+        cells.setdefault(f"{shape_text(row['shape'])}, {norm}", {})[_setting(row)] = cell
+    return _by_shape(cells)
+
+
+def excuses(rows: list[Row]) -> list[str]:
+    """Why peers went untimed."""
+    counts = Counter(excuse for row in rows for excuse in row["untimed"].items())
+    return [
+        f"{name}, untimed in {n} of {len(rows)} rows: {why[:120]}"
+        for (name, why), n in counts.items()
+    ]
+
+
+def _ratios(row: Row) -> list[tuple[float, str]]:
+    """Our speed-up over each peer that was timed, the best peer first."""
+    ours = fastest(row, "nbnorm")
+    ratios = ((fastest(row, prefix) / ours, name) for name, prefix in GROUP_PEERS.items())
+    return sorted(pair for pair in ratios if not math.isnan(pair[0]))
+
+
+def _setting(row: Row) -> str:
+    return f"{row['dtype']} {row['layout']} {row['work']}".removesuffix(" plain")
+
+
+def _by_shape(cells: dict[str, dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for line in cells.values() for column in line))
     lines = [
         [shape, *(line.get(column, "") for column in columns)] for shape, line in cells.items()

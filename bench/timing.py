@@ -49,8 +49,10 @@ def device_microseconds(call: Callable[..., Any], inputs: Sequence[tuple[Any, ..
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # torch.cuda.graph would also empty the allocator's cache
         graph.capture_begin(pool_keeper.pool())
-        outputs = [call(*arguments) for arguments in inputs]
-        graph.capture_end()
+        try:
+            outputs = [call(*arguments) for arguments in inputs]
+        finally:  # a capture that is left open would fail every later one
+            graph.capture_end()
     times = []
     for _ in range(WARM_UPS + REPLAYS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

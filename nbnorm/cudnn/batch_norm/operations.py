@@ -23,7 +23,8 @@ FUNCTION, INPUT, SECOND_INPUT, OUTPUT, INPUT_GRADIENT, OUTPUT_GRADIENT = (
 )
 FORWARD_MODE, FORWARD_PHASE, FORWARD_Y, BACKWARD_MODE, BACKWARD_DY = 2000, 2001, 2013, 2100, 2104
 
-BATCH_NORM, INFERENCE, TRAINING = 2, 0, 1
+INSTANCE_NORM, BATCH_NORM = 1, 2
+INFERENCE, TRAINING = 0, 1
 ADD, MULTIPLY, GREATER = 0, 1, 302
 ACTIVATIONS = {RELU: 100, ADD_RELU: 100, SILU: 106}
 DERIVATIVES = {RELU: 200, SILU: 206}
@@ -90,6 +91,7 @@ class Problem(NamedTuple):
     dtype: Dtype
     fused: int
     tracks: bool = False  # it updates running statistics
+    norm: int = BATCH_NORM  # instance norm has neither those nor a fusion
 
     @property
     def masked(self) -> bool:
@@ -137,11 +139,11 @@ class Problem(NamedTuple):
         tensors = _FORWARD | {FORWARD_Y: output}
         if phase == TRAINING:
             tensors |= _TRAINING | (_RUNNING if self.tracks else {})
-        operation = Node(NORM_FORWARD).set(FORWARD_MODE, nodes.NORM_MODE, BATCH_NORM)
+        operation = Node(NORM_FORWARD).set(FORWARD_MODE, nodes.NORM_MODE, self.norm)
         return self._connect(operation.set(FORWARD_PHASE, nodes.NORM_PHASE, phase), tensors)
 
     def _differentiate(self, gradient: Id) -> Node:
-        operation = Node(NORM_BACKWARD).set(BACKWARD_MODE, nodes.NORM_MODE, BATCH_NORM)
+        operation = Node(NORM_BACKWARD).set(BACKWARD_MODE, nodes.NORM_MODE, self.norm)
         return self._connect(operation, _BACKWARD | {BACKWARD_DY: gradient})
 
     def _binary(self, mode: int, first: Id, second: Id, output: Id) -> Node:
@@ -164,7 +166,8 @@ class Problem(NamedTuple):
         if identifier >= Id.EPS:
             shape, flags = (1, 1, 1, 1), [BY_VALUE]
         elif identifier >= Id.WEIGHT:
-            shape = (1, shape[1], 1, 1)
+            each_sample = self.norm == INSTANCE_NORM and identifier in (Id.MEAN, Id.INVSTD)
+            shape = (shape[0] if each_sample else 1, shape[1], 1, 1)
         elif identifier >= Id.NORMALIZED:
             flags = [VIRTUAL]
             if identifier == Id.DNORMALIZED:  # no engine takes it wider than dy
