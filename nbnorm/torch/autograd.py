@@ -41,23 +41,33 @@ def normalize(tensors: Tensors, options: Options) -> Tensor | None:
 
     Call it only if not `torch_is_watching()`.
     """
+    if (y := replayed(tensors, options)) is not None:
+        return y
+    x, weight, bias, mean, var, _, residual = tensors
+    if not served(x, weight, bias, mean, var, residual, options[0], options[2]):
+        return None
+    try:
+        results, executable = first_forward(tensors, options)
+    except (TypeError, ValueError):
+        _refuse_freed(tensors)
+        raise
+    fast_path.keep((options, x.shape), tensors, executable, FORWARD, results[-1])
+    return _attach(x, weight, bias, residual, results) if is_grad_enabled() else results[0]
+
+
+def replayed(tensors: Tensors, options: Options) -> Tensor | None:
+    """`normalize`, if it has had a call like this one. That has passed its caller's checks."""
     x, weight, bias, mean, var, counter, residual = tensors
     try:
         key = options, x.shape
     except (AttributeError, RuntimeError):  # no tensor, or a nested one
         return None
-    if results := fast_path.run(key, tensors):
-        if counter is not None:  # torch's batch norm does not count the running statistics
-            increment_versions((counter,))
-    elif served(x, weight, bias, mean, var, residual, options[0], options[2]):
-        try:
-            results, executable = first_forward(tensors, options)
-        except (TypeError, ValueError):
-            _refuse_freed(tensors)
-            raise
-        fast_path.keep(key, tensors, executable, FORWARD, results[-1])
-    else:
+    if not (results := fast_path.run(key, tensors)):
         return None
+    if counter is not None:  # torch's batch norm does not count the running statistics
+        increment_versions((counter,))
+    elif mean is not None and options[0] and options[-1] == "instance":  # its instance norm does
+        increment_versions((mean, var))
     return _attach(x, weight, bias, residual, results) if is_grad_enabled() else results[0]
 
 

@@ -76,7 +76,7 @@ def group_norm(
     """
     arguments = input, num_groups, weight, bias, eps
     run = partial(functional.group_norm, *arguments)
-    torchs = partial(by_torch, run, input, weight, bias, True)
+    torchs = partial(by_torch, run, input, weight, bias)
     ways = _Ways("group", partial(our_group_norm, *arguments), torchs)
     return _fused(ways, input, residual, activation, negative_slope)
 
@@ -104,7 +104,7 @@ def instance_norm(
     """
     running, options = (running_mean, running_var), (use_input_stats, momentum, eps)
     run = partial(functional.instance_norm, input, *running, weight, bias, *options)
-    torchs = partial(by_torch, run, input, weight, bias, use_input_stats)
+    torchs = partial(by_torch, run, input, weight, bias)
     ours = partial(our_instance_norm, input, (weight, bias, *running), *options)
     return _fused(_Ways("instance", ours, torchs), input, residual, activation, negative_slope)
 

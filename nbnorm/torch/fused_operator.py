@@ -1,4 +1,4 @@
-"""A training batch norm with its add and activation, as an operator that a compiled graph can hold.
+"""A norm by its input's statistics, with its add and activation, as a compiled graph's operator.
 
 Inductor lays tensors out as its convolutions like, and would copy round an operator that asked for
 the traced strides. These take any, so no layout may be assumed from the forward to the backward.
@@ -19,24 +19,30 @@ from ..kernels.jobs import statistics_pitch
 from ..kernels.tensor.array import as_array
 from ..kernels.tensor.layout import row_major
 from ..results import Saved, Settings
-from . import fast_path
+from . import fast_path, layouts
 from .autograd import FORWARD, first_backward, first_forward
 from .operators import digest
 
+EACH_CHANNEL = 0  # as `groups`, for instance norm. None is for batch norm
+
 _ARGUMENTS = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-    "Tensor(c!)? counter, Tensor? residual, float? momentum, float eps, "
+    "Tensor(c!)? counter, Tensor? residual, float? momentum, float eps, int? groups, "
     "str? activation, float negative_slope"
 )
-_BACKWARD_ARGUMENTS = "Tensor dy, Tensor x, Tensor table, str? activation, float negative_slope"
+_BACKWARD_ARGUMENTS = (
+    "Tensor dy, Tensor x, Tensor table, int? groups, str? activation, float negative_slope"
+)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """y, and the table of statistics."""
-    x, tensors, options = arguments[0], arguments[:7], (True, *arguments[7:])
+    x, tensors, options = arguments[0], arguments[:7], arguments[7:]
     key = "forward", options, x.shape
     if results := fast_path.run(key, tensors):
         return results[:2]
+    momentum, eps, groups, *activation = options
+    options = True, momentum, eps, *activation, *_norm(groups)
     results, executable = first_forward(tensors, options)
     if (y := _laid_out_like(x, results[0])) is results[0]:
         fast_path.keep(key, tensors, executable, FORWARD, None)
@@ -44,16 +50,25 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(
-    dy: Tensor, x: Tensor, table: Tensor, activation: str | None, negative_slope: float
+    dy: Tensor, x: Tensor, table: Tensor, groups: int | None, activation: str | None, slope: float
 ) -> tuple[Tensor, ...]:
     """The parameters' gradients have the table's dtype; autograd rounds them to their own."""
-    key, arguments = ("backward", activation, negative_slope, x.shape), (x, table, None, dy)
+    key, arguments = ("backward", groups, activation, slope, x.shape), (x, table, None, dy)
     if not (gradients := fast_path.run(key, arguments)):
-        (source, view), statistics = checks.tensor(x, 1), as_array(table, "table")
+        source, view = (
+            checks.tensor(x, 1) if groups is None else checks.grouped(x, 1, *_norm(groups))
+        )
+        statistics = as_array(table, "table")
         row = row_major((view.channels,), statistics.layout.dtype)
-        settings = Settings(view, row, row, True, 0, 0.0, activations(negative_slope)[activation])
+        settings = Settings(view, row, row, True, 0, 0.0, activations(slope)[activation])
         gradients = first_backward(key, arguments, Saved(source, statistics, settings, {}, None))
     return _laid_out_like(x, gradients[0]), gradients[1], gradients[2]
+
+
+def _norm(groups: int | None) -> tuple[str, int | None]:
+    if groups is None:
+        return "batch", None
+    return ("instance", None) if groups == EACH_CHANNEL else ("group", groups)
 
 
 def _laid_out_like(x: Tensor, result: Tensor) -> Tensor:
@@ -65,8 +80,13 @@ def _laid_out_like(x: Tensor, result: Tensor) -> Tensor:
     return result if all(n == 1 or a == b for n, a, b in strides) else like.copy_(result)
 
 
-def _forward_results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    shape = STATISTICS_ROWS, statistics_pitch(x.shape[1])
+def _forward_results(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    (samples, columns), groups = x.shape[:2], others[-3]
+    if groups == EACH_CHANNEL:
+        columns = samples * columns
+    elif groups is not None:
+        columns = torch.sym_max(columns, samples * groups)
+    shape = STATISTICS_ROWS, statistics_pitch(columns)
     return torch.empty_like(x), x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float))
 
 
@@ -74,12 +94,12 @@ def _backward_results(dy: Tensor, x: Tensor, table: Tensor, *_: Any) -> tuple[Te
     return torch.empty_like(x), table.new_empty(x.shape[1]), table.new_empty(x.shape[1])
 
 
-class NbnormFusedBatchNorm(torch.autograd.Function):  # type: ignore[misc]
+class NbnormFusedNorm(torch.autograd.Function):  # type: ignore[misc]
     """The compiler traces it away, and leaves the two operators."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, *_, residual, _, _, ctx.activation, ctx.slope = arguments
+        x, *_, residual, _, _, ctx.groups, ctx.activation, ctx.slope = arguments
         y, table = _FORWARD(*arguments)
         ctx.adds = residual is not None
         ctx.save_for_backward(x, table, y <= 0 if ctx.adds and ctx.activation else None)
@@ -91,15 +111,16 @@ class NbnormFusedBatchNorm(torch.autograd.Function):  # type: ignore[misc]
         x, table, below = ctx.saved_tensors
         if below is not None:
             dy = torch.where(below, dy * ctx.slope if ctx.slope else 0, dy)
-        gradients = _BACKWARD(dy, x, table, None if ctx.adds else ctx.activation, ctx.slope)
-        every = *gradients, None, None, None, dy, None, None, None, None
+        activation = None if ctx.adds else ctx.activation
+        gradients = _BACKWARD(dy, x, table, ctx.groups, activation, ctx.slope)
+        every = *gradients, None, None, None, dy, None, None, None, None, None
         wanted = zip(every, ctx.needs_input_grad, strict=True)
         return tuple(gradient if needed else None for gradient, needed in wanted)
 
 
 def _define(name: str, schema: str, function: Any, fake: Any = None) -> Any:
     """By `Library`, since `custom_op` costs the host 5 to 12 microseconds more on each call."""
-    name = f"{name}_{digest(__file__)}"
+    name = f"{name}_{digest(__file__, layouts.__file__)}"
     _LIBRARY.define(f"{name}{schema}", tags=[torch.Tag.flexible_layout])
     _LIBRARY.impl(name, function, f"Composite{'Explicit' if fake else 'Implicit'}Autograd")
     if fake:
@@ -117,4 +138,6 @@ _BACKWARD = _define(
     _backward,
     _backward_results,
 )
-FUSED = _define("fused_batch_norm", f"({_ARGUMENTS}) -> Tensor", NbnormFusedBatchNorm.apply)
+FUSED = _define("fused_norm", f"({_ARGUMENTS}) -> Tensor", NbnormFusedNorm.apply)
+# One node, by which our back end knows a converted layer. Any other traces it away.
+AS_OURS = _define("as_ours", "(Tensor y, Tensor x) -> Tensor", layouts.as_ours)

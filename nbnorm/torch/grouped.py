@@ -1,17 +1,18 @@
-"""Group and instance norm on either's kernels, with results that are alike in dtype and layout.
-
-The result has x's dtype, under autocast too. It is channels-last if x is, and else contiguous.
-"""
+"""Group and instance norm on either's kernels, with results that are alike in dtype and layout."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .autograd import normalize
+from ._private import constant_when_compiled, in_func_transform, is_exporting
+from .autograd import normalize, replayed
 from .checkpoints import checkpointed, saving_like_ours
 from .dispatch import in_memory
+from .fused_operator import AS_OURS
+from .layouts import as_ours, in_a_usual_layout
 
 Epilogue = tuple[Any, str | None, float]  # the residual, the activation and its slope
 
@@ -20,41 +21,44 @@ def our_group_norm(
     x: Any, num_groups: Any, weight: Any, bias: Any, eps: Any, epilogue: Epilogue
 ) -> Tensor | None:
     """None if the call is one for torch. Call it only if not `torch_is_watching()`."""
-    residual, *activation = epilogue
+    residual, activation, slope = epilogue
+    tensors = x, weight, bias, None, None, None, residual
+    options = True, 0.0, eps, activation, slope, "group", num_groups
+    if (y := replayed(tensors, options)) is not None:
+        return y
     if not (_taken(x, weight, bias) and _has_statistics(x, num_groups)):
         return None
-    tensors = _in_a_usual_layout(x), weight, bias, None, None, None, residual
-    return normalize(tensors, (True, 0.0, eps, *activation, "group", num_groups))
+    return normalize((in_a_usual_layout(x), *tensors[1:]), options)
 
 
 def our_instance_norm(
     x: Any, state: tuple[Any, ...], training: Any, momentum: Any, eps: Any, epilogue: Epilogue
 ) -> Tensor | None:
     """Likewise. `state` is the weight, the bias, the running mean and the running variance."""
-    residual, *activation = epilogue
+    residual, activation, slope = epilogue
+    tensors = x, *state, None, residual
+    options = training, momentum, eps, activation, slope, "instance"
+    if (y := replayed(tensors, options)) is not None:
+        return y
     if not (_taken(x, *state) and x.ndim > 2 and momentum is not None):
         return None
     if training and not _has_statistics(x, x.shape[1]):
         return None
-    tensors = _in_a_usual_layout(x), *state, None, residual
-    return normalize(tensors, (training, momentum, eps, *activation, "instance"))
+    return normalize((in_a_usual_layout(x), *tensors[1:]), options)
 
 
-def by_torch(run: Callable[[], Tensor], x: Any, weight: Any, bias: Any, training: Any) -> Tensor:
+def by_torch(run: Callable[[], Tensor], x: Any, weight: Any, bias: Any) -> Tensor:
     """The result of `run`, which is torch's norm of these tensors, as our kernels would give it."""
-    # torch saves a view or a copy of x, which pairing keeps alive. So pair only where we might run.
-    paired = checkpointed(x) and (x.is_cpu or not training)
-    y = saving_like_ours(run, x, weight, bias) if paired else run()
+    y = saving_like_ours(run, x, weight, bias) if checkpointed(x) else run()
     if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
         return y
-    y = y.to(x.dtype)
-    if not _channels_last(x):
-        return y.contiguous()
-    if _channels_last(y):
-        return y
-    # This makes dy contiguous. torch's instance norm misreads a channels-last one of one sample.
-    y = y.flatten().view(y.shape)
-    return y.movedim(1, -1).contiguous().movedim(-1, 1)
+    marked = is_dynamo_compiling() and type(x) is Tensor and _may_hold_our_operator()
+    return AS_OURS(y, x) if marked else as_ours(y, x)
+
+
+@constant_when_compiled  # or the question would be a node between the norm and its activation
+def _may_hold_our_operator() -> bool:
+    return not (is_exporting() or in_func_transform())
 
 
 def _taken(x: Any, *per_channel: Any) -> bool:
@@ -71,12 +75,3 @@ def _taken(x: Any, *per_channel: Any) -> bool:
 def _has_statistics(x: Tensor, groups: Any) -> bool:
     """Our functions refuse a group of one value."""
     return x.numel() > x.shape[0] * groups
-
-
-def _channels_last(x: Tensor) -> bool:
-    """Of any rank. torch's own test knows two, and does not work under vmap."""
-    return not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
-
-
-def _in_a_usual_layout(x: Tensor) -> Tensor:
-    return x if _channels_last(x) else x.contiguous()

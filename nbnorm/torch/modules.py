@@ -74,7 +74,8 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
             # With a momentum of 1 these become the batch's, and the layer's may be any number.
             real = promote_types(x.dtype, float32)
             batch = zeros_like(mean, dtype=real), ones_like(var, dtype=real)
-            y = FUSED(x, self.weight, self.bias, *batch, None, None, 1.0, self.eps, None, 0.0)
+            tensors = x, self.weight, self.bias, *batch, None, None
+            y = FUSED(*tensors, 1.0, self.eps, None, None, 0.0)
         elif updates and momentum is None:
             batch = zeros_like(mean), ones_like(var)
             y = nn.functional.batch_norm(x, *batch, self.weight, self.bias, True, 1.0, self.eps)
@@ -121,7 +122,7 @@ class GroupNorm(StandIn, nn.GroupNorm):  # type: ignore[misc]
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
         if not group_norm_is_stock():
             return self._torchs_forward(x)
-        return by_torch(lambda: self._torchs_forward(x), x, self.weight, self.bias, True)
+        return by_torch(lambda: self._torchs_forward(x), x, self.weight, self.bias)
 
 
 class InstanceNorm(StandIn):
@@ -154,7 +155,7 @@ class InstanceNorm(StandIn):
             y = self._torchs_forward(x)
             return y if batch is x else y.unsqueeze(0)
 
-        y = by_torch(run, batch, self.weight, self.bias, self._uses_the_input())
+        y = by_torch(run, batch, self.weight, self.bias)
         return y if batch is x else y.squeeze(0)
 
     def _as_a_batch(self, x: Any) -> Tensor | None:

@@ -85,10 +85,11 @@ def _define(suffix: str) -> Any:
     return getattr(torch.ops.nbnorm, forward_name)
 
 
-def digest(path: str) -> str:
-    """Of all that a compiled graph takes in: an operator's file, and the layout of the table."""
+def digest(*paths: str) -> str:
+    """Of all that a compiled graph takes in: an operator's files, and the layout of the table."""
     layout = repr((MEAN, M2, STATISTICS_ROWS, statistics_pitch(1))).encode()
-    return hashlib.sha256(Path(path).read_bytes() + layout).hexdigest()[:12]
+    sources = b"".join(Path(path).read_bytes() for path in paths)
+    return hashlib.sha256(sources + layout).hexdigest()[:12]
 
 
 # Inductor's cache knows an operator only by its name, and would outlive a change to its fake or

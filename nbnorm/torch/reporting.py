@@ -60,15 +60,12 @@ def report(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
     """
     check_model(model)
     layers = {name: m for name, m in model.named_modules() if classes.apparent_norm(m)}
-    on_a_gpu = any(getattr(each, "is_cuda", False) for each in (*inputs, *model.parameters()))
     calls, outcomes = dry_run(model, layers.values(), *inputs, **keywords), {}
     for name, layer in layers.items():
         if (fused := calls.get(layer)) is None:
-            why, cure = _why_not_ours(layer, calls, on_a_gpu)
+            why, cure = _why_not_ours(layer, calls)
         else:
             why, cure = ("", "") if fused else _why_not_fused(model, name)
-        if classes.apparent_norm(layer) != "batch" and cure.startswith(COMPILE):
-            cure = ""  # that back end takes batch norm only
         outcomes[name] = Outcome(type(layer).__name__, fused is not None, fused or "", why, cure)
     return Report(outcomes)
 
@@ -81,14 +78,12 @@ def _described(outcome: Outcome, example: str) -> str:
     return f"{state}, such as {example}: {outcome.reason}.{cure}"
 
 
-def _why_not_ours(layer: nn.Module, calls: Calls, on_a_gpu: bool) -> tuple[str, str]:
+def _why_not_ours(layer: nn.Module, calls: Calls) -> tuple[str, str]:
     if layer not in calls:
         return "this forward did not call it", ""
     norm = classes.apparent_norm(layer)
-    if norm != "batch" and on_a_gpu:
-        return f"nbnorm has no GPU kernels for {norm} norm", ""
     if obstacle := classes.obstacle(layer):
-        return f"it {obstacle}", f"{COMPILE}, if it calls F.batch_norm"
+        return f"it {obstacle}", f"{COMPILE}, if it calls F.{norm}_norm"
     if not classes.is_ours(layer) and norm != "batch":
         return f"{norm} norm was not asked for", 'nbnorm.torch.convert(model, norms="all")'
     if not classes.is_ours(layer):

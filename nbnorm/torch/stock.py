@@ -71,8 +71,14 @@ def group_norm_is_stock() -> bool:
 
 def instance_norm_is_stock(layer: nn.Module) -> bool:
     """Its forward calls methods, which a subclass or the layer itself may have replaced."""
-    own = any(name in layer.__dict__ for name in INSTANCE_NORM_METHODS)
-    return not own and _instance_norm_class_is_stock(type(layer))
+    for name in INSTANCE_NORM_METHODS:  # a generator would cost the host twice as much
+        if name in layer.__dict__:
+            return False
+    return _instance_norm_class_is_stock(type(layer))
+
+
+def instance_norm_function_is_stock() -> bool:
+    return _instance_norm_holds()
 
 
 @constant_when_compiled

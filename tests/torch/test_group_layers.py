@@ -59,7 +59,30 @@ def test_a_step(device, name, lay_out, training):
     x = lay_out(torch.randn(SHAPE, device=device))
     y, *_ = assert_same_step(layer.to(device), exact, x)
     assert y.stride() == x.stride()
-    assert on_our_kernels(y) or device == "cuda"
+    assert on_our_kernels(y)
+
+
+def test_each_step_counts_as_a_write_to_the_running_statistics(device):
+    layer, x = pair(LAYERS["tracking"]())[0].to(device), torch.randn(SHAPE, device=device)
+    for training in True, True, False, False:  # a GPU replays the second of each
+        before = [each._version for each in layer.buffers()]
+        layer.train(training)(x)
+        after = [each._version for each in layer.buffers()]
+        assert [a > b for a, b in zip(after, before, strict=True)] == [training, training, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_repeated_call_is_replayed(name):
+    model, exact = pair(nn.Sequential(LAYERS[name](), nn.SiLU()), fuse=True)
+    inputs = [lay_out(torch.randn(SHAPE).cuda()) for lay_out in (torch.clone, channels_last)]
+    for x in inputs:
+        assert_same_step(model.cuda(), exact, x, 1e-4)
+    with mock.patch.multiple("nbnorm.torch.autograd", run_forward=None, served=None):
+        for x in inputs:
+            y, *_ = assert_same_step(model, exact, x, 1e-4)
+            assert on_our_kernels(y)
+            assert y.stride() == x.stride()
 
 
 @pytest.mark.parametrize("name", ["group", "tracking"])
@@ -109,10 +132,12 @@ def test_a_wrong_choice_of_norms_changes_nothing(options):
 
 
 @pytest.mark.parametrize("norm", [*NORMS, partial(timm.GroupNorm, num_groups=2)])
-def test_a_residual_block_is_fused(norm):
+def test_a_residual_block_is_fused(device, norm):
     model, exact = pair(bottleneck(norm), fuse=True)
     assert ours.fusions(model) == {"bn1": "relu", "bn2": "relu", "bn3": "add+relu"}
-    y, *_ = assert_same_step(model, exact, channels_last(torch.randn(WIDE)), 2e-4)
+    x = channels_last(torch.randn(WIDE)).to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        y, *_ = assert_same_step(model.to(device), exact, x, 2e-4)
     assert on_our_kernels(y)
     assert ours.fusions(pickle.loads(pickle.dumps(model))) == ours.fusions(model)
 
@@ -245,9 +270,10 @@ def test_tracers_and_transforms_get_torchs_operator(name):
     assert_close(torch.vmap(model)(x.contiguous()[:, None])[:, 0], expected)
 
 
-def test_the_report_says_what_each_did():
+def test_the_report_says_what_each_did(device):
     model, _ = pair(nn.Sequential(nn.GroupNorm(2, 6), nn.SiLU(), nn.InstanceNorm2d(6)), fuse=True)
-    layers = ours.report(model.append(nn.GroupNorm(2, 6)), torch.randn(SHAPE)).layers
+    model.append(nn.GroupNorm(2, 6)).to(device)
+    layers = ours.report(model, torch.randn(SHAPE, device=device)).layers
     assert [(each.ours, each.fused) for each in layers.values()] == [(1, "silu"), (1, ""), (0, "")]
     assert 'norms="all"' in layers["3"].cure
 

@@ -165,8 +165,8 @@ def test_a_compiled_operators_name_changes_with_its_source(tmp_path):
     (target,), source = compiled_targets(ours), PRIVATE.with_name("fused_operator.py")
     edited = tmp_path / source.name
     edited.write_text(source.read_text() + "# edited\n")
-    assert digest(source) in target
-    assert digest(edited) not in target
+    assert digest(source, PRIVATE.with_name("layouts.py")) in target
+    assert digest(edited, PRIVATE.with_name("layouts.py")) not in target
 
 
 def test_a_patch_reaches_a_layer_that_is_kept_when_compiled(monkeypatch):

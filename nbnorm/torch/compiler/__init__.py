@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="nbnorm")`: batch norm on our kernels, the rest on Inductor's."""
+"""`torch.compile(model, backend="nbnorm")`: the norms on our kernels, the rest on Inductor's."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def backend(
     """What `backend="nbnorm"` names. `mode` and `options` are Inductor's."""
     inductor = Inductor(mode, options, None)
     for outcome, count in rewrite(graph).items():
-        _LOG.info("batch norms in a compiled graph: %d %s", count, outcome)
+        _LOG.info("norms in a compiled graph: %d %s", count, outcome)
     return inductor(graph, inputs)
 
 

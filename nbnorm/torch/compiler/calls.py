@@ -1,5 +1,6 @@
-"""A batch norm in Dynamo's graph, as a call to our operator."""
+"""A norm in Dynamo's graph, as a call to our operator."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn import functional
 
 from .._private import is_plain_fake
 from ..dispatch import PARAMETER_DTYPES
-from ..fused_operator import FUSED
-from ..stock import batch_norm_is_stock
+from ..fused_operator import EACH_CHANNEL, FUSED
+from ..stock import batch_norm_is_stock, group_norm_is_stock, instance_norm_function_is_stock
+from .examples import example
 
 
 class Call(NamedTuple):
@@ -25,6 +27,7 @@ class Call(NamedTuple):
     residual: Any
     momentum: Any
     eps: Any
+    groups: int | None = None
     activation: str | None = None
     negative_slope: float = 0.0
 
@@ -56,52 +59,32 @@ class Reads:
         return example(node).untyped_storage() in self._storages
 
 
-def is_batch_norm(node: fx.Node) -> bool:
-    return node.op == "call_function" and node.target in (functional.batch_norm, FUSED)
+def is_norm(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in (FUSED, *_TORCHS)
 
 
 def call_of(node: fx.Node, read: Reads) -> Call:
+    """Its result may differ from the node's in dtype and layout."""
     if node.target is FUSED:  # a layer with `keep_when_compiled`
         return Call(*node.args)
-    if not batch_norm_is_stock():
+    is_stock, parse = _TORCHS[node.target]
+    if not is_stock():
         raise LeftToInductor("that are patched")
-    call = _from_torchs(*node.args, **node.kwargs)
+    call = parse(*node.args, **node.kwargs)
     x, *per_channel = (example(each) for each in call[:5])
     if not all(is_plain_fake(example(each)) for each in call[:5] if each is not None):
         raise LeftToInductor("on tensor subclasses, or under torch.func")
     if not _kernels_take(x, [each for each in per_channel if each is not None], call):
         raise LeftToInductor("with arguments that the kernels do not take")
-    if not are_laid_out_alike(example(node), torch.empty_like(x)):
-        raise LeftToInductor("whose result torch lays out unlike their input")
     if not all(read.may_overwrite(each) for each in call[3:5] if each is not None):
         raise LeftToInductor("whose running statistics something else has read or made")
     return call
 
 
-def example(node: Any) -> Any:
-    """The fake tensor that Dynamo has for it, if any."""
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
-def are_alike(a: Any, b: Any) -> bool:
-    """In shape, dtype and device, for every input that the graph serves."""
-    if not (is_plain_fake(a) and is_plain_fake(b)):
-        return False
-    return (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and all(
-        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
-    )
-
-
-def are_laid_out_alike(a: Any, b: Any) -> bool:
-    """A later `view` may rely on that."""
-    return all(
-        statically_known_true(length == 1) or statically_known_true(m == n)
-        for length, m, n in zip(a.shape, a.stride(), b.stride(), strict=True)
-    )
-
-
 def counter_before(node: fx.Node, call: Call, read: Reads) -> fx.Node | None:
     """A layer's `num_batches_tracked.add_(1)`, which our kernel does with no launch of its own."""
+    if call.groups is not None:
+        return None
     if not (_counts(add := node.prev) and read.may_overwrite(add.args[0])):
         return None
     return add if example(add.args[0]).device == example(call.x).device else None
@@ -115,7 +98,7 @@ def _counts(node: fx.Node) -> bool:
     return fits and type(step) is int and step == 1
 
 
-def _from_torchs(
+def _batch_norm(
     input: Any,
     running_mean: Any,
     running_var: Any,
@@ -134,6 +117,35 @@ def _from_torchs(
     return Call(input, weight, bias, *state, None, None, float(momentum), float(eps))
 
 
+def _group_norm(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Call:
+    if type(num_groups) is not int or num_groups < 1:
+        raise LeftToInductor("whose count of groups is not a constant")
+    return _batch_norm(input, None, None, weight, bias, True, 0.0, eps)._replace(groups=num_groups)
+
+
+def _instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Call:
+    tensors = input, running_mean, running_var, weight, bias
+    return _batch_norm(*tensors, use_input_stats, momentum, eps)._replace(groups=EACH_CHANNEL)
+
+
+_TORCHS: dict[Any, tuple[Callable[[], bool], Callable[..., Call]]] = {
+    functional.batch_norm: (batch_norm_is_stock, _batch_norm),
+    functional.group_norm: (group_norm_is_stock, _group_norm),
+    functional.instance_norm: (instance_norm_function_is_stock, _instance_norm),
+}
+
+
 def _kernels_take(x: Any, per_channel: list[Any], call: Call) -> bool:
     """What torch might refuse is left to it."""
     if not (x.is_cuda or x.is_cpu) or x.dtype not in PARAMETER_DTYPES or x.ndim < 2:
@@ -142,9 +154,16 @@ def _kernels_take(x: Any, per_channel: list[Any], call: Call) -> bool:
     return (
         call.eps > 0
         and all(statically_known_true(length > 0) for length in x.shape)
+        and (call.groups is None or _has_statistics(x, call.groups))
         and len(statistics) != 1
         and (not statistics or call.running_mean is not call.running_var)
         and not any(each.requires_grad for each in statistics)
         and all(each.dtype in PARAMETER_DTYPES[x.dtype] for each in per_channel)
         and all(each.device == x.device and each.ndim == 1 for each in per_channel)
     )
+
+
+def _has_statistics(x: Any, groups: int) -> bool:
+    """The kernels refuse a group of one value."""
+    several_channels = groups != EACH_CHANNEL and statically_known_true(x.shape[1] > groups)
+    return several_channels or any(statically_known_true(length > 1) for length in x.shape[2:])

@@ -1,0 +1,32 @@
+"""What Dynamo's graph knows of its tensors."""
+
+from typing import Any
+
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .._private import is_plain_fake
+
+EXAMPLE = "example_value"
+
+
+def example(node: Any) -> Any:
+    """The fake tensor that Dynamo has for it, if any."""
+    return node.meta.get(EXAMPLE) if isinstance(node, fx.Node) else None
+
+
+def are_alike(a: Any, b: Any) -> bool:
+    """In shape, dtype and device, for every input that the graph serves."""
+    if not (is_plain_fake(a) and is_plain_fake(b)):
+        return False
+    return (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and all(
+        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+    )
+
+
+def are_laid_out_alike(a: Any, b: Any) -> bool:
+    """A later `view` may rely on that."""
+    return all(
+        statically_known_true(length == 1) or statically_known_true(m == n)
+        for length, m, n in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
