@@ -99,6 +99,12 @@ def test_each_option_gets_a_choice_of_its_own(fake):
             chosen(fake, **other)
 
 
+def test_autotune_times_the_fallback_list_too(fake):
+    fake.lists = {RECOMMENDED: [Engine(1)] * 12, FALLBACK: [Engine(2, milliseconds=0.5)]}
+    assert chosen(fake) == Engine(1)
+    assert chosen(fake, autotune=True) == fake.lists[FALLBACK][0]
+
+
 @pytest.mark.parametrize("autotune", [False, True])
 def test_a_failure_in_any_call_leaves_no_descriptor(fake, autotune):
     fake.lists = {RECOMMENDED: [Engine(refuses=True)], FALLBACK: [Engine()]}

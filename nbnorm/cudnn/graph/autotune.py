@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, islice
 
@@ -14,7 +14,7 @@ from ..library import load
 from .engines import FALLBACK, RECOMMENDED, Addresses, Plan, Problem, Rules, plans
 
 MOST_REMEMBERED = 1024
-MOST_TIMED = 10
+MOST_TIMED = 10  # of each list
 TIMED_LAUNCHES = 3
 
 
@@ -50,17 +50,19 @@ def _choose_and_launch(
     ctx: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: Addresses
 ) -> Plan:
     refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
-    candidates: Iterable[Plan] = plans(handle, problem, rules, RECOMMENDED, refusals)
+    lists = [plans(handle, problem, rules, source, refusals) for source in (RECOMMENDED, FALLBACK)]
+    candidates = chain(*lists)
     if rules.autotune:
         if ctx.capturing():
             raise BackendError(
                 "autotune waits for the device, so it cannot be captured; make the same call "
                 "once before the capture"
             )
-        foremost = list(islice(candidates, MOST_TIMED))
+        # Without tensor cores, the fallback list has filter gradients that are twice as fast.
+        foremost = [plan for each in lists for plan in islice(each, MOST_TIMED)]
         with _trial(ctx) as trial:
             candidates = chain(_fastest_first(trial, handle, foremost, addresses), candidates)
-    for plan in chain(candidates, plans(handle, problem, rules, FALLBACK, refusals)):
+    for plan in candidates:
         try:
             with _trial(ctx) as trial:
                 _launch(trial, handle, plan, addresses)

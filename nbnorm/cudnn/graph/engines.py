@@ -20,7 +20,7 @@ PLAN_HANDLE, PLAN_CONFIG, PLAN_WORKSPACE = 400, 401, 402
 GRAPH_HANDLE, GRAPH_OPERATIONS = 800, 801
 PACK_IDS, PACK_ADDRESSES, PACK_WORKSPACE = 1000, 1001, 1003
 
-RECOMMENDED, FALLBACK = 0, 2  # the heuristic's lists; the second is slow, and takes more shapes
+RECOMMENDED, FALLBACK = 0, 2  # the heuristic's lists; the second is unranked, and takes more shapes
 TENSOR_CORES, NARROWS_INPUT, NARROWS_SUMS, NONDETERMINISTIC = 0, 1, 2, 4  # an engine's notes
 MOST_NOTES = 32
 
