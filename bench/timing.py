@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -42,17 +44,31 @@ def _capture_ground() -> tuple[Any, Any]:
     return stream, keeper
 
 
+@contextmanager
+def _captured() -> Iterator[Any]:
+    """`torch.cuda.graph` would also empty the allocator's cache."""
+    graph, (stream, pool_keeper) = torch.cuda.CUDAGraph(), _capture_ground()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool_keeper.pool())
+        gc.disable()  # to free an old graph or a cuDNN plan would spoil the capture
+        try:
+            yield graph
+        finally:
+            gc.enable()
+            try:
+                graph.capture_end()
+            except RuntimeError:  # or every later capture would fail too
+                torch._C._cuda_endAllocateToPool(stream.device_index, pool_keeper.pool())
+                _capture_ground.cache_clear()
+                raise
+
+
 def device_microseconds(call: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> float:
     """The median over replays. The outputs stay alive, so that they rotate too."""
     call(*inputs[0])
-    graph, (stream, pool_keeper) = torch.cuda.CUDAGraph(), _capture_ground()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # torch.cuda.graph would also empty the allocator's cache
-        graph.capture_begin(pool_keeper.pool())
-        try:
-            outputs = [call(*arguments) for arguments in inputs]
-        finally:  # a capture that is left open would fail every later one
-            graph.capture_end()
+    with _captured() as graph:
+        outputs = [call(*arguments) for arguments in inputs]
     times = []
     for _ in range(WARM_UPS + REPLAYS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

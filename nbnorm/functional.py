@@ -103,8 +103,8 @@ def group_norm(
 ) -> tuple[Any, Saved]:
     """`batch_norm`, with statistics for each sample and group of neighbouring channels.
 
-    The samples are on axis 0, and x is a host array. Weight and bias still have a value for each
-    channel. `num_groups` must divide the channels, and a group must hold more than one value.
+    The samples are on axis 0. Weight and bias still have a value for each channel. `num_groups`
+    must divide the channels, and a group must hold more than one value.
 
     Example:
         >>> import numpy as np
@@ -150,8 +150,8 @@ def instance_norm(
 ) -> tuple[Any, Saved]:
     """`batch_norm`, with statistics for each sample and channel.
 
-    The samples are on axis 0 of three or more axes, and in training x is a host array. As in
-    PyTorch, the running statistics follow the average of the samples' means and unbiased variances.
+    The samples are on axis 0 of three or more axes. As in PyTorch, the running statistics
+    follow the average of the samples' means and unbiased variances.
 
     Example:
         >>> import numpy as np
