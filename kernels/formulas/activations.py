@@ -7,13 +7,14 @@ a gate that rises from 0 to 1. At a kink the derivative is PyTorch's.
 import math
 from typing import NamedTuple
 
-from .intrinsics import FLOAT64, acc_t, fast_div, fast_exp
+from .intrinsics import FLOAT64, acc_t, fast_div, fast_exp2
 from .structs import Acc
 
 KINDS = 7
 IDENTITY, PIECEWISE_LINEAR, SILU, MISH, RELU6, HARDSWISH, GELU = range(KINDS)
 SATURATED = 40  # above this a smooth gate is 1, even in float64, and exp(2z) still fits in float32
 SQRT_HALF, NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+LOG2_E, LOG2_PEAK = math.log2(math.e), math.log2(NORMAL_PEAK)
 
 
 class Activation(NamedTuple):
@@ -65,7 +66,8 @@ def activation_gradient(dy: Acc, z: Acc, kind: int, slope: Acc) -> Acc:
         return dy if is_positive(z) else dy * slope
     if kind == RELU6:
         return dy * acc_t(0) if (z <= acc_t(0)) | (z >= acc_t(6)) else dy
-    z = saturate(z)
+    if kind != GELU:  # whose gate's derivative reaches 0 by itself
+        z = saturate(z)
     value, rise = gate(z, kind)
     return dy * (value + z * rise)
 
@@ -106,7 +108,7 @@ def ramp(z: Acc) -> tuple[Acc, Acc]:
 
 def logistic(z: Acc, kind: int) -> tuple[Acc, Acc]:
     """sigmoid(z) for SiLU or tanh(softplus(z)) for Mish. Both are n / (n + c), with one exp."""
-    e = fast_exp(z)
+    e = math.exp(z) if FLOAT64 else fast_exp2(z * acc_t(LOG2_E))
     n, n_slope, c = e, e, acc_t(1)
     if kind == MISH:
         n, n_slope, c = e * (e + acc_t(2)), acc_t(2) * e * (e + acc_t(1)), acc_t(2)
@@ -116,15 +118,15 @@ def logistic(z: Acc, kind: int) -> tuple[Acc, Acc]:
 
 def normal_distribution(z: Acc) -> tuple[Acc, Acc]:
     """The standard one's cumulative probability and density."""
-    tail = normal_tail(abs(z))
-    density = fast_exp(acc_t(-0.5) * z * z) * acc_t(NORMAL_PEAK)
+    if FLOAT64:
+        return 0.5 * math.erfc(-z * SQRT_HALF), math.exp(-0.5 * z * z) * NORMAL_PEAK
+    tail = fast_exp2(log2_normal_tail(abs(z)))
+    density = fast_exp2(z * z * acc_t(-0.5 * LOG2_E) + acc_t(LOG2_PEAK))
     return tail if z < acc_t(0) else acc_t(1) - tail, density
 
 
-def normal_tail(a: Acc) -> Acc:
-    """The probability beyond a >= 0. In float32, a minimax fit to its logarithm: off by 8e-7."""
-    if FLOAT64:
-        return acc_t(0.5) * math.erfc(a * acc_t(SQRT_HALF))
-    fit = acc_t(-0.0003485634) * a + acc_t(0.005060445)
-    fit = (fit * a - acc_t(0.03631264)) * a - acc_t(0.31840977)
-    return fast_exp((fit * a - acc_t(0.79786104)) * a - acc_t(0.6931472))
+def log2_normal_tail(a: Acc) -> Acc:
+    """Of the probability beyond a >= 0. A minimax fit: the probability is off by 8e-7."""
+    fit = acc_t(-0.00050287069) * a + acc_t(0.0073006789)
+    fit = (fit * a - acc_t(0.052388066)) * a - acc_t(0.4593682)
+    return (fit * a - acc_t(1.1510702)) * a - acc_t(1)

@@ -51,8 +51,8 @@ def rsqrt(a: Acc) -> Acc:
 
 
 @intrinsic
-def fast_exp(a: Acc) -> Acc:
-    """exp(a) for a up to 40, to within about 1e-7 (1 + |a|) in float32; tiny results may be 0."""
+def fast_exp2(a: Acc) -> Acc:
+    """2**a for a float32 up to 60, to within about 2e-7 of itself; tiny results may be 0."""
 
 
 @intrinsic

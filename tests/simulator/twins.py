@@ -151,7 +151,7 @@ def twins(machine):
         "popc": int.bit_count,
         "fast_div": lambda a, b: a * (1 / b),
         "rsqrt": lambda a: 1 / np.sqrt(a),
-        "fast_exp": np.exp,
+        "fast_exp2": np.exp2,
         "load_byte": lambda address: int(memory.load(address, BYTE, 1)[0]),
         "st_shared": lambda offset, vector: dynamic_smem().__setitem__(offset, vector),
         "cp_async_commit": lambda: machine.thread.copies.append([]),

@@ -235,17 +235,14 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), lower
 
 
-def fast_exp(_: Any, a: Any) -> Any:
-    def lower(context: Any, b: Builder, _: Any, values: Any) -> Value:
-        return _exp_float32(b, values[0]) if a is types.float32 else _call(b, "exp", values[0])
-
-    return a(a), lower
+def fast_exp2(_: Any, a: Any) -> Any:
+    return a(a), lambda _, b, __, values: _exp2_float32(b, values[0])
 
 
-def _exp_float32(b: Builder, a: Value) -> Value:
+def _exp2_float32(b: Builder, a: Value) -> Value:
     """2**n times a series in what is left. Unlike the C library's, it vectorises."""
-    tiny = b.fcmp_ordered("<", a, F32(-87))
-    power = b.fmul(b.select(tiny, F32(0), a), F32(math.log2(math.e)))
+    tiny = b.fcmp_ordered("<", a, F32(-125.5))
+    power = b.select(tiny, F32(0), a)
     # Beside 1.5 * 2**23, float32 has room for integers only, and keeps n in its last bits.
     shifted = b.fadd(power, F32(1.5 * 2**23))
     rest = b.fsub(power, b.fsub(shifted, F32(1.5 * 2**23)))

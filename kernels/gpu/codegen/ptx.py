@@ -1,6 +1,5 @@
 """The declarations in both `intrinsics` modules as Numba intrinsics. Only this file has PTX."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any, NamedTuple
@@ -470,14 +469,8 @@ def ld_shared(e: Emitter, offset: Value) -> Value:
 
 
 @_intrinsic(lambda _, a: a)
-def fast_exp(e: Emitter, a: Value) -> Value:
-    if a.type == F64:
-        exp = cgutils.get_or_insert_function(
-            e.builder.module, ir.FunctionType(F64, [F64]), "__nv_exp"
-        )
-        return e.builder.call(exp, [a])
-    power = e.builder.fmul(a, F32(math.log2(math.e)))
-    return e.ptx("ex2.approx.ftz.f32 $0, $1;", [F32], power, pure=True)[0]
+def fast_exp2(e: Emitter, a: Value) -> Value:
+    return e.ptx("ex2.approx.ftz.f32 $0, $1;", [F32], a, pure=True)[0]
 
 
 @_intrinsic(types.void)
