@@ -209,6 +209,55 @@ def test_the_strides_stay_and_so_does_the_freedom_to_change_x(kind):
         assert_close(*(torch.autograd.grad(y.sum(), x) for y in outputs))
 
 
+def dense_block(**options):
+    options = {"drop_rate": 0.0, "memory_efficient": False} | options
+    return torchvision.models.densenet._DenseBlock(2, SHAPE[1], 2, 4, **options).double()
+
+
+@pytest.mark.parametrize(
+    ("options", "fused"), [({}, 4), ({"drop_rate": 0.5}, 4), ({"memory_efficient": True}, 0)]
+)
+def test_torchvisions_dense_layers(device, options, fused):
+    stock = dense_block(**options).to(device)
+    model = ours.convert(copy.deepcopy(stock), fuse=True)
+    assert list(ours.fusions(model).values()) == ["relu"] * fused
+    x, results = torch.randn(SHAPE, device=device).double(), []
+    for twin in stock, model, pickle.loads(pickle.dumps(model)):
+        torch.manual_seed(1)
+        y = twin(x)
+        results.append((y, torch.autograd.grad(y.sin().sum(), list(twin.parameters()))))
+    assert_close(results[1:], results[:1] * 2)
+    assert_close(model.state_dict(), stock.state_dict())
+    assert str(ours.report(model, x)).count("4 fused with relu") == bool(fused)
+
+
+def test_a_dense_layer_follows_its_input_its_options_and_its_class(monkeypatch):
+    stock, x = dense_block().denselayer1, torch.randn(SHAPE).double()
+    layer = ours.convert(copy.deepcopy(stock), fuse=True)
+    assert_close(layer(x), stock(x))
+    assert_close(layer([x]), stock([x]))
+    layer.memory_efficient = True
+    assert not ours.fusions(layer)
+    layer.memory_efficient = False
+    assert len(ours.fusions(layer)) == 2
+    monkeypatch.setattr(type(layer), "forward", lambda self, features: features[0] + 7)
+    assert_close(layer([x]), x + 7)
+
+
+def test_fx_traces_a_fused_dense_block():
+    stock, x = dense_block(), torch.randn(SHAPE).double()
+    assert_close(
+        torch.fx.symbolic_trace(ours.convert(copy.deepcopy(stock), fuse=True))(x), stock(x)
+    )
+
+
+def test_a_list_goes_to_any_other_modules_own_forward():
+    model = ours.convert(nn.Sequential(nn.BatchNorm2d(6), nn.ReLU()), fuse=True)
+    for features in [], [torch.randn(SHAPE)]:
+        with pytest.raises(AttributeError, match="'list' object has no attribute 'dim'"):
+            model(features)
+
+
 def test_timms_layer_is_not_synchronised_in_silence():
     with pytest.warns(UserWarning, match="stays unsynchronised"):
         ours.convert(ours.convert(NormAct(6), fuse=True), sync=True)

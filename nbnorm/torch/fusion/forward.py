@@ -16,6 +16,7 @@ from ..guards import Guards
 from .bytecode import Untraceable
 from .codegen import function_of
 from .patterns import Chain, Fuser
+from .restated import restated
 from .tracing import trace
 
 
@@ -28,12 +29,15 @@ class Plan:
         self.obstacle: str | None = None
         self._forward: Callable[..., Any]
         guards, late, observers = Guards(), Guards(), Guards()
+        simpler = restated(module, guards)
+        self.takes_list = simpler is not None
         try:
             if not MODULES_ARE_KNOWN:
                 raise Untraceable("this torch keeps children or hooks in a way that is new to us")
             if hasattr(type(module), "__copy__"):
                 raise Untraceable("it has a __copy__ of its own")
-            graph = None if isinstance(module, Activating) else trace(module, guards, late)
+            method = simpler or "forward"
+            graph = None if isinstance(module, Activating) else trace(module, guards, late, method)
         except Untraceable as error:
             self.obstacle = str(error)
         else:
@@ -81,12 +85,16 @@ def plan_of(module: nn.Module) -> Plan | None:
 
 def _plan_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
     """None if this call must go to the stock forward."""
-    if torch_is_watching() or len(args) != 1 or kwargs or not in_memory(args[0]):
+    if torch_is_watching() or len(args) != 1 or kwargs:
+        return None
+    is_list = type(x := args[0]) is list
+    if not in_memory(x[0] if is_list and x else x):
         return None
     if in_checkpoint():  # its two runs must save the same tensors, and the other may be observed
         return None
     plan = plan_of(module)
-    return plan if plan and plan.chains and plan.unobserved() else None
+    fits = plan and plan.chains and plan.takes_list is is_list and plan.unobserved()
+    return plan if fits else None
 
 
 class FusedForward(Bound):

@@ -6,6 +6,7 @@ scalar attributes. Each is read without running any code and leaves a guard. Any
 """
 
 import inspect
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -25,7 +26,7 @@ def trace(
     module: nn.Module,
     guards: Guards,
     late: Guards,
-    method: str = "forward",
+    method: str | Callable[..., Any] = "forward",
     after_a_call: bool = False,
 ) -> fx.Graph:
     """The graph of `module.forward(x)`, or another method, which is right while the guards hold.
@@ -36,7 +37,8 @@ def trace(
         raise Untraceable("it is written anew whenever its graph is edited")
     tracer = _Tracer(module, guards, late, after_a_call)
     try:
-        y = tracer.method(guards.member(tracer.kind, method))(Value(tracer.input))
+        function = guards.member(tracer.kind, method) if isinstance(method, str) else method
+        y = tracer.method(function)(Value(tracer.input))
         tracer.graph.output(argument(y, may_be_mutable=True))
     except Untraceable:
         raise
