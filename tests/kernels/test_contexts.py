@@ -76,6 +76,16 @@ def test_a_small_part_of_the_gpu_takes_the_general_path(cupy, green, layout, cap
     assert all(np.array_equal(to_host(array), whole[name]) for name, array in step().items())
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_default_stream_of_a_small_part(cupy, green, layout):
+    case = Case.around(LAYOUTS[layout](varied(SHAPE)))
+    arrays = list(map(to_device, (case.x, case.weight, case.bias)))
+    with current(cupy, green[0]):
+        y, _ = nbnorm.batch_norm(*arrays)
+        cupy.cuda.runtime.streamSynchronize(0)
+    assert case.bars()["y"].worst(to_host(y)) <= 1
+
+
 def test_a_torch_layer_on_a_small_part_of_the_gpu(torch, green):
     import nbnorm.torch
 

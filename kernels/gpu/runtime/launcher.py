@@ -80,9 +80,10 @@ def _on_whole_gpu(start: Start) -> Start:
     result = byref(green)
 
     def checked_start(stream: int, addresses: list[int]) -> None:
-        check(get_green_context(c_void_p(stream), result))
-        if green:
-            raise LaunchTooLarge
+        if stream:  # the default stream cannot be captured
+            check(get_green_context(c_void_p(stream), result))
+            if green:
+                raise LaunchTooLarge
         start(stream, addresses)
 
     return checked_start
