@@ -11,7 +11,7 @@ from ..kernels.dtypes import FLOATS
 from . import _private
 from ._private import dispatch_modes, in_forward_ad, in_func_transform, in_jit_trace
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
     getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.acc.name))
     for name, dtype in FLOATS.items()
@@ -33,7 +33,7 @@ def torch_is_watching() -> bool:
 def in_memory(tensor: Any) -> bool:
     """Does the tensor's address hold its values, on a device of ours?"""
     return (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN
         and (tensor.is_cuda or tensor.is_cpu)
         and _private.has_storage(tensor)
         and not (tensor.is_nested or tensor.is_neg() or _private.is_zero_tensor(tensor))
@@ -50,7 +50,7 @@ def served(
         return False
     dtypes = PARAMETER_DTYPES.get(x.dtype, ())
     for tensor in (weight, bias, mean, var):
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.dtype not in dtypes):
+        if tensor is not None and (type(tensor) not in PLAIN or tensor.dtype not in dtypes):
             return False
     if not torch.is_inference_mode_enabled() and any(
         tensor is not None and tensor.is_inference()

@@ -13,7 +13,14 @@ def fingerprint(function: Any) -> str | None:
     """A digest of its parameters and statements. None if its source is not at hand."""
     if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
         return None
-    return _of_code(function.__code__)
+    code, digest = _as_first_seen(function)
+    return digest if code is function.__code__ else _of_code(function.__code__)
+
+
+@lru_cache(maxsize=256)
+def _as_first_seen(function: FunctionType) -> tuple[CodeType, str | None]:
+    """Layers ask on every call, and code is slow to hash."""
+    return function.__code__, _of_code(function.__code__)
 
 
 @lru_cache(maxsize=256)

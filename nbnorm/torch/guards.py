@@ -1,10 +1,15 @@
 """Conditions that are gathered once and tested on every call."""
 
+import re
 from collections.abc import Callable
+from functools import lru_cache, partial
+from inspect import getattr_static
 from types import FunctionType
 from typing import Any
 
 MISSING: Any = object()
+FEW_BASES = 4  # to look in each of more costs more than a failed `hasattr`
+_NAME = re.compile(r"\bo\d+")
 
 
 class Guards:
@@ -12,7 +17,7 @@ class Guards:
 
     def __init__(self) -> None:
         self._conditions: list[str] = []
-        self._objects: dict[str, Any] = {"MISSING": MISSING}
+        self._objects: dict[str, Any] = {}
 
     def require(self, condition: str, *objects: Any) -> None:
         """`condition` is source, with `{}` for each object."""
@@ -41,6 +46,9 @@ class Guards:
 
     def member(self, kind: type, name: str) -> Any:
         """What a class or a base other than `object` defines, with no descriptor run."""
+        if len(kind.__mro__) > FEW_BASES and getattr_static(kind, name, MISSING) is MISSING:
+            self.require("not hasattr({}, {})", kind, name)
+            return MISSING
         self.require("{}.__mro__ is {}", kind, kind.__mro__)
         for base in kind.__mro__[:-1]:
             if (value := self.item(vars(base), name)) is not MISSING:
@@ -61,8 +69,17 @@ class Guards:
     def compile(self) -> Callable[[], bool]:
         """A function that says whether all the conditions hold."""
         source = " and ".join(dict.fromkeys(self._conditions)) or "True"
-        return eval(compile(f"lambda: {source}", "<guards>", "eval"), dict(self._objects))
+        places = {name: f"o{i}" for i, name in enumerate(dict.fromkeys(_NAME.findall(source)))}
+        source = _NAME.sub(lambda name: places[name[0]], source)
+        function = _function(f"lambda {', '.join(places.values())}: {source}")
+        return partial(function, *map(self._objects.get, places))
 
     def _name(self, value: Any) -> str:
         self._objects[name := f"o{id(value)}"] = value
         return name
+
+
+@lru_cache(maxsize=256)
+def _function(source: str) -> Callable[..., bool]:
+    """A model's like modules share one, which so stays in the processor's cache."""
+    return eval(compile(source, "<guards>", "eval"), {"MISSING": MISSING})

@@ -64,10 +64,13 @@ class Epilogues:
 
 
 def require_no_hooks(observers: Guards, module: nn.Module) -> None:
-    for name in HOOKS:
-        observers.require(f"not {{}}.{name}", module)
+    _require_each(observers, module, "not state[{!r}]", HOOKS)
 
 
 def require_no_overrides(observers: Guards, module: nn.Module) -> None:
-    for name in CALL_OVERRIDES:
-        observers.require("{}.__dict__.get({}) is None", module, name)
+    _require_each(observers, module, "state.get({!r}) is None", CALL_OVERRIDES)
+
+
+def _require_each(guards: Guards, module: nn.Module, test: str, names: tuple[str, ...]) -> None:
+    """A module's attributes are quicker to read from its `__dict__`."""
+    guards.require(" and ".join(["(state := {}.__dict__)", *map(test.format, names)]), module)

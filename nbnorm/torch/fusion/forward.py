@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from .._private import MODULES_ARE_KNOWN, in_checkpoint
 from ..copies import PLAN, Bound
-from ..dispatch import in_memory, torch_is_watching
+from ..dispatch import PLAIN, torch_is_watching
 from ..foreign import Activating
 from ..guards import Guards
 from .bytecode import Untraceable
@@ -28,6 +28,7 @@ class Plan:
         self.chains: list[Chain] = []
         self.obstacle: str | None = None
         self._forward: Callable[..., Any]
+        self.run: Callable[[Any], Any] = self._run_the_graph
         guards, late, observers = Guards(), Guards(), Guards()
         simpler = restated(module, guards)
         self.takes_list = simpler is not None
@@ -43,7 +44,9 @@ class Plan:
         else:
             fuser = Fuser(module, guards, late, observers)
             if graph is None:
-                self.chains, self._forward = fuser.own_chain(), _run_the_chain
+                self.chains = fuser.own_chain()
+                if self.chains:  # no other code runs, so nothing can change meanwhile
+                    self.run = self.chains[0].run
             else:
                 self.chains = fuser.fuse(graph)
                 fuser.check_after_user_code(graph, self._check)
@@ -51,7 +54,7 @@ class Plan:
         self.holds, self.unobserved = guards.compile(), observers.compile()
         self._held = late.compile()
 
-    def run(self, x: Any) -> Any:
+    def _run_the_graph(self, x: Any) -> Any:
         y = self._forward(self.chains, x)
         if not self._held():
             self._check()
@@ -66,10 +69,6 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy traces again when it is first called
-
-
-def _run_the_chain(chains: list[Chain], x: Any) -> Any:
-    return chains[0].run(x)
 
 
 def plan_of(module: nn.Module) -> Plan | None:
@@ -88,7 +87,7 @@ def _plan_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if torch_is_watching() or len(args) != 1 or kwargs:
         return None
     is_list = type(x := args[0]) is list
-    if not in_memory(x[0] if is_list and x else x):
+    if type(x[0] if is_list and x else x) not in PLAIN:
         return None
     if in_checkpoint():  # its two runs must save the same tensors, and the other may be observed
         return None
@@ -104,7 +103,7 @@ class FusedForward(Bound):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return type(module).forward(module, *args, **kwargs)
         plan = _plan_for(module, args, kwargs)
         return plan.run(args[0]) if plan else _stock_method(module)(*args, **kwargs)

@@ -104,7 +104,7 @@ class _Tracer:
 
     def _attribute(self, name: str) -> Any:
         """Python's search for `self.name`, as far as it can go without running code."""
-        if self._guards.member(self.kind, "__getattribute__") is not MISSING:
+        if self._guards.attribute(self.kind, "__getattribute__") is not object.__getattribute__:
             raise Untraceable("it has a __getattribute__ of its own")
         value = shared = self._guards.member(self.kind, name)
         if len(self.graph.nodes) > 1:
