@@ -28,7 +28,7 @@ import nbnorm.torch
 from .tables import markdown, markdown_row
 
 DEVICE = "cuda"
-LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 4, 5, 3
+LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 4, 15, 3
 BYTES_A_STEP = 24 * 2**30  # enough for any of these networks
 HEADS = ["Network", "Model", "Device time", "By the clock", "Peak MiB", "Largest gap in loss"]
 
