@@ -25,6 +25,7 @@ from ..policy import (
 # The fastest of 128 to 512 on an H100.
 MULTIPASS_THREADS, PERSISTENT_THREADS = 128, {Moments: 128, Sums: 256}
 LONE_BLOCK = 256  # threads: a group that needs no more is not cut, and needs no exchange
+FEW_WAVES = 4  # of blocks: up to so many, a block for each group is faster than blocks that loop
 
 
 def _access(shape: ProblemShape, policy: Policy) -> Access:
@@ -52,6 +53,8 @@ def plan_nchw_persistent(
         return None
     stacks = ceil_div(planes.groups, planes.stack)
     at_once = even_share(stacks, min(resident // sharers, GRID_Y_LIMIT))
+    if shape.grouped and sharers == 1 and not policy.blocks:  # no block waits for another
+        at_once = min(stacks if stacks <= FEW_WAVES * resident else resident, GRID_Y_LIMIT)
     records = sharers * planes.groups if sharers > 1 else 0
     if records >= INDEX_LIMIT:
         return None
@@ -110,10 +113,15 @@ def _cut_groups(
     _, planes = _cut_planes(shape, variant, most_threads)
     size, lanes = shape.group_size, ceil_div(planes.slots, variant.vectors)
     lanes = 1 << (lanes - 1).bit_length() if lanes < WARP else WARP * ceil_div(lanes, WARP)
-    # Shorter tiles, to read whole sectors or to give the card's threads work.
+    # Shorter tiles, to read whole sectors or to give the card's threads work. Two sectors at a time
+    # are faster still, if the plane straddles them or leaves the tile half full.
+    long_enough = (
+        planes.slots > 4 if variant.access == "ragged" else planes.slots >= 2 * variant.vectors
+    )
+    fewest = 4 if long_enough else 2
     card = props.multiprocessors * props.registers_per_sm // variant.registers
     while lanes < planes.slots and 2 * lanes * size <= LONE_BLOCK:
-        if lanes > 1 and 2 * lanes * shape.instances > card:
+        if lanes >= fewest and 2 * lanes * shape.instances > card:
             break
         lanes *= 2
     # Larger blocks, to need no exchange, or to poll for fewer totals than a block has threads.
