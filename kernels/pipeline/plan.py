@@ -10,6 +10,7 @@ from ..dtypes import BYTE
 from ..tensor.array import Array
 from ..tensor.layout import TensorLayout, row_major
 
+WORKSPACE = "workspace"  # the allocation that holds all scratch memory
 WORKSPACE_ALIGNMENT = 256  # as separate allocations would have
 
 
@@ -102,7 +103,7 @@ class PlanBuilder:
         """A pointer to uninitialised memory in the call's one workspace."""
         if self._workspace < 0:
             self._workspace = len(self._allocations)
-            self._allocations.append(Allocation("workspace", row_major((0,), BYTE), False))
+            self._allocations.append(Allocation(WORKSPACE, row_major((0,), BYTE), False))
         workspace = self._allocations[self._workspace]
         offset = -(-workspace.layout.size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         grown = row_major((offset + nbytes,), BYTE)

@@ -8,9 +8,10 @@ tensor, an absent one and one allocation, it is:
         if not (t0 is not None and t1 is None and fits(t0)): return None
         a0, s0 = t0.data_ptr(), t0.untyped_storage()
         if a0 & 15 != misalignment0 or a0 - s0.data_ptr() + reach0 > len(s0): return None
+        stream, starts = current_stream(device), launches
         r0 = empty_on_cuda(shape0, strides0, dtype0)
-        addresses, stream = [a0, r0.data_ptr()], current_stream(device)
-        for start in launches: start(stream, addresses)
+        addresses = [a0, r0.data_ptr()]
+        for start in starts: start(stream, addresses)
         return r0, metadata
 """
 
@@ -25,6 +26,7 @@ from ..kernels.pipeline.runner import Executable
 from ..kernels.tensor.context import element_strides
 from ._private import current_stream, empty_on_cuda, tensor_guard  # noqa: F401 (replays use them)
 from .dispatch import span_of
+from .workspaces import cleared_workspace, is_clearing, workspaces_of
 
 # In the plan's order: a tensor, None for an absent one, or the address of one that we allocated
 # and nobody else can change.
@@ -49,8 +51,12 @@ def replay_of(
     for _, layout, _ in allocations:
         constants += layout.shape, tuple(element_strides(layout)), getattr(torch, layout.dtype.name)
     places = {allocation.name: place for place, allocation in enumerate(allocations)}
+    if (cleared := cleared_workspace(executable.plan)) is not None:
+        pairs = zip(executable.plan.steps, executable.steps, strict=True)
+        rest = [start for step, start in pairs if not is_clearing(step)]
+        constants += workspaces_of(device).take, rest
     kinds = tuple(map(_kind, arguments))
-    return _binder(kinds, len(allocations), tuple(map(places.get, names)))(*constants)
+    return _binder(kinds, len(allocations), cleared, tuple(map(places.get, names)))(*constants)
 
 
 def _kind(argument: Any) -> Kind:
@@ -59,7 +65,7 @@ def _kind(argument: Any) -> Kind:
 
 @lru_cache(maxsize=256)
 def _binder(
-    kinds: tuple[Kind, ...], allocations: int, returned: tuple[int | None, ...]
+    kinds: tuple[Kind, ...], allocations: int, cleared: int | None, returned: tuple[int | None, ...]
 ) -> Callable[..., Replay]:
     """A function from a plan's constants to its replay, so that a new shape compiles nothing."""
     constants = ["fits", "device", "launches", "metadata"]
@@ -81,17 +87,28 @@ def _binder(
             addresses.append(f"a{i}")
         else:
             tests.append(f"t{i} is None")
+    steps.append("stream, starts = current_stream(device), launches")
     for i in range(allocations):
         constants += f"shape{i}", f"strides{i}", f"dtype{i}"
-        steps.append(f"r{i} = empty_on_cuda(shape{i}, strides{i}, dtype{i})")
-        addresses.append(f"r{i}.data_ptr()")
+        allocate = f"r{i} = empty_on_cuda(shape{i}, strides{i}, dtype{i})"
+        if i == cleared:
+            steps += (
+                f"if stream: {allocate}; workspace = r{i}.data_ptr()",
+                f"else: (r{i}, workspace), starts = take_cleared(*shape{i}), without_clearing",
+            )
+            addresses.append("workspace")
+        else:
+            steps.append(allocate)
+            addresses.append(f"r{i}.data_ptr()")
+    if cleared is not None:
+        constants += "take_cleared", "without_clearing"
     results = ["None" if place is None else f"r{place}" for place in returned]
     body = [
         f"{''.join(f't{i}, ' for i in range(len(kinds)))}= arguments",
         f"if not ({' and '.join(tests)} and fits({', '.join(tensors)})): return None",
         *steps,
-        f"addresses, stream = [{', '.join(addresses)}], current_stream(device)",
-        "for start in launches: start(stream, addresses)",
+        f"addresses = [{', '.join(addresses)}]",
+        "for start in starts: start(stream, addresses)",
         f"return {', '.join(results)}, metadata",
     ]
     lines = [f"def bind({', '.join(constants)}):", " def replay(arguments):"]

@@ -35,6 +35,8 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
     "nbnorm/torch/compiler/calls.py _storages": "the tensors of the graph that is being compiled",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
+    "nbnorm/torch/guards.py _objects": "what one forward reads",
+    "nbnorm/torch/workspaces.py workspaces_of": "the devices",
 }
 UNBOUNDED_DECORATOR = re.compile(r"(functools\.)?(cache|remember|lru_cache\((maxsize=)?None\))")
 EMPTY_TABLE = re.compile(r"\{\}|set\(\)|[\w.]*[dD]ict(ionary)?\(\w*\)")

@@ -39,7 +39,8 @@ class Chain:
     after: list[Step]
 
     def run(self, x: Any, residual: Any = None) -> Any:
-        if (self.add is None or residual is not None) and not torch_is_watching():
+        # A parent's code may have begun to watch. A layer's own forward has only just looked.
+        if (self.add is None or residual is not None) and not (self.name and torch_is_watching()):
             try:
                 y = self.layer._on_our_kernels(x, residual, *self.activation)
             except (TypeError, ValueError):  # the layer will meet it again, and report it
