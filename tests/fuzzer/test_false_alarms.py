@@ -39,7 +39,7 @@ def pytorch(torch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("seed", range(20 if LONG else 5))
+@pytest.mark.parametrize("seed", range(20 if LONG else 2))
 def test_pytorch(pytorch, seed):
     assert fuzz(**pytorch, layouts=BOTH_LAYOUTS, seed=seed).examples == 200
 

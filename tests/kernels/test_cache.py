@@ -9,13 +9,13 @@ import pytest
 from nbnorm.kernels.gpu.codegen import cubins
 from nbnorm.kernels.jit import cache, toolchain
 
-from ..support import ROOT, combinations, python
+from ..support import ROOT, combinations, long_run, python
 
 GPU_KERNEL = """
 import hashlib, sys
 from kernels.gpu.codegen.cubins import cubin
-from kernels.gpu.codegen.variants import all_variants
-print(cubin(all_variants()[-1], 90)[:4], "numba" in sys.modules)
+from kernels.gpu.codegen.variants import CLEAR_PARTIALS
+print(cubin(CLEAR_PARTIALS, 90)[:4], "numba" in sys.modules)
 """
 CPU_KERNEL = """
 import numpy as np
@@ -39,7 +39,14 @@ def on_the_targets(values):
     return [pytest.param(*pair, marks=TARGETS[pair[0]]) for pair in combinations(TARGETS, values)]
 
 
-@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in TARGETS.items()])
+EACH_TARGET = [pytest.param(name, marks=marks) for name, marks in TARGETS.items()]
+# For what `cache.read` and `cache.keep` do for both.
+either_target = pytest.mark.parametrize(
+    "compiles", EACH_TARGET if long_run() else ["cpu"], indirect=True
+)
+
+
+@pytest.fixture(params=EACH_TARGET)
 def compiles(request):
     """Whether a new process that needs one kernel had to compile it."""
 
@@ -69,6 +76,7 @@ def test_it_is_shared_movable_and_keyed_on_all_the_source(compiles, tmp_path):
     assert compiles(moved, cwd=tmp_path)
 
 
+@either_target
 def test_a_damaged_entry_is_replaced(compiles, tmp_path):
     compiles(tmp_path)
     (entry,) = tmp_path.rglob("*.bin")
@@ -155,6 +163,7 @@ def test_cubins_go_by_the_content_of_cudas_libraries(monkeypatch, tmp_path, libr
     assert folder_with("a", b"12.9") == folder_with("b", b"12.9") != folder_with("a", b"13.0")
 
 
+@either_target
 def test_sources_edited_after_the_import_neither_fill_nor_read_the_cache(compiles, tmp_path):
     shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
     edit = "import kernels; print('# edited', file=open('kernels/passes.py', 'a'), flush=True)"

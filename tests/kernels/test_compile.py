@@ -10,6 +10,7 @@ from nbnorm.kernels.dtypes import BFLOAT16
 from nbnorm.kernels.formulas.activations import GELU
 from nbnorm.kernels.gpu.block.intrinsics import ANY_ACTIVATION
 from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
+from nbnorm.kernels.gpu.nchw import persistent as nchw_persistent
 from nbnorm.kernels.gpu.nhwc import multipass as nhwc_multipass
 from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
 from nbnorm.kernels.gpu.plan import plan_persistent
@@ -19,6 +20,11 @@ from ..support import combinations, long_run
 from ..support.cards import CARDS, blocks_that_fit
 
 VARIANTS = all_variants()
+SAMPLED = {  # in a quick run, beside all kernels in float16
+    "bfloat16": nchw_persistent.forward,
+    "float32": nchw_persistent.backward,
+    "float64": nhwc_persistent.backward,
+}
 FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|abs)[.\w]*\.f64")
 
 
@@ -29,7 +35,8 @@ def is_tested(variant):
     # A variant for one activation is slow to compile, so a quick run takes a sample of them.
     if variant.activation not in (ANY_ACTIVATION, GELU) and not long_run():
         return variant.dtype == "float16" and variant.kernel is nhwc_persistent.backward
-    if variant.dtype != "float16" and not (variant.kernel.persistent or long_run()):
+    sampled = variant.kernel is SAMPLED.get(variant.dtype) and not variant.grouped
+    if variant.dtype != "float16" and not (sampled or long_run()):
         return False
     least_fused = "activation" if variant.dtype == "float64" else "plain"
     return variant.dtype == "float16" or (variant.access, variant.fused) == ("vector", least_fused)

@@ -14,7 +14,7 @@ import signal, sys, threading
 import numpy as np, nbnorm
 from nbnorm.kernels.tensor.array import import_cupy
 from nbnorm.kernels.gpu.codegen.cubins import cubin
-from nbnorm.kernels.gpu.codegen.variants import all_variants
+from nbnorm.kernels.gpu.codegen.variants import CLEAR_PARTIALS
 
 event, subject, call = sys.argv[1:]
 sent, seen = threading.Event(), threading.Event()
@@ -34,7 +34,7 @@ except KeyboardInterrupt:
 print(seen.is_set(), eval(call))
 """
 ON_CPU = "nbnorm.batch_norm(np.float32([[1], [3]]), eps=0)[0].tolist() == [[-1], [1]]"
-FOR_GPU = "b'ELF' in cubin(all_variants()[-1], 90)"
+FOR_GPU = "b'ELF' in cubin(CLEAR_PARTIALS, 90)"
 CUPY = "import_cupy().dtype('f4').itemsize == 4"
 COMPILER = pytest.mark.compiler
 

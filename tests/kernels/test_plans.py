@@ -1,6 +1,7 @@
 """Every GPU kernel under forced plans: in the simulator, and on a GPU if there is one."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS
 
 from ..simulator import SMALL_CARD, Simulator
-from ..support import DTYPES, Runner, assert_same_bits, normal, unaligned, varied
+from ..support import DTYPES, Runner, assert_same_bits, combinations, normal, unaligned, varied
 
 NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
 NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, groups=2, cached=1)
@@ -109,20 +110,28 @@ def test_inference(forced, plan):
     forced(PLANS[plan][0]).check(case_for(plan, training=False))
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("plan", PLANS)
+FUSIONS = {
+    "relu": ("float16", {"activation": "relu"}),
+    "mish": ("float32", {"activation": "mish"}),
+    "silu": ("bfloat16", {"activation": "silu"}),
+    "add leaky": ("bfloat16", {"activation": "leaky_relu", "residual": True}),
+    "add relu": ("float32", {"activation": "relu", "residual": True}),
+}
+
+
+def fused_runs():
+    """The simulator is slow, so a quick run gives it only a sample of those in inference."""
+    for plan, fusion, training in product(PLANS, FUSIONS, [True, False]):
+        yield pytest.param(CudaBackend, plan, fusion, training, marks=pytest.mark.gpu)
+        if training or (plan, fusion) in combinations(PLANS, FUSIONS):
+            yield Simulator, plan, fusion, training
+
+
 @pytest.mark.parametrize(
-    ("dtype", "options"),
-    [
-        ("float16", {"activation": "relu"}),
-        ("float32", {"activation": "mish"}),
-        ("bfloat16", {"activation": "silu"}),
-        ("bfloat16", {"activation": "leaky_relu", "residual": True}),
-        ("float32", {"activation": "relu", "residual": True}),
-    ],
-    ids=["relu", "mish", "silu", "add leaky", "add relu"],
+    ("forced", "plan", "fusion", "training"), list(fused_runs()), indirect=["forced"]
 )
-def test_fusion(forced, plan, dtype, options, training):
+def test_fusion(forced, plan, fusion, training):
+    dtype, options = FUSIONS[fusion]
     forced(PLANS[plan][0]).check(case_for(plan, dtype, training=training, **options))
 
 
