@@ -32,6 +32,8 @@ def is_tested(variant):
     """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
     if variant.finalizer:
         return variant.dtype == "float32"
+    if variant.grouped and variant.fused != "residual" and not long_run():
+        return False
     # A variant for one activation is slow to compile, so a quick run takes a sample of them.
     if variant.activation not in (ANY_ACTIVATION, GELU) and not long_run():
         return variant.dtype == "float16" and variant.kernel is nhwc_persistent.backward

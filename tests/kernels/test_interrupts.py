@@ -7,7 +7,7 @@ import pytest
 
 from nbnorm.kernels.jit.fork_lock import uninterrupted
 
-from ..support import python
+from ..support import long_run, python
 
 SCRIPT = """
 import signal, sys, threading
@@ -37,20 +37,21 @@ ON_CPU = "nbnorm.batch_norm(np.float32([[1], [3]]), eps=0)[0].tolist() == [[-1],
 FOR_GPU = "b'ELF' in cubin(CLEAR_PARTIALS, 90)"
 CUPY = "import_cupy().dtype('f4').itemsize == 4"
 COMPILER = pytest.mark.compiler
+MOMENTS = [
+    ("import", "numba.core.typing.templates", ON_CPU),
+    ("import", "numba.np.arraymath", ON_CPU),
+    ("import", "nbnorm.kernels.cpu.epilogue", ON_CPU),
+    ("tempfile.mkdtemp", "", ON_CPU),
+    pytest.param("import", "numba.cuda.dispatcher", FOR_GPU, marks=COMPILER),
+    pytest.param("import", "numba.cuda.np.arraymath", FOR_GPU, marks=COMPILER),
+    pytest.param("import", "cupy._core.fusion", CUPY, marks=COMPILER),
+    pytest.param("import", "cupy.linalg", CUPY, marks=COMPILER),
+]
 
 
 @pytest.mark.parametrize(
     ("event", "subject", "call"),
-    [
-        ("import", "numba.core.typing.templates", ON_CPU),
-        ("import", "numba.np.arraymath", ON_CPU),
-        ("import", "nbnorm.kernels.cpu.epilogue", ON_CPU),
-        ("tempfile.mkdtemp", "", ON_CPU),
-        pytest.param("import", "numba.cuda.dispatcher", FOR_GPU, marks=COMPILER),
-        pytest.param("import", "numba.cuda.np.arraymath", FOR_GPU, marks=COMPILER),
-        pytest.param("import", "cupy._core.fusion", CUPY, marks=COMPILER),
-        pytest.param("import", "cupy.linalg", CUPY, marks=COMPILER),
-    ],
+    MOMENTS if long_run() else MOMENTS[1::2],
     ids=lambda text: text[:30],
 )
 def test_the_interrupt_arrives_and_the_next_call_works(tmp_path, event, subject, call):

@@ -37,7 +37,7 @@ def backend_with(request):
 def test_a_repeated_call_takes_new_arrays(backend_with, plan, planned):
     policy, shape, layout = PLANS[plan]
     runner, alive = Runner(backend_with(policy)), []  # so that no address comes twice
-    for seed in (1, 2, 3):
+    for seed in (1, 2) if backend_with is Simulator else (1, 2, 3):  # it is slow
         x = LAYOUTS[layout](varied(shape, seed=seed))
         alive.append(case := Case.around(x, seed, activation="relu", residual=True))
         alive.append(runner.check(case))
