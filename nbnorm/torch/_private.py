@@ -165,6 +165,11 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is kind and value.layout is torch.strided and not value.is_nested
 
 
+def was_written(value: Any) -> bool:
+    """Does anything in Dynamo's graph change this tensor in place?"""
+    return getattr(value, "_version", 1) > 0
+
+
 def is_checkpoint_node(node: Any) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 

@@ -103,7 +103,10 @@ def _autocast_as_on_cuda():
 # What becomes of a group norm, whose dtype and layout differ, and of an instance norm.
 READERS = {
     "return self.conv(F.dropout(F.silu(y), 0.0))": "silu silu",
-    "return self.conv(F.max_pool2d(torch.cat([y.relu_(), x], 2), 2))": "relu relu",
+    "return self.conv(torch.cat([y.relu_(), x], 2))": "relu relu",
+    "return self.conv(F.max_pool2d(y.relu_(), 2))": "left relu",
+    "y = F.conv2d(y, self.conv.weight[:1].contiguous())\n"
+    "return F.conv_transpose2d(y, self.conv.weight[:1].contiguous()).view(-1)": "left left",
     "return F.linear(y.movedim(1, -1), self.conv.weight[:, :, 0, 0])": "nothing nothing",
     "return self.conv(F.relu(y + x))": "left add+relu",
     "return self.conv(F.silu(y)) * self.conv(y)": "left nothing",
@@ -130,6 +133,20 @@ def test_a_stock_layer_is_taken_only_if_no_reader_can_tell(device, source, name)
     gradients = (torch.autograd.grad(y, x, expected.detach()) for y in (got, expected))
     assert_close(*gradients, rtol=1e-2, atol=1e-2)
     assert traced.fused == [READERS[source].split()[name == "instance"]]
+
+
+@pytest.mark.usefixtures("_autocast_as_on_cuda")
+@pytest.mark.parametrize("name", ["group", "instance"])
+def test_a_stock_layers_input_may_be_changed_afterwards(name):
+    source = "h = 2 * x\nh += self.conv(F.relu(self.bn1(h)))\nreturn h"
+    stock = with_norms(block_with(source), name)
+    stock.conv = nn.Conv2d(6, 6, 3, padding=1)
+    model, traced = compiled(stock.to(memory_format=torch.channels_last))
+    x = channels_last(torch.randn(SHAPE).half()).requires_grad_()
+    with torch.autocast("cpu", torch.float16):
+        results = model(x), stock(x)
+    assert_close(*(torch.autograd.grad(y, x, x) for y in results), rtol=1e-2, atol=1e-2)
+    assert traced.fused == ["left"]
 
 
 @pytest.mark.gpu

@@ -244,6 +244,15 @@ def test_a_dense_layer_follows_its_input_its_options_and_its_class(monkeypatch):
     assert_close(layer([x]), x + 7)
 
 
+def test_a_dense_layer_follows_a_patched_dropout_and_a_property(monkeypatch):
+    stock, x = dense_block(drop_rate=0.5).denselayer1, torch.randn(SHAPE).double()
+    layer = ours.convert(copy.deepcopy(stock), fuse=True)
+    monkeypatch.setattr(F, "dropout", lambda y, *, p, training: y * p)
+    assert_close(layer([x]), stock([x]))
+    monkeypatch.setattr(type(layer), "memory_efficient", property(lambda _: True), raising=False)
+    assert not ours.fusions(layer)
+
+
 def test_fx_traces_a_fused_dense_block():
     stock, x = dense_block(), torch.randn(SHAPE).double()
     assert_close(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, fx
 
-from .._private import DUAL_LEVEL_NODE, is_checkpoint_node
+from .._private import DUAL_LEVEL_NODE, is_checkpoint_node, was_written
 from ..fused_operator import AS_OURS, FUSED
 from ..spellings import spelling_of
 from .calls import Call, LeftToInductor, Reads, call_of, counter_before, is_norm
@@ -57,6 +57,8 @@ def _standing_in(node: fx.Node, call: Call) -> Call:
         return call
     if call.groups is None:
         raise LeftToInductor("whose result torch lays out unlike their input")
+    if torchs.requires_grad and was_written(example(call.x)):  # torch's backward has a copy
+        raise LeftToInductor("whose input is changed in place")
     last = node  # an activation that will be fused comes before the rounding
     if len(node.users) == 1 and (reader := _next(node)) and _with_activation(call, node, reader):
         last = reader

@@ -24,8 +24,10 @@ LINEAR_MAPS = (
 # Each value that these return is one that they were given, so it may be rounded before or after.
 _SELECTIONS = (
     *("transpose", "permute", "movedim", torch.transpose, torch.permute, torch.movedim),
-    *(torch.cat, torch.concat, functional.max_pool1d, functional.max_pool2d, functional.max_pool3d),
+    *(torch.cat, torch.concat),
 )
+# So do these, but rounding makes ties, which send the gradient elsewhere.
+_MAXIMA = functional.max_pool1d, functional.max_pool2d, functional.max_pool3d
 _AVERAGES = functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d
 
 
@@ -60,14 +62,17 @@ def _loses(reader: fx.Node, value: fx.Node, difference: Difference) -> bool:
         return False
     if not difference.layout or reader.target is functional.linear:
         return True
-    # If a contiguous input gives a channels-last result, the weight has decided that.
-    return _is_contiguous(given) and _is_contiguous(result.movedim(1, -1))
+    # If a contiguous input gives a result that is only channels-last, the weight has decided that.
+    last = _is_contiguous(result.movedim(1, -1)) and not _is_contiguous(result)
+    return _is_contiguous(given) and last
 
 
 def _passes_on(reader: fx.Node, difference: Difference) -> bool:
     exact = difference.rounded_to is None
     if spelling := spelling_of(reader.target, reader.args, reader.kwargs):
         return exact or spelling.activation.name in (None, "relu")
+    if reader.target in _MAXIMA:
+        return exact or not example(reader).requires_grad
     return reader.target in _SELECTIONS or (exact and reader.target in (*ADDS, *_AVERAGES))
 
 

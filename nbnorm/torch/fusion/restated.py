@@ -21,10 +21,13 @@ def restated(module: nn.Module, guards: Guards) -> Callable[..., Any] | None:
     names = {"F": nn.functional, "Tensor": torch.Tensor, "isinstance": MISSING}
     same = all(guards.item(forward.__globals__, name) is value for name, value in names.items())
     checkpoints = guards.entry("{}.__dict__", module, vars(module), "memory_efficient")
-    return _dense_layer if same and checkpoints is False else None
+    hidden = guards.member(type(module), "memory_efficient") is not MISSING
+    return _dense_layer if same and not hidden and checkpoints is False else None
 
 
 def _dense_layer(self: Any, features: Any) -> Any:
     """torchvision's. Its forward asks whether it was given a tensor or a list."""
     y = self.conv2(self.relu2(self.norm2(self.bn_function(features))))
-    return nn.functional.dropout(y, self.drop_rate, self.training) if self.drop_rate > 0 else y
+    if self.drop_rate > 0:
+        return nn.functional.dropout(y, p=self.drop_rate, training=self.training)
+    return y
