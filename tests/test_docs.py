@@ -55,20 +55,22 @@ def test_an_example(sources, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name",
+    "package",
     [
-        "batch_norm", "batch_norm_backward", "fold", "BatchNorm", "darknet.BatchNormLayer",
-        "group_norm", "group_norm_backward", "instance_norm", "instance_norm_backward",
-        "testing.replay", "torch.batch_norm", "torch.convert", "torch.revert",
-        "torch.group_norm", "torch.instance_norm",
+        "nbnorm", "nbnorm.darknet", "nbnorm.testing", "nbnorm.torch",
+        pytest.param("nbnorm.cudnn", marks=[pytest.mark.gpu, pytest.mark.cudnn]),
     ],
 )  # fmt: skip
-def test_a_docstrings_example(name):
-    if name.startswith("torch"):
+def test_every_public_function_has_an_example_that_runs(package):
+    if package in ("nbnorm.testing", "nbnorm.torch"):
         pytest.importorskip("torch")
-    example, *_ = doctest.DocTestFinder().find(pkgutil.resolve_name(f"nbnorm.{name}"))
-    failed, tried = doctest.DocTestRunner().run(example)
-    assert tried > failed == 0
+    module = importlib.import_module(package)
+    for name in module.__all__:
+        member = getattr(module, name)
+        if inspect.isroutine(member) or name in ("BatchNorm", "BatchNormLayer", "RNN"):
+            example, *_ = doctest.DocTestFinder().find(inspect.unwrap(member))
+            failed, tried = doctest.DocTestRunner().run(example)
+            assert tried > failed == 0, name
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,6 @@ def fuzz(
     Any of the functions may be left out. One that raises NotImplementedError, or fails a
     `hypothesis.assume`, skips that problem.
 
-        print(fuzz(torch.nn.functional.group_norm, norm="group", arrays="torch"))
-
     Args:
         forward: (x, weight, bias, eps) -> y, with the batch's statistics.
         backward: (dy, x, weight, eps) -> (dx, dweight, dbias).
@@ -91,6 +89,12 @@ def fuzz(
 
     Raises:
         ParityError: a function is wrong, writes where it should not, raises, or skips everything.
+
+    Example:
+        >>> from torch.nn.functional import group_norm
+        >>> report = fuzz(group_norm, norm="group", arrays="torch", examples=20, seed=0)
+        >>> report.summary()[0]
+        'No disagreement in 20 problems from seed 0.'
     """
     __tracebackhide__ = True  # pytest then shows the caller's line and the message
     functions = {"forward": forward, "backward": backward, "inference": inference, "update": update}
@@ -131,12 +135,15 @@ def fuzz_module(
 ) -> Report:
     """`fuzz` for a torch module: its forward, its backward by autograd, and its running statistics.
 
-        print(fuzz_module(torch.nn.BatchNorm1d, ranks=(2, 3)))
-
     Args:
         factory: makes the module from the channels, or for group norm from the groups and the
             channels. Its weight, bias, running_mean, running_var, eps and momentum are then set.
         options: any of `fuzz`'s that say what the norm is, or what to draw.
+
+    Example:
+        >>> from torch import nn
+        >>> fuzz_module(nn.BatchNorm1d, ranks=(2, 3), examples=20, seed=0).findings
+        []
     """
     __tracebackhide__ = True
     subject = Modules(factory, device)

@@ -114,14 +114,31 @@ LAYER_STEP, LAYER_PERIOD = 12, 1000  # they follow each other, and come round ag
 def shapes(
     *, ranks: Sequence[int] = RANKS, max_size: int = LARGEST
 ) -> st.SearchStrategy[tuple[int, ...]]:
-    """Shapes of at most `max_size` elements, with lengths around the edges that kernels have."""
+    """Shapes of at most `max_size` elements, with lengths around the edges that kernels have.
+
+    Example:
+        >>> from hypothesis import given
+        >>> @given(shapes(ranks=[2], max_size=100))
+        ... def test(shape):
+        ...     assert len(shape) == 2 and shape[0] * shape[1] <= 100
+        >>> test()
+    """
     scope = Scope(ranks=ranks, max_size=max_size)
     return st.sampled_from(sorted(scope.ranks)).flatmap(lambda rank: _lengths(rank, max_size))
 
 
 @cache
 def plans() -> st.SearchStrategy[Plan]:
-    """Launch plans, with blocks so small and few that a small problem needs many rounds."""
+    """Launch plans, with blocks so small and few that a small problem needs many rounds.
+
+    Example:
+        >>> from dataclasses import replace
+        >>> from hypothesis import given
+        >>> @given(problems(max_size=100), plans())
+        ... def test(problem, plan):
+        ...     assert replace(problem, plan=plan).plan.threads in (None, 32, 64, 128)
+        >>> test()
+    """
     return st.builds(
         Plan,
         family=st.sampled_from(get_args(Family)),
@@ -154,6 +171,13 @@ def problems(
             parameter present, a positive eps, and no activation or residual.
         non_finite: now and then, put a NaN or an infinity in x or dy.
         norm: "batch", "group" or "instance".
+
+    Example:
+        >>> from hypothesis import given
+        >>> @given(problems(dtypes=["float32"], max_size=100, plain=True))
+        ... def test(problem):
+        ...     assert problem.case().x.shape == problem.shape
+        >>> test()
     """
     choices, ranks = choices_of_a_norm(norm), ranks_of_a_norm(norm, ranks)
     choices["momentum"] = VALUES["momentum"]  # None needs a counter

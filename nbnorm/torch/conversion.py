@@ -106,7 +106,14 @@ def revert(model: Model) -> Model:
 
 
 def fusions(model: nn.Module) -> dict[str, str]:
-    """What each fused layer is fused with, by its name: `{"layer1.0.bn2": "add+relu", ...}`."""
+    """What each fused layer is fused with, such as "silu" or "add+relu", by the layer's name.
+
+    Example:
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), nn.BatchNorm2d(8))
+        >>> fusions(convert(model, fuse=True))
+        {'0': 'silu'}
+    """
     check_model(model)
     found = {}
     for path, module in model.named_modules():

@@ -56,7 +56,12 @@ def report(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
     The model's tensors and attributes and the random state are left as they were.
 
     Example:
-        print(nbnorm.torch.report(nbnorm.torch.convert(model, fuse=True), images))
+        >>> import torch
+        >>> from nbnorm.torch import convert
+        >>> model = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+        >>> print(report(convert(model, fuse=True), torch.randn(4, 8, 5, 5)))
+        BatchNorm2d: 1 of 1 on nbnorm
+          1 fused with relu
     """
     check_model(model)
     layers = {name: m for name, m in model.named_modules() if classes.apparent_norm(m)}

@@ -57,6 +57,12 @@ def convolution_forward(
         deterministic: the same bits on every run. It overrides `autotune`.
         tensor_cores: "auto" allows them, and so TF32 for float32; "never" does not.
         workspace_limit: the most bytes of scratch that an algorithm may ask for; 2 GiB by default.
+
+    Example:
+        >>> import cupy as cp
+        >>> x, w = cp.ones((8, 3, 32, 32), "float32"), cp.ones((16, 3, 3, 3), "float32")
+        >>> convolution_forward(x, w, stride=2, padding=1).shape
+        (8, 16, 16, 16)
     """
     data = checks.floats(x, "x")
     filters = arguments.typed(w, "w", data.layout.dtype, "x")
@@ -76,6 +82,12 @@ def convolution_backward_data(
     """Return dx, in dy's memory order: the transposed convolution of dy.
 
     `bias` has one value for each of dx's channels. The options are `convolution_forward`'s.
+
+    Example:
+        >>> import cupy as cp
+        >>> dy, w = cp.ones((8, 16, 16, 16), "float32"), cp.ones((16, 3, 3, 3), "float32")
+        >>> convolution_backward_data(dy, w, (8, 3, 32, 32), stride=2, padding=1).shape
+        (8, 3, 32, 32)
     """
     gradient = checks.floats(dy, "dy")
     filters = arguments.typed(w, "w", gradient.layout.dtype, "dy")
@@ -86,7 +98,14 @@ def convolution_backward_data(
 def convolution_backward_filter(
     x: Any, dy: Any, w_shape: Sequence[int], *, out: Any = None, **options: Unpack[Options]
 ) -> Any:
-    """Return dw, in x's memory order. The options are `convolution_forward`'s."""
+    """Return dw, in x's memory order. The options are `convolution_forward`'s.
+
+    Example:
+        >>> import cupy as cp
+        >>> x, dy = cp.ones((8, 3, 32, 32), "float32"), cp.ones((8, 16, 16, 16), "float32")
+        >>> convolution_backward_filter(x, dy, (16, 3, 3, 3), stride=2, padding=1).shape
+        (16, 3, 3, 3)
+    """
     data = checks.floats(x, "x")
     given = {"x": data, "dy": arguments.typed(dy, "dy", data.layout.dtype, "x")}
     shape = shape_argument(w_shape, "w_shape")

@@ -31,6 +31,13 @@ class RNN:
 
     Attributes:
         weights: every parameter, in one flat CuPy array. `split` names its parts.
+
+    Example:
+        >>> import cupy as cp
+        >>> rnn = RNN("lstm", 8, 16, num_layers=2, bidirectional=True)
+        >>> y, hy, cy, saved = rnn.forward(cp.ones((5, 3, 8), "float32"), lengths=[5, 2, 4])
+        >>> rnn.split(rnn.backward(y, saved).dweights)["weight_hh_l1_reverse"].shape
+        (64, 16)
     """
 
     def __init__(
