@@ -121,16 +121,16 @@ def _fused(ways: _Ways, x: Any, residual: Any, activation: Any, negative_slope: 
     if activation is None and residual is None:
         return _unfused(ways)
     checks.activation(activation, negative_slope, after_residual=False)
-    activate = Activation(activation, negative_slope)
-    fusable = residual is None or activate.takes_residual
+    chosen = Activation(activation, negative_slope)
+    fusable = residual is None or chosen.takes_residual
     if fusable and not (torch_is_watching() or checkpointed(x)):
         try:
-            if (y := ways.ours((residual, *activate))) is not None:
+            if (y := ways.ours((residual, *chosen))) is not None:
                 return y
         except (TypeError, ValueError):  # the unfused call will meet it again, and report it
             pass
     y = _unfused(ways)
-    return activate(y if residual is None else y + residual)
+    return chosen.apply(y if residual is None else y + residual)
 
 
 def _unfused(ways: _Ways) -> Tensor:

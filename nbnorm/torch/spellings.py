@@ -19,8 +19,8 @@ class Activation(NamedTuple):
     def takes_residual(self) -> bool:
         return activations(self.slope)[self.name].takes_residual
 
-    def __call__(self, z: Tensor) -> Tensor:
-        """With torch's own function."""
+    def apply(self, z: Tensor) -> Tensor:
+        """With torch's own function. Dynamo in torch 2.10 cannot trace a tuple's `__call__`."""
         if self.name == "leaky_relu":
             return functional.leaky_relu(z, self.slope)
         return getattr(functional, self.name)(z) if self.name else z
