@@ -3,6 +3,7 @@
 It has x's dtype, under autocast too. It is channels-last if x is, and else contiguous.
 """
 
+import torch
 from torch import Tensor
 
 
@@ -23,5 +24,6 @@ def as_ours(y: Tensor, x: Tensor) -> Tensor:
     if is_channels_last(y):
         return y
     # This makes dy contiguous. torch's instance norm misreads a channels-last one of one sample.
-    y = y.flatten().view(y.shape)
+    # The copy is for torch 2.14, which traces a channels-last group norm on the CPU as contiguous.
+    y = y.clone(memory_format=torch.contiguous_format).flatten().view(y.shape)
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
