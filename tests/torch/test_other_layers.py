@@ -196,7 +196,8 @@ def test_a_later_patch_runs(monkeypatch, kind):
 @pytest.mark.parametrize("kind", [NormAct, Frozen])
 def test_scripting_still_works(kind):
     stock, x = varied(nn.Sequential(kind(6), nn.ReLU())), torch.randn(SHAPE)
-    assert_close(torch.jit.script(ours.convert(copy.deepcopy(stock), fuse=True))(x), stock(x))
+    script = torch.jit._script.script  # torch 2.16 no longer exports it
+    assert_close(script(ours.convert(copy.deepcopy(stock), fuse=True))(x), stock(x))
 
 
 @pytest.mark.parametrize("kind", [NormAct, Frozen])
