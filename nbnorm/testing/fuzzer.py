@@ -198,10 +198,8 @@ def replay(
         candidate = Candidate(subject, device, arrays, held_to, [problem.dtype])
         verdict, script = candidate(problem), candidate.script()
     else:
-        if problem.norm != "batch" or problem.backward_ddof not in (None, problem.ddof):
-            raise ValueError(
-                f"problem must be an exact batch norm for the back ends, got {problem}"
-            )
+        if problem.backward_ddof not in (None, problem.ddof):
+            raise ValueError(f"problem must have no backward_ddof for the back ends, got {problem}")
         implementations, _ = present(backends)
         verdict = Parity(implementations)(problem)
         script = script_for([impl.name for impl in implementations])

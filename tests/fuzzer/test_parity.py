@@ -249,12 +249,14 @@ def test_a_wider_tolerance_explains_a_loss_and_counts_it():
     assert (report.findings, accuracy.past_the_bar, accuracy.ill_conditioned) == ([], 2, 1)
 
 
-def test_replay_without_functions_judges_the_back_ends(monkeypatch, no_plans):
-    replay(PROBLEM, backends=["cpu"])
+@pytest.mark.parametrize("norm", ["batch", "group", "instance"])
+def test_replay_without_functions_judges_the_back_ends(monkeypatch, no_plans, norm):
+    problem = replace(PROBLEM, norm=norm)
+    replay(problem, backends=["cpu"])
     monkeypatch.setattr(CpuBackend, "backward", lambda *_: None)
     forget_plans()
     with pytest.raises(AssertionError, match=r"dx\[0, 0, 0\] is nan") as failure:
-        replay(PROBLEM, backends=["cpu"])
+        replay(problem, backends=["cpu"])
     with pytest.raises(type(failure.value)):
         exec(failure.value.finding.script, {})
 
