@@ -23,7 +23,8 @@ def as_ours(y: Tensor, x: Tensor) -> Tensor:
         return y.contiguous()
     if is_channels_last(y):
         return y
+    if y.is_cpu:  # torch 2.14 traces its channels-last group norm as contiguous
+        y = y.clone(memory_format=torch.contiguous_format)
     # This makes dy contiguous. torch's instance norm misreads a channels-last one of one sample.
-    # The copy is for torch 2.14, which traces a channels-last group norm on the CPU as contiguous.
-    y = y.clone(memory_format=torch.contiguous_format).flatten().view(y.shape)
+    y = y.flatten().view(y.shape)
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
