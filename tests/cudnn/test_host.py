@@ -99,10 +99,10 @@ def test_each_option_gets_a_choice_of_its_own(fake):
             chosen(fake, **other)
 
 
-def test_autotune_times_the_fallback_list_too(fake):
+def test_autotune_times_the_fallback_list_only_without_tensor_cores(fake):
     fake.lists = {RECOMMENDED: [Engine(1)] * 12, FALLBACK: [Engine(2, milliseconds=0.5)]}
-    assert chosen(fake) == Engine(1)
-    assert chosen(fake, autotune=True) == fake.lists[FALLBACK][0]
+    assert chosen(fake, tensor_cores="never") == chosen(fake, autotune=True) == Engine(1)
+    assert chosen(fake, autotune=True, tensor_cores="never") == fake.lists[FALLBACK][0]
 
 
 @pytest.mark.parametrize("autotune", [False, True])

@@ -59,7 +59,8 @@ def _choose_and_launch(
                 "once before the capture"
             )
         # Without tensor cores, the fallback list has filter gradients that are twice as fast.
-        foremost = [plan for each in lists for plan in islice(each, MOST_TIMED)]
+        timed = lists[:1] if rules.tensor_cores else lists
+        foremost = [plan for each in timed for plan in islice(each, MOST_TIMED)]
         with _trial(ctx) as trial:
             candidates = chain(_fastest_first(trial, handle, foremost, addresses), candidates)
     for plan in candidates:
