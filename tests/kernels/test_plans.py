@@ -157,6 +157,15 @@ def test_a_large_offset_and_an_outlier(forced, plan):
     forced(PLANS[plan][0]).check(case_for(plan, change=harden))
 
 
+@pytest.mark.parametrize("num_groups", [None, 2])
+def test_an_outlier_that_has_a_block_to_itself(forced, num_groups):
+    """A dy with a large sum carries any error of the mean into dweight."""
+    x = normal((1, 2, 4 * 4096 + 1))
+    x[..., -1] = 1e4
+    case = Case.around(x, num_groups=num_groups)
+    forced(Policy("nchw_multipass")).check(replace(case, dy=case.dy + 3))
+
+
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_constant_channel_gives_exactly_the_bias(forced, plan):
     case = case_for(plan, change=lambda x: np.full_like(x, 12345.678))

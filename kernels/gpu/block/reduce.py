@@ -39,8 +39,9 @@ def total_moments(records: Registers, count: int) -> Moments:
     size = pivot = moved = m2 = acc_t(0)
     for k in unrolled(MOST_RECORDS):
         if k < count:
+            # The pivot is a large record's mean: a small one's may be that of an outlier alone.
+            pivot = records[k].mean if records[k].size > size else pivot
             size += records[k].size
-            pivot = records[k].mean if records[k].size else pivot
     gaps = registers(MOST_RECORDS, acc_t(0))
     for k in unrolled(MOST_RECORDS):
         if k < count:
