@@ -8,6 +8,7 @@ import pytest
 
 import nbnorm
 from nbnorm.cudnn import library
+from nbnorm.testing import Problem, replay
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
 
@@ -144,6 +145,12 @@ def test_an_overflow_leaves_everything_as_it_was(cupy, monkeypatch, flagged):
     assert (to_host(x) == case.x).all()
     assert not mean.any()
     assert not variance.any()
+
+
+@needs_cudnn
+def test_small_gradients_survive_another_back_ends_forward():
+    problem = Problem((1, 16384, 1), channel_axis=-1, eps=1e-12, scale=1e-6, dy_scale=1e-3)
+    assert replay(problem, backends=["cuda", "cudnn"]).coverage["checks"]["crossed"] == 2
 
 
 @pytest.mark.gpu

@@ -125,9 +125,11 @@ class Normalization:
         """A fused backward needs the reserve and y."""
         tensor, overwrite = self._tensor, 2 * self._overwrite
         if self._mode != PERSISTENT or reserve is None:
+            # In persistent mode this call sums in fixed point, and loses small gradients.
+            mode = min(self._mode, SPATIAL)
             self._launch(
                 "cudnnBatchNormalizationBackward",
-                *(self._handle, self._mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
+                *(self._handle, mode, *overwrite, tensor, x, tensor, dy, tensor, dx),
                 *(self._per_channel, affine[0], *gradients, eps, *saved),
             )
             return
