@@ -68,7 +68,9 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
         mean, var, counter, training, momentum = self._in_use(*self._statistics())
         kept = self.keep_when_compiled and not is_exporting() and x.numel()
         updates = training and mean is not None and var is not None
-        if kept and not updates:
+        if kept and mean is None and var is None:
+            y = FUSED(x, self.weight, self.bias, *[None] * 4, 0.0, self.eps, None, None, 0.0)
+        elif kept and not updates:
             y, _ = VERSIONED(x, self.weight, self.bias, mean, var, self.eps)
         elif kept:
             # With a momentum of 1 these become the batch's, and the layer's may be any number.

@@ -153,6 +153,14 @@ def test_a_converted_model_with_dynamic_shapes(device, options, momentum):
     assert traced.fused == ["relu", "add+relu"]
 
 
+def test_a_kept_layer_with_no_running_statistics(device):
+    layers = nn.BatchNorm2d(6, track_running_stats=False), nn.ReLU()
+    (model, exact), traced = pair(nn.Sequential(*layers), device), Traced()
+    compiled = torch.compile(ours.convert(model, keep_when_compiled=True), backend=traced)
+    assert_same_step(compiled, exact, torch.randn(SHAPE, device=device), 1e-4)
+    assert traced.fused == ["relu"]
+
+
 def test_a_stock_cumulative_average():
     model, exact = pair(nn.Sequential(nn.BatchNorm2d(6, momentum=None), nn.ReLU()))
     compiled = torch.compile(model, backend=Traced())
