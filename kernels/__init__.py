@@ -2,7 +2,7 @@
 
     plain.py      Darknet's ten as ordinary @cuda.jit kernels: start here
     gpu/, cpu/    the tuned kernels; formulas/ is the device code that they share
-    passes.py     batch norm as four passes; darknet.py makes its ten functions from them
+    passes.py     each norm as four passes; darknet.py makes its ten functions from them
     pipeline/     how a call is planned, cached and run
     tensor/       any library's array, stream and allocator; jit/ specializes and caches kernels
 

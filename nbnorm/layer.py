@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from .calls import COUNTER
 from .conventions import Convention, convention_of
 from .devices import Device, host_copy
 from .functional import batch_norm, batch_norm_backward
@@ -14,7 +15,6 @@ from .kernels import checks
 from .layer_arguments import channel_shape, float_dtype
 from .results import Gradients, Saved
 
-COUNTER = "num_batches_tracked"
 STATE = ("weight", "bias", "running_mean", "running_var", COUNTER)
 PER_CALL = ("residual", "out")
 KEYWORDS = tuple(

@@ -15,7 +15,6 @@ acc_t = constant("acc_t")  # the accumulator type, for all arithmetic: np.float3
 partial_t = constant("partial_t")  # of the records in a `Partials`: acc_t, or on the CPU np.float64
 FLOAT64 = constant("FLOAT64")  # acc_t is np.float64
 SMALLEST_NORMAL = constant("SMALLEST_NORMAL")
-FUSED = constant("FUSED")  # there may be an activation or a residual
 RESIDUAL = constant("RESIDUAL")  # there is a residual
 RECOMPUTES = constant("RECOMPUTES")  # fused, with no residual: x gives the activation's input
 MAY_BE_FROZEN = constant("MAY_BE_FROZEN")  # a backward's statistics may be the running ones
@@ -25,7 +24,6 @@ finalizer = constant("finalizer")  # what a per-channel kernel runs: see `finali
 
 def fusion_constants(fused: Fused) -> dict[str, bool]:
     return {
-        "FUSED": fused != "plain",
         "RESIDUAL": fused == "residual",
         "RECOMPUTES": fused == "activation",
         "MAY_BE_FROZEN": fused != "plain",

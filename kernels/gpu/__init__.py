@@ -1,4 +1,4 @@
-"""Batch norm on a GPU. A kernel's path gives its data layout and its strategy.
+"""The norms on a GPU. A kernel's path gives its data layout and its strategy.
 
 nchw/, nhwc/    the kernels: `persistent` is one launch, `multipass` the general path
 per_channel/    the small kernels between the passes

@@ -77,7 +77,7 @@ class Policy:
     threads: int | None = None  # in a block
     blocks: int | None = None  # that the card holds at once
     tile_vectors: int | None = None  # vectors across a channel tile
-    groups: int | None = None  # channel tiles in progress at once
+    tiles: int | None = None  # channel tiles in progress at once
     cached: int | None = None  # the most row tiles on the chip, beyond those in flight
 
 

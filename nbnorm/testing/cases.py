@@ -146,8 +146,3 @@ def channels_of(arrays: dict[str, Any], part: slice, group_size: int = 1) -> dic
         for name, array in arrays.items()
         if isinstance(array, np.ndarray) and name != "num_batches_tracked"
     }
-
-
-def worst_shares(bounds: dict[str, ErrorBound], results: Results) -> dict[str, float]:
-    """For each result, its largest error as a share of what is allowed: above 1 is wrong."""
-    return {name: bound.worst(results[name]) for name, bound in bounds.items()}

@@ -6,6 +6,7 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+from ..calls import COUNTER
 from .candidate import called, reason_to_skip
 from .findings import Script
 from .functions import RUNNING, Call, Function, home_of, import_as
@@ -23,7 +24,6 @@ NAMES = {
     "eps": ("eps", "epsilon"),
     "momentum": ("momentum",),
 }
-COUNTER = "num_batches_tracked"
 TRIES = 200
 
 

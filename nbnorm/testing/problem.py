@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     threads: int | None = None
     blocks: int | None = None
     lanes: int | None = None  # tile_vectors
-    teams: int | None = None  # groups
+    teams: int | None = None  # tiles
     held: int | None = None  # cached
 
 

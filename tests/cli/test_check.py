@@ -7,9 +7,9 @@ import pytest
 
 from nbnorm.cli import grading, main
 from nbnorm.cli.info import missing_backends
-from nbnorm.testing.cases import Case, worst_shares
+from nbnorm.testing.cases import Case
 
-from ..support import ROOT, varied
+from ..support import ROOT, varied, worst_shares
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from ..simulator import Simulator
 from ..support import DTYPES, Runner, assert_same_bits, combinations, varied
 
 PIECES = Policy(threads=32, blocks=48)
-ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, groups=2, cached=1)
+ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, tiles=2, cached=1)
 PASSES = Policy("nchw_multipass", threads=32, blocks=6)
 SCALAR = Policy(scalar=True, threads=32)
 PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout

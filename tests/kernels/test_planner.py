@@ -20,7 +20,7 @@ from nbnorm.kernels.gpu.block.geometry import (
     ChannelTiles,
     Planes,
 )
-from nbnorm.kernels.gpu.codegen.variants import KINDS, all_variants
+from nbnorm.kernels.gpu.codegen.variants import ACTIVATION_KINDS, all_variants
 from nbnorm.kernels.gpu.plan import plan_finalize, plan_pass, plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 
@@ -39,7 +39,7 @@ any_shape = st.builds(
     st.sampled_from(list(FLOATS.values())),
     st.booleans(),
     st.sampled_from(get_args(Fused)),
-    st.sampled_from(KINDS),
+    st.sampled_from(ACTIVATION_KINDS),
     st.just(1),
     st.just(0),
 )

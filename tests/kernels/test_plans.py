@@ -15,7 +15,7 @@ from ..simulator import SMALL_CARD, Simulator
 from ..support import DTYPES, Runner, assert_same_bits, combinations, normal, unaligned, varied
 
 NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
-NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, groups=2, cached=1)
+NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, tiles=2, cached=1)
 PLANS = {  # by the family and access that it must reach: policy, shape and layout
     "nchw_persistent vector, one block": (
         Policy("nchw_persistent", blocks=2),
@@ -213,7 +213,7 @@ def test_row_tiles_in_registers_in_shared_memory_and_read_again(forced, rows, ca
 @pytest.mark.parametrize("blocks", [16, 17, 23, 37])
 @pytest.mark.parametrize("backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_large_group_exchanges_in_two_levels(backend, blocks):
-    policy = Policy("nhwc_persistent", threads=8, blocks=blocks, tile_vectors=2, groups=1)
+    policy = Policy("nhwc_persistent", threads=8, blocks=blocks, tile_vectors=2, tiles=1)
     simulator = Simulator(policy, SMALL_CARD._replace(multiprocessors=blocks))
     case = Case.around(varied((19 * blocks, 12)))
     Runner(simulator if backend == "simulator" else CudaBackend(policy)).check(case)

@@ -11,6 +11,7 @@ import numpy as np
 
 import nbnorm
 from nbnorm.backends.sync import SyncBackend
+from nbnorm.kernels.formulas.activations import NAMES
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
@@ -40,12 +41,12 @@ FULL_BLOCKS = {
     "nhwc_multipass ragged, full blocks": (AUTOMATIC, (31, 5, 13, 13), "nhwc"),
     "nhwc_multipass vector, many parts": (Policy("nhwc_multipass"), (40, 21, 7, 7), "nchw"),
     "nhwc_persistent vector, full groups": (
-        Policy("nhwc_persistent", blocks=3, groups=1),
+        Policy("nhwc_persistent", blocks=3, tiles=1),
         (17, 40, 13, 13),
         "nhwc",
     ),
     "nhwc_persistent vector, groups in two levels": (
-        Policy("nhwc_persistent", threads=8, blocks=17, tile_vectors=2, groups=1),
+        Policy("nhwc_persistent", threads=8, blocks=17, tile_vectors=2, tiles=1),
         (17, 12, 4, 5),
         "nhwc",
     ),
@@ -53,7 +54,7 @@ FULL_BLOCKS = {
 FULL_GROUP_BLOCKS = {
     "nchw_persistent vector, full block": (Policy(blocks=2), (2, 12, 32, 32), 2, "nchw"),
     "nhwc_persistent vector, full blocks exchange": (
-        Policy("nhwc_persistent", blocks=4, groups=2),
+        Policy("nhwc_persistent", blocks=4, tiles=2),
         (2, 40, 24, 24),
         4,
         "nhwc",
@@ -65,9 +66,7 @@ FUSIONS = {
     "add relu": {"activation": "relu", "residual": True},
 }
 # Only the persistent kernels have a variant for each kind of activation.
-OTHER_KINDS = {
-    name: {"activation": name} for name in ("relu", "silu", "relu6", "hardswish", "gelu")
-}
+OTHER_KINDS = {name: {"activation": name} for name in NAMES if name not in ("mish", "leaky_relu")}
 STEP_INPUTS = {
     "ragged": ((9, 5, 13, 13), LAYOUTS["nchw"]),
     "channels-last": ((13, 3, 11, 13), LAYOUTS["nhwc"]),

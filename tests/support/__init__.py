@@ -12,7 +12,6 @@ import numpy as np
 
 from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.kernels.pipeline import runner
-from nbnorm.testing.cases import worst_shares
 from nbnorm.testing.transfer import to_device
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +45,11 @@ class Runner:
         results = self.run(case, **options)
         assert_within_tolerance(case, results)
         return results
+
+
+def worst_shares(bounds, results):
+    """For each result, its largest error as a share of what is allowed: above 1 is wrong."""
+    return {name: bound.worst(results[name]) for name, bound in bounds.items()}
 
 
 def assert_within_tolerance(case, results, slack=1):

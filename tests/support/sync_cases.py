@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbnorm.testing.cases import Case, worst_shares
+from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import channels_last
 
-from . import DTYPES, normal, varied
+from . import DTYPES, normal, varied, worst_shares
 
 
 def hard_cases():

@@ -15,7 +15,7 @@ from ..nhwc import multipass as nhwc_multipass
 from ..nhwc import persistent as nhwc_persistent
 from ..per_channel import clear, finalize
 
-KINDS = sorted({activations(0)[name].kind for name in NAMES})
+ACTIVATION_KINDS = sorted({activations(0)[name].kind for name in NAMES})
 TENSOR_KERNELS = [
     value
     for module in (nchw_persistent, nhwc_persistent, nchw_multipass, nhwc_multipass)
@@ -33,7 +33,7 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     """Those that tensors of these types can need."""
     variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
-        for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), KINDS):
+        for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), ACTIVATION_KINDS):
             for access, grouped in product(kernel.access, (False, True)):
                 variants.append(kernel.variant(dtype, access, fused, kind, grouped))
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]

@@ -135,7 +135,7 @@ def plan_nhwc_persistent(
     if shape.grouped:  # of so many tiles, fewer at once cost less than idle SMs
         fitting = most_blocks // ceil_div(most_blocks, fitting)
         blocks = most_blocks if tiles > blocks else blocks
-    at_once = even_share(tiles, min(policy.groups or fitting, blocks))
+    at_once = even_share(tiles, min(policy.tiles or fitting, blocks))
     if at_once < tiles and shape.nbytes > props.l2_bytes:  # so long a run gains more from every SM
         blocks = most_blocks
     sharers = min(blocks // at_once, ceil_div(rows, 4 * tallest))
