@@ -39,7 +39,8 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nbnorm", description="Batch norm in numba.cuda.")
+    description = "Batch, group and instance norm in numba.cuda."
+    parser = argparse.ArgumentParser(prog="nbnorm", description=description)
     parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
     commands = parser.add_subparsers(title="commands")
     for name, module in (("check", check), ("fuzz", fuzz), ("info", info), ("warm", warm)):
