@@ -5,14 +5,13 @@ import os
 import queue
 import signal
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
 from ..kernels.errors import BackendError
 from ..testing.candidate import Candidate
-from ..testing.findings import Judge, Script, Verdict, script_for
+from ..testing.findings import Announce, Judge, Script, Verdict, script_for
 from ..testing.functions import Functions
 from ..testing.implementations import present
 from ..testing.parity import Parity
@@ -100,17 +99,18 @@ class _Worker:
         if not self._process.is_alive():
             self.launch()
         self.greeting()
-        running = "the float64 reference"
+        verdict, final = Verdict(problem), False
         try:
             self._pipe.send(problem)
-            while isinstance(answer := self._receive(self._timeout), str):
-                running = answer
+            while not final:
+                verdict, final = self._receive(self._timeout)
         except (_Lost, BrokenPipeError) as fate:
-            answer = Verdict(problem, fatal=True)
-            answer.add(running, "crash", "", f"the process {fate}")
-        if answer.fatal:
+            verdict.fatal = True
+            running = verdict.tried[-1] if verdict.tried else "the float64 reference"
+            verdict.add(running, "crash", "", f"the process {fate}")
+        if verdict.fatal:
             self._stop()
-        return answer
+        return verdict
 
     def close(self) -> None:
         self._closed = True
@@ -139,24 +139,24 @@ class _Lost(Exception):
 
 
 def _serve(subject: Subject, pipe: Connection) -> None:
-    """Sends a greeting or an error; then for each problem, who is running, and the verdict."""
+    """Sends a greeting or an error; then each verdict as it grows, with whether it is final."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops it
     os.dup2(2, 1)  # what a candidate prints must not get into the JSON
     sys.stdout = sys.stderr
     try:
-        judge, greeting = _prepare(subject, pipe.send)
+        judge, greeting = _prepare(subject, lambda verdict: pipe.send((verdict, False)))
     except (UsageError, BackendError) as error:
         pipe.send(str(error))
         return
     try:
         pipe.send(greeting)
         while True:
-            pipe.send(judge(pipe.recv()))
+            pipe.send((judge(pipe.recv()), True))
     except (EOFError, ConnectionError):
         return  # the parent has gone
 
 
-def _prepare(subject: Subject, announce: Callable[[str], None]) -> tuple[Judge, Greeting]:
+def _prepare(subject: Subject, announce: Announce) -> tuple[Judge, Greeting]:
     if not subject.targets:
         implementations, missing = present(subject.backends)
         script = script_for([impl.name for impl in implementations])

@@ -14,7 +14,7 @@ from ..kernels.tensor.array import import_cupy
 from .arena import Arena
 from .cases import RUNNING_STATE, Case, Results
 from .diagnosis import diagnose
-from .findings import Script, Verdict
+from .findings import Announce, Script, Verdict
 from .functions import Call
 from .libraries import as_numpy, converter
 from .problem import Problem
@@ -34,7 +34,7 @@ class Malformed(Exception):
 
 
 class Candidate:
-    """A `Judge`. `announce` hears of each call before it is made, in case it never returns."""
+    """A `Judge` of a subject's calls."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Candidate:
         arrays: str | None,
         tolerance: Tolerance,
         dtypes: Sequence[str],
-        announce: Callable[[str], None] = lambda _: None,
+        announce: Announce = lambda _: None,
     ) -> None:
         self._convert = converter(arrays, device, dtypes)
         self._subject, self._device, self._arrays = subject, device, arrays
@@ -57,8 +57,8 @@ class Candidate:
         for call in calls:
             if verdict.fatal or set(call.inputs) - rounds[-1].keys():
                 continue  # the forward gave no statistics for it
-            self._announce(call.name)
             verdict.tried.append(call.name)
+            self._announce(verdict)
             # A NaN that we put in is no cause for NumPy to warn.
             with np.errstate(invalid="ignore" if problem.non_finite else None):
                 results = self._results(call, rounds, case, verdict)
@@ -186,7 +186,7 @@ def _shape_of(name: str, case: Case) -> tuple[int, ...]:
 
 def _takes(function: Callable[..., Any], arguments: list[Any]) -> bool:
     try:
-        inspect.signature(function).bind(*arguments)
+        inspect.signature(getattr(function, "forward", function)).bind(*arguments)  # or a module's
     except TypeError:
         return False
     except ValueError:  # it has no signature to go by

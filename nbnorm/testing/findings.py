@@ -1,5 +1,6 @@
 """What judging a problem finds."""
 
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,11 @@ class Finding:
     @property
     def kind(self) -> tuple[str, str, str]:
         return self.contestant, self.check, self.output
+
+    @property
+    def parties(self) -> list[str]:
+        """The contestant, or both of a pair."""
+        return re.split(" into | beside ", self.contestant)
 
     @property
     def diagnosis(self) -> str | None:
@@ -144,6 +150,8 @@ class Verdict:
 
 
 Judge = Callable[[Problem], Verdict]
+# Hears the verdict so far before each implementation runs, in case that never returns.
+Announce = Callable[[Verdict], None]
 
 
 class Script(NamedTuple):

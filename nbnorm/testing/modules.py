@@ -70,27 +70,40 @@ class Modules:
         parameters = [name for name in ("weight", "bias") if getattr(problem, name)]
         buffers = [*RUNNING] * (problem.running and problem.norm != "group")
         buffers += [COUNTER] * (problem.momentum is None)
-        made = cache(lambda: self._made(problem))
+        made, torch = cache(lambda: self._made(problem)), self._torch
+
+        def tensors(names: list[str]) -> list[Any]:
+            """Looked up each time, since a module may bind a new tensor to a buffer's name."""
+            has = _attributes(made())
+            return [getattr(made(), has[name]) for name in names]
+
+        def loaded(training: bool, state: tuple[Any, ...]) -> Any:
+            with torch.no_grad():
+                for tensor, values in zip(tensors(parameters + buffers), state, strict=True):
+                    tensor.copy_(values.reshape(tensor.shape))
+            return made().train(training)
 
         def run(training: bool, x: Any, dy: Any, *state: Any) -> list[Any]:
-            module, torch = made().train(training), self._torch
-            has = _attributes(module)
-            own = [getattr(module, has[name]) for name in (*parameters, *buffers)]
-            with torch.no_grad():
-                for tensor, values in zip(own, state, strict=True):
-                    tensor.copy_(values.reshape(tensor.shape))
+            module = loaded(training, state)
             with torch.enable_grad():
-                leaves = [tensor.requires_grad_() for tensor in (x, *own[: len(parameters)])]
+                leaves = [tensor.requires_grad_() for tensor in (x, *tensors(parameters))]
                 y = module(x)
                 gradients = torch.autograd.grad(y, leaves, dy)
-            # A module may have bound a new tensor to a buffer's name.
-            return [y, *gradients, *(getattr(module, has[name]).double() for name in buffers)]
+            return [y, *gradients, *(tensor.double() for tensor in tensors(buffers))]
+
+        def infer(x: Any, *state: Any) -> Any:
+            module = loaded(False, state)
+            with torch.no_grad():
+                return module(x)
 
         outputs = ("y", "dx", *(f"d{name}" for name in parameters), *buffers)
         inputs = ("x", "dy", *parameters, *buffers)
         # With no running statistics, evaluation must do as training does.
         modes = {"module": problem.training} | ({} if buffers else {"module.eval()": False})
-        return [Call(name, partial(run, mode), inputs, outputs) for name, mode in modes.items()]
+        calls = [Call(name, partial(run, mode), inputs, outputs) for name, mode in modes.items()]
+        if not all(modes.values()):  # it may have a path of its own for when no gradient is needed
+            calls.append(Call("module under no_grad", infer, ("x", *parameters, *buffers), ("y",)))
+        return calls
 
     def script(self) -> Script:
         return Script(tuple(import_as("module", home_of(self._factory))), ("module=module",))

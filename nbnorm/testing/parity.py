@@ -12,7 +12,7 @@ import numpy as np
 from ..backends import Backend
 from . import variations
 from .cases import Case, Results
-from .findings import Verdict
+from .findings import Announce, Verdict
 from .guarded import run_guarded
 from .implementations import Implementation
 from .problem import Problem, policy_of
@@ -22,20 +22,18 @@ from .transfer import context_is_lost
 
 
 class Parity:
-    """A `Judge`. `announce` hears of each implementation first, in case it never returns."""
+    """A `Judge` of back ends."""
 
     def __init__(
-        self,
-        implementations: Sequence[Implementation],
-        announce: Callable[[str], None] = lambda _: None,
+        self, implementations: Sequence[Implementation], announce: Announce = lambda _: None
     ) -> None:
         self._implementations, self._announce = implementations, announce
 
     def __call__(self, problem: Problem) -> Verdict:
         trial = _Trial(problem)
         for impl in self._implementations:
-            self._announce(impl.name)
             trial.verdict.tried.append(impl.name)
+            self._announce(trial.verdict)
             try:
                 trial.examine(impl)
             except Exception as error:

@@ -105,6 +105,8 @@ class Problem:
     batches: int = 0  # tracked so far, for momentum=None
     reused: bool = False  # a call with other values has just used the same memory
     backward_ddof: int | None = None  # in dx's term for the variance, if it is not ddof
+    zeros_in_dy: bool = False  # about half of it, as after a ReLU or dropout
+    zero_variance: bool = False  # in inference, every third running variance
 
     def __repr__(self) -> str:
         chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
@@ -167,6 +169,8 @@ class Problem:
         random = np.random.default_rng([self.seed, *self.shape])
         values = self._activations(random)
         dy = (random.standard_normal(self.shape) + self.dy_offset) * self.dy_scale
+        if self.zeros_in_dy:
+            dy[random.random(self.shape) < 0.5] = 0
         dy = dy.astype(values.dtype)
         options = {name: getattr(self, name) for name in OPTIONS}
         arrays = self._parameters(values, random)
@@ -241,6 +245,8 @@ class Problem:
         if self.running and self.norm != "group":
             arrays["running_mean"] = (mean + drift * np.sqrt(variance)).astype(real.numpy, "C")
             arrays["running_var"] = variance.astype(real.numpy, "C")
+            if self.zero_variance and not self.training:
+                arrays["running_var"].flat[::3] = 0
         return arrays
 
     def _beside_x(self, values: Any, view: CompanionView) -> Any:

@@ -75,7 +75,7 @@ class Report:
                 sum(getattr(accuracy, count) for accuracy in own)
                 for count in ("problems", "ill_conditioned", "refused")
             )
-            faults = sum(finding.contestant == name for finding in self.findings)
+            faults = any(name in finding.parties for finding in self.findings)
             state = "FAILED" if faults else "passed" if judged else "NOT JUDGED"
             lines.append(
                 f"  {name}: {state}. Judged {judged}, {vague} of them only in part "
@@ -117,6 +117,8 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
         str(problem.pattern): problem.pattern,
         str(problem.non_finite): problem.non_finite,
         "zero weights": problem.zero_weights,
+        "zeros in dy": problem.zeros_in_dy,
+        "zero running variances": problem.zero_variance,
         "reused memory": problem.reused,
         "momentum=None": problem.momentum is None,
     }

@@ -53,6 +53,8 @@ VALUES: dict[str, Sequence[Any]] = {
     "non_finite": (None,) * 24 + ("nan_in_x", *get_args(NonFinite)),
     "batches": (0, 1, 2, 9, 1000),
     "reused": (False,) * 5 + (True,),
+    "zeros_in_dy": (False,) * 5 + (True,),
+    "zero_variance": (False,) * 3 + (True,),
 }
 # What `nbnorm.batch_norm` takes, and the functions given to `fuzz` need not.
 FULL_INTERFACE: dict[str, Sequence[Any]] = {
@@ -87,6 +89,7 @@ class Layer(NamedTuple):
     shape: Shape
     offset: float = 0.0
     pattern: Pattern | None = None  # None leaves it as drawn
+    groups: int | None = None  # likewise
 
 
 # What chance alone would miss: odd planes, a grid's limits, and layers of a real size. Those with
@@ -107,6 +110,7 @@ OTHER_LAYERS = (
     Layer((16, 512, 7, 7)),
     Layer((1, 32, 128, 128), offset=100.0),
     Layer((1, 2, 768, 768), pattern="ramp"),
+    Layer((2, 320, 16, 16), groups=32),
 )
 LAYER_STEP, LAYER_PERIOD = 12, 1000  # they follow each other, and come round again, after so many
 
@@ -207,18 +211,21 @@ def _as_layer(problem: Problem, layer: Layer, scope: Scope) -> Problem:
     """The problem on a real layer, with values so tame that little goes unjudged."""
     samples, channels, height, width = layer.shape
     rank = min(scope.ranks, key=lambda rank: (abs(rank - 4), -rank))
-    if scope.norm == "group" and channels % problem.num_groups:
-        more = channels + -channels % problem.num_groups
+    groups = problem.num_groups
+    if scope.norm == "group" and "num_groups" not in scope.choices:
+        groups = layer.groups or groups
+    if channels % groups:
+        more = channels + -channels % groups
         channels, height = more, max(height * channels // more, 1)
     area = height * width
     flat = (samples * area, channels) if scope.norm == "batch" else (samples, channels * area)
     padded = (samples, channels, *[1] * (rank - 4), height, width)
     shape = {2: flat, 3: (samples, channels, area)}.get(rank, padded)
     tame = ("scale", "constant", "outlier", "zero_weights", "non_finite", "reused", "channel_axis")
-    plain = {name: getattr(Problem, name) for name in (*tame, "plan")}
+    plain = {name: getattr(Problem, name) for name in (*tame, "plan", "zero_variance")}
     training = True in scope.choices.get("training", (True,))
     plain |= {"offset": layer.offset, "pattern": layer.pattern or problem.pattern}
-    placed = replace(problem, shape=shape, training=training, **plain)
+    placed = replace(problem, shape=shape, training=training, num_groups=groups, **plain)
     return placed if placed.is_valid and prod(shape) <= (scope.max_size or prod(shape)) else problem
 
 
@@ -271,6 +278,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
         chosen["running"] |= chosen["momentum"] is None
         chosen["residual"] &= chosen["activation"] in AFTER_A_RESIDUAL
+    chosen["zero_variance"] &= bool(chosen["eps"]) and not chosen["training"]
     if chosen["momentum"] is not None:
         del chosen["batches"]
     if not chosen["eps"] or chosen["non_finite"] not in non_finite_for(chosen.get("activation")):

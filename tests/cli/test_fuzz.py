@@ -99,6 +99,13 @@ def test_a_process_that_dies_is_reported_with_its_case(capfd):
     assert eval(finding["problem"], {"Problem": Problem}).shape[0] > 4
 
 
+def test_a_crash_keeps_the_faults_found_before_it(capfd):
+    assert run("@unbiased_variance --backward @killed --shape 5,2 --examples 1") == 1
+    out = capfd.readouterr().out
+    assert "forward: FAILED" in out
+    assert "backward: FAILED" in out
+
+
 def test_a_hang_is_reported(capfd):
     assert run("@hangs --timeout 1 --examples 1") == 1
     out = capfd.readouterr().out

@@ -44,6 +44,12 @@ def test_pytorch(pytorch, seed):
     assert fuzz(**pytorch, layouts=BOTH_LAYOUTS, seed=seed).examples == 200
 
 
+@every_seed
+def test_pytorchs_group_norm(torch, seed):
+    options = {"layouts": BOTH_LAYOUTS, "tolerance": "one_pass", "examples": 200 if LONG else 50}
+    assert fuzz_module(torch.nn.GroupNorm, norm="group", seed=seed, **options).findings == []
+
+
 @pytest.mark.gpu
 @every_seed
 @pytest.mark.parametrize("cudnn", [False, True], ids=["native", "cudnn"])

@@ -38,6 +38,8 @@ BROKEN = {  # its role, the check that fails, on which array, and the diagnosis
     "a_grid_row_for_each_sample": ("forward", "float64", "y", None),
     "divides_by_the_weight": ("backward", "float64", "dweight", None),
     "weight_without_its_sign": ("backward", "float64", "dx", None),
+    "no_dx_where_dy_is_zero": ("backward", "float64", "dx", None),
+    "zero_variance_taken_for_absent": ("inference", "float64", "y", None),
     "swallows_nan": ("forward", "non-finite", "y", None),
     "statistics_kept_by_address": ("forward", "float64", "y", None),
     "sum_never_cleared": ("backward", "float64", "dbias", None),
@@ -101,6 +103,12 @@ def test_nonsense_on_a_layer_of_real_size(problem, name):
     assert replay(problem, candidates.forward).accuracy["forward", "float32"].problems == 1
     with pytest.raises(ParityError, match="fails the float64 check"):
         replay(problem, getattr(candidates, name))
+
+
+@pytest.mark.parametrize("seed", range(10 if long_run() else 1))
+def test_a_diffusion_models_group_norm_is_drawn(seed):
+    problems = islice(draw_problems(scope_of_a_candidate([True], norm="group"), seed), 200)
+    assert (320, 32) in {(problem.shape[1], problem.num_groups) for problem in problems}
 
 
 def test_a_doubled_variance_is_no_loss_of_precision():

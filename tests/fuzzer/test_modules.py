@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbnorm.testing import ParityError, Problem, fuzz_module, replay
+from nbnorm.testing import ParityError, Problem, fuzz, fuzz_module, replay
 
 from ..support import long_run
 
@@ -63,6 +63,11 @@ class DoesNothingInEvaluation(nn.GroupNorm):
         return super().forward(x) if self.training else x + 0 * (self.weight + self.bias).sum()
 
 
+class ForgetsItsBiasWithoutGradients(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x) - self.bias[:, None, None] * (not torch.is_grad_enabled())
+
+
 def frozen(channels):
     return nn.BatchNorm2d(channels).requires_grad_(False)
 
@@ -102,6 +107,7 @@ def test_our_own_module_keeps_the_strict_tolerance():
         (CountsLate, {}, "momentum=None"),
         (UpdatesInEvaluation, {}, "training=False"),
         (DoesNothingInEvaluation, {"norm": "group"}, "module.eval() fails"),
+        (ForgetsItsBiasWithoutGradients, {}, "module under no_grad fails"),
     ],
 )
 def test_a_broken_module_is_caught_under_every_seed(factory, options, expected):
@@ -125,6 +131,19 @@ def test_a_broken_module_is_caught_under_every_seed(factory, options, expected):
 def test_a_factory_that_cannot_be_used(factory, kind, cause):
     with pytest.raises(kind, match=cause):
         fuzz_module(factory)
+
+
+def test_a_module_is_no_function():
+    with pytest.raises(ParityError, match=r"interface check: it must take \(x, weight, bias, eps"):
+        fuzz(nn.BatchNorm2d(3))
+
+
+def test_where_torchs_instance_norm_is_wrong_ours_is_not():
+    import nbnorm.torch
+
+    problem = Problem((1, 3, 4, 5), layout="channels_last", norm="instance", running=False)
+    report = replay(problem, module=lambda c: nbnorm.torch.InstanceNorm2d(c, affine=True))
+    assert "dx" in judged(report)
 
 
 def test_replay_takes_a_module_or_functions():

@@ -238,6 +238,13 @@ def test_a_refusal_is_counted_and_what_was_done_is_judged():
     assert kinds(Implementation(Refusing())) == [("refusing", "refusal", "")]
 
 
+def test_a_fault_of_a_pair_fails_both():
+    verdict, report = Parity([CPU, STEPS])(PROBLEM), Report(seed=0)
+    verdict.add("cpu into steps", "crossed", "dx", "it is doubled")
+    report.add(verdict)
+    assert ["FAILED" in line for line in report.summary()[1:]] == [True, True]
+
+
 def test_a_wider_tolerance_explains_a_loss_and_counts_it():
     def lose_the_mean(job, y):
         y += 1e-4

@@ -96,6 +96,15 @@ def weight_without_its_sign(dy, x, weight, eps):
     return backward(dy, x, abs(weight), eps)
 
 
+def no_dx_where_dy_is_zero(dy, x, weight, eps):
+    dx, dweight, dbias = backward(dy, x, weight, eps)
+    return np.where(dy == 0, 0, dx), dweight, dbias
+
+
+def zero_variance_taken_for_absent(x, weight, bias, mean, var, eps):
+    return inference(x, weight, bias, mean, np.where(var == 0, 1, var), eps)
+
+
 def swallows_nan(x, weight, bias, eps):
     return forward(np.where(np.isfinite(x), x, 0), weight, bias, eps)
 
