@@ -106,7 +106,7 @@ class Problem:
     reused: bool = False  # a call with other values has just used the same memory
     backward_ddof: int | None = None  # in dx's term for the variance, if it is not ddof
     zeros_in_dy: bool = False  # about half of it, as after a ReLU or dropout
-    zero_variance: bool = False  # in inference, every third running variance
+    dead: bool = False  # in inference, every third channel is constant, with a running_var of 0
 
     def __repr__(self) -> str:
         chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
@@ -215,7 +215,7 @@ class Problem:
             anywhere = random.integers(self.count, size=rows)
             places: dict[str, Any] = {"first": 0, "last": -1, "anywhere": anywhere}
             x[np.arange(rows), places[self.outlier]] = OUTLIER_SPREADS
-        if self.constant:
+        if self.constant or self.dead:
             x[::3] = 0
         signs = random.choice([-1, 1], (groups, 1))
         if self.pattern != "relu":  # whose zeros stay zeros
@@ -243,10 +243,11 @@ class Problem:
         if self.momentum is None:
             arrays["num_batches_tracked"] = np.array([self.batches], np.int64)
         if self.running and self.norm != "group":
-            arrays["running_mean"] = (mean + drift * np.sqrt(variance)).astype(real.numpy, "C")
+            spread = np.sqrt(variance)
+            if self.dead and not self.training:
+                variance.flat[::3], spread.flat[::3] = 0, self.eps**0.5
+            arrays["running_mean"] = (mean + drift * spread).astype(real.numpy, "C")
             arrays["running_var"] = variance.astype(real.numpy, "C")
-            if self.zero_variance and not self.training:
-                arrays["running_var"].flat[::3] = 0
         return arrays
 
     def _beside_x(self, values: Any, view: CompanionView) -> Any:

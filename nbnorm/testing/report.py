@@ -118,7 +118,7 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
         str(problem.non_finite): problem.non_finite,
         "zero weights": problem.zero_weights,
         "zeros in dy": problem.zeros_in_dy,
-        "zero running variances": problem.zero_variance,
+        "dead channels": problem.dead,
         "reused memory": problem.reused,
         "momentum=None": problem.momentum is None,
     }

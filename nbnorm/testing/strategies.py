@@ -54,7 +54,7 @@ VALUES: dict[str, Sequence[Any]] = {
     "batches": (0, 1, 2, 9, 1000),
     "reused": (False,) * 5 + (True,),
     "zeros_in_dy": (False,) * 5 + (True,),
-    "zero_variance": (False,) * 3 + (True,),
+    "dead": (False,) * 3 + (True,),
 }
 # What `nbnorm.batch_norm` takes, and the functions given to `fuzz` need not.
 FULL_INTERFACE: dict[str, Sequence[Any]] = {
@@ -222,7 +222,7 @@ def _as_layer(problem: Problem, layer: Layer, scope: Scope) -> Problem:
     padded = (samples, channels, *[1] * (rank - 4), height, width)
     shape = {2: flat, 3: (samples, channels, area)}.get(rank, padded)
     tame = ("scale", "constant", "outlier", "zero_weights", "non_finite", "reused", "channel_axis")
-    plain = {name: getattr(Problem, name) for name in (*tame, "plan", "zero_variance")}
+    plain = {name: getattr(Problem, name) for name in (*tame, "plan", "dead")}
     training = True in scope.choices.get("training", (True,))
     plain |= {"offset": layer.offset, "pattern": layer.pattern or problem.pattern}
     placed = replace(problem, shape=shape, training=training, num_groups=groups, **plain)
@@ -278,7 +278,7 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
         chosen |= {"plan": draw(plans()), "running": chosen["running"] or not chosen["training"]}
         chosen["running"] |= chosen["momentum"] is None
         chosen["residual"] &= chosen["activation"] in AFTER_A_RESIDUAL
-    chosen["zero_variance"] &= bool(chosen["eps"]) and not chosen["training"]
+    chosen["dead"] &= bool(chosen["eps"]) and not chosen["training"]
     if chosen["momentum"] is not None:
         del chosen["batches"]
     if not chosen["eps"] or chosen["non_finite"] not in non_finite_for(chosen.get("activation")):
