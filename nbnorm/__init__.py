@@ -1,4 +1,4 @@
-"""Batch normalization for NVIDIA GPUs in numba.cuda, beside cuDNN and a CPU path."""
+"""Batch, group and instance norm for NVIDIA GPUs in numba.cuda, beside cuDNN and a CPU path."""
 
 import importlib as _importlib
 import os as _os
@@ -40,7 +40,7 @@ __all__ = [
     "instance_norm_backward",
     "kernels",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any attribute
