@@ -50,6 +50,8 @@ def main() -> None:
     if "host" in parts:
         results |= host.report() | {"first_call_s": host.first_call_seconds()}
         print(f"import and first call: {results['first_call_s']:.2f} s")
+        cold, warm = results["first_step_s"] = host.first_step_seconds()
+        print(f"ResNet-50's first step: {cold:.1f} s with an empty cache, then {warm:.1f} s")
     if "cpu" in parts:
         results["cpu_ms"] = {layout: cpu.measure(layout) for layout in LAYOUTS}
         print(*map(cpu.summary, LAYOUTS, results["cpu_ms"].values()), sep="\n")

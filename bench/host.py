@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +31,18 @@ start = time.perf_counter()
 import nbnorm
 nbnorm.batch_norm(x)
 cupy.cuda.Device().synchronize()
+print(time.perf_counter() - start)
+"""
+FIRST_STEP = """
+import time, torch, torchvision, nbnorm.torch
+model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+x = torch.randn(128, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+torch.cuda.synchronize()
+start = time.perf_counter()
+with torch.autocast("cuda", torch.float16):
+    y = nbnorm.torch.convert(model, fuse=True)(x)
+y.sum().backward()
+torch.cuda.synchronize()
 print(time.perf_counter() - start)
 """
 
@@ -92,9 +106,21 @@ def report() -> dict[str, dict[str, float]]:
 
 def first_call_seconds() -> float:
     """From `import nbnorm` to the first result, in a process that finds its kernels on disk."""
-    command, root = [sys.executable, "-c", FIRST_CALL], Path(__file__).parent.parent
-    runs = [subprocess.run(command, cwd=root, capture_output=True, check=True) for _ in range(2)]
-    return float(runs[-1].stdout)
+    _seconds(FIRST_CALL)
+    return _seconds(FIRST_CALL)
+
+
+def first_step_seconds() -> tuple[float, float]:
+    """`convert` and ResNet-50's first forward and backward: with an empty cache, and after that."""
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (_seconds(FIRST_STEP, NBNORM_CACHE_DIR=cache) for _ in range(2))
+    return cold, warm
+
+
+def _seconds(script: str, **environment: str) -> float:
+    """What the script prints, in a new process."""
+    command, root = [sys.executable, "-c", script], Path(__file__).parent.parent
+    return float(subprocess.check_output(command, cwd=root, env=os.environ | environment))
 
 
 def _medians(

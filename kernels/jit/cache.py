@@ -1,7 +1,9 @@
 """Compiled code on disk. It only ever saves time: what cannot be read or written is compiled."""
 
 import fnmatch
+import functools
 import hashlib
+import logging
 import os
 import tempfile
 import warnings
@@ -57,6 +59,17 @@ def keep(path: Path, content: bytes) -> None:
         write(path, content)
     except OSError as error:
         _warn(f"{error.strerror}; set NBNORM_CACHE_DIR to a writable folder")
+
+
+@functools.cache
+def announce_compilation(target: str) -> None:
+    """Once in a process. It is logged, since a filter can turn a warning into an error."""
+    logging.getLogger("nbnorm").warning(
+        "nbnorm is compiling kernels on their first use, a few seconds each, and keeps them in %s. "
+        "`nbnorm warm --arch %s` compiles them all ahead of time.",
+        cache_root(),
+        target,
+    )
 
 
 def _warn(reason: str) -> None:

@@ -1,6 +1,7 @@
 """Compile kernels into the cache ahead of time. Needs no GPU."""
 
 import argparse
+import logging
 import multiprocessing
 import re
 import warnings
@@ -84,7 +85,8 @@ def _compile_for_cpu(variant: Any) -> None:
 
 
 def _strictly(entry: Callable[[], object]) -> None:
-    """Here, a cache that cannot be written is an error."""
+    """Here, a cache that cannot be written is an error, and a compilation is no news."""
+    logging.getLogger("nbnorm").setLevel(logging.ERROR)
     warnings.simplefilter("error", CacheWarning)
     entry()
 

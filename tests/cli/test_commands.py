@@ -228,6 +228,7 @@ def test_warm_compiles_what_the_cache_lacks(tmp_path, monkeypatch):
     for compiled in (3, 0):
         done = python(*command, CUDA_VISIBLE_DEVICES="")
         assert done.stdout.startswith(f"{compiled} kernels compiled"), done.stderr
+        assert "nbnorm warm" not in done.stderr
     assert all(cubin(variant, 80).startswith(b"\x7fELF") for variant in variants[:3])
 
 

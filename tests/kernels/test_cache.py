@@ -76,6 +76,20 @@ def test_it_is_shared_movable_and_keyed_on_all_the_source(compiles, tmp_path):
     assert compiles(moved, cwd=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("script", "target"),
+    [
+        pytest.param("import nbnorm, numpy; nbnorm.batch_norm(numpy.eye(2))", "cpu", id="cpu"),
+        pytest.param(GPU_KERNEL, "sm_90", id="gpu", marks=pytest.mark.compiler),
+    ],
+)
+def test_a_process_that_compiles_says_so_once(script, target, tmp_path):
+    for times in (1, 0):
+        done = python("-c", script, NBNORM_CACHE_DIR=tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert done.stderr.count(f"`nbnorm warm --arch {target}`") == times
+
+
 @either_target
 def test_a_damaged_entry_is_replaced(compiles, tmp_path):
     compiles(tmp_path)

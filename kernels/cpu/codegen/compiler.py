@@ -68,6 +68,7 @@ class _DiskCache(NullCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         stored = cache.read(self._path(context.codegen()))
         if stored is None:
+            cache.announce_compilation("cpu")
             return None
         context.refresh()
         return CompileResult._rebuild(context, *pickle.loads(stored))

@@ -55,6 +55,7 @@ def _load_compiler() -> Any:
 def _cubin(variant: Variant, arch: int) -> bytes:
     code = cache.read(folder(arch) / _file(variant))
     if code is None:
+        cache.announce_compilation(f"sm_{arch}")
         code = _compile(variant, arch)
         # The compiler that is now loaded has the last word on the folder.
         cache.keep(folder(arch) / _file(variant), code)
