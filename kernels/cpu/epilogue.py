@@ -14,7 +14,7 @@ from ..formulas.activations import (
     activate,
     activation_gradient,
     is_positive,
-    piecewise_linear_derivative,
+    piecewise_linear_gradient,
 )
 from ..formulas.intrinsics import RESIDUAL, acc_t
 from ..formulas.moments import input_gradient, normalized
@@ -65,7 +65,7 @@ def activation_backward(x: Acc, dy: Acc, flags: Any, j: int, forward: Any, slope
     if KIND == IDENTITY:
         return dy
     if RESIDUAL:
-        return dy * piecewise_linear_derivative(flags[j] != 0, slope)
+        return piecewise_linear_gradient(dy, flags[j] != 0, slope)
     return activation_gradient(dy, normalized(x, entry(forward, j)), KIND, slope)
 
 

@@ -1,7 +1,8 @@
 """The activations that can be fused, for the GPU and the CPU.
 
 A piecewise linear one is z above 0 and `slope * z` elsewhere. ReLU6 clamps z. The rest are z times
-a gate that rises from 0 to 1. At a kink the derivative is PyTorch's.
+a gate that rises from 0 to 1. At a kink the derivative is PyTorch's. Where a unit is off, its
+gradient is 0 even if dy is not finite, so that case selects 0 and does not multiply by it.
 """
 
 import math
@@ -54,6 +55,8 @@ def activate(z: Acc, kind: int, slope: Acc) -> Acc:
         return z if is_positive(z) else below
     if kind == RELU6:
         return clamp(z, acc_t(0), acc_t(6))
+    if kind == HARDSWISH:
+        return z * (clamp(z + acc_t(3), acc_t(0), acc_t(6)) * acc_t(1 / 6))
     value, _ = gate(z, kind)
     return z * value
 
@@ -63,9 +66,11 @@ def activation_gradient(dy: Acc, z: Acc, kind: int, slope: Acc) -> Acc:
     if kind == IDENTITY:
         return dy
     if kind == PIECEWISE_LINEAR:
-        return dy if is_positive(z) else dy * slope
+        return piecewise_linear_gradient(dy, is_positive(z), slope)
     if kind == RELU6:
-        return dy * acc_t(0) if (z <= acc_t(0)) | (z >= acc_t(6)) else dy
+        return acc_t(0) if (z <= acc_t(0)) | (z >= acc_t(6)) else dy
+    if kind == HARDSWISH:
+        return acc_t(0) if z <= acc_t(-3) else dy * hardswish_derivative(z)
     if kind != GELU:  # whose gate's derivative reaches 0 by itself
         z = saturate(z)
     value, rise = gate(z, kind)
@@ -77,8 +82,14 @@ def is_positive(z: Acc) -> bool:
     return not z <= acc_t(0)
 
 
-def piecewise_linear_derivative(positive: bool, slope: Acc) -> Acc:
-    return acc_t(1) if positive else slope
+def piecewise_linear_gradient(dy: Acc, positive: bool, slope: Acc) -> Acc:
+    below = dy * slope if slope else acc_t(0)
+    return dy if positive else below
+
+
+def hardswish_derivative(z: Acc) -> Acc:
+    """For z above -3."""
+    return acc_t(1) if z >= acc_t(3) else z * acc_t(1 / 3) + acc_t(0.5)
 
 
 def clamp(z: Acc, low: Acc, high: Acc) -> Acc:
@@ -92,18 +103,10 @@ def saturate(z: Acc) -> Acc:
 
 
 def gate(z: Acc, kind: int) -> tuple[Acc, Acc]:
-    """Its value and its derivative."""
-    if kind == HARDSWISH:
-        return ramp(z)
+    """The value and the derivative of a smooth activation's gate."""
     if kind == GELU:
         return normal_distribution(z)
     return logistic(saturate(z), kind)
-
-
-def ramp(z: Acc) -> tuple[Acc, Acc]:
-    """From 0 at -3 to 1 at 3."""
-    value = clamp(z + acc_t(3), acc_t(0), acc_t(6)) * acc_t(1 / 6)
-    return value, acc_t(1 / 6) if abs(z) < acc_t(3) else acc_t(0)
 
 
 def logistic(z: Acc, kind: int) -> tuple[Acc, Acc]:

@@ -14,7 +14,8 @@ from .reference import Floats
 from .standard import TOLERANCES, Standard, Tolerance
 from .tolerances import ErrorBound
 
-SWALLOWED = "non-finite"  # the check that a NaN or an infinity of the input reaches the results
+# The check that a NaN or an infinity of the input reaches the results, but stops at an off unit.
+NON_FINITE = "non-finite"
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Finding:
 
     @property
     def rank(self) -> int:
-        """Real faults come first, then swallowed NaNs, then losses of precision."""
-        return 2 if self.passes_under else 1 if self.check == SWALLOWED else 0
+        """Real faults come first, then mishandled NaNs, then losses of precision."""
+        return 2 if self.passes_under else 1 if self.check == NON_FINITE else 0
 
     @property
     def kind(self) -> tuple[str, str, str]:
@@ -60,7 +61,7 @@ class Finding:
             lines.append(
                 f"It may be only a loss of precision: tolerance={self.passes_under!r} allows it."
             )
-        if self.check == SWALLOWED:
+        if self.check == NON_FINITE:
             lines.append("With non_finite=False, no input holds a NaN or an infinity.")
         lines.append(f"Case: {self.problem}")
         if self.first_seen not in (None, self.problem):
@@ -145,7 +146,9 @@ class Verdict:
             + f", which is {share:.3g} times the error allowed" * bool(np.isfinite(share))
             + f"; {_extent(shares > 1)}"
         )
-        check = SWALLOWED if swallowed and self.problem.non_finite else check
+        planted, fused = self.problem.non_finite, self.problem.activation
+        leaked = fused and planted in ("nan_in_dy", "inf_in_dy") and not np.isfinite(result).all()
+        check = NON_FINITE if planted and (swallowed or leaked) else check
         return Finding(self.problem, impl, check, name, detail, share, index)
 
 

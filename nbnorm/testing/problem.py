@@ -11,7 +11,8 @@ import numpy as np
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu import policy
 from .cases import Case
-from .reference import CLAMPED, SMOOTH
+from .reference import CLAMPED, KINKS, SMOOTH, distance_to_a_kink
+from .tolerances import y_scale
 from .transfer import channels_last, stored_like
 
 View = Literal["dense", "unaligned", "sliced", "reversed"]
@@ -177,19 +178,30 @@ class Problem:
         if self.residual:
             residual = random.standard_normal(self.shape).astype(values.dtype)
             arrays["residual"] = self._beside_x(residual, self.residual_view)
-        if self.non_finite:
-            value, _, name = self.non_finite.split("_")
-            # A broadcast dy keeps only its first sample.
-            tensor = values if name == "x" else dy[:1] if self.dy_view == "broadcast" else dy
-            tensor[tuple(random.integers(tensor.shape))] = float(value)
-        return Case(
+        case = Case(
             _stored(values, self.layout, self.view),
-            self._beside_x(dy, self.dy_view),
+            dy,
             **arrays,
             options=options,
             num_groups=self.groups_in_a_sample,
             backward_ddof=self.backward_ddof,
-        ).off_the_kink()
+        )
+        if self.non_finite:
+            self._plant(self.non_finite, case, random)
+        return replace(case, dy=self._beside_x(dy, self.dy_view)).off_the_kink()
+
+    def _plant(self, non_finite: NonFinite, case: Case, random: np.random.Generator) -> None:
+        """In dy it goes to a unit that is clearly off, if there is one, where it must stop."""
+        value, _, name = non_finite.split("_")
+        # A broadcast dy keeps only its first sample.
+        tensor = case.x if name == "x" else case.dy[:1] if self.dy_view == "broadcast" else case.dy
+        place = tuple(random.integers(tensor.shape))
+        if name == "dy" and self.activation in KINKS:
+            exact = case.forward()
+            clearance = distance_to_a_kink(exact.z, self.activation) / y_scale(exact)
+            ranked = (np.minimum(clearance, 1) + exact.off * (clearance > 0.1)).reshape(self.shape)
+            place = np.unravel_index(ranked[: len(tensor)].argmax(), tensor.shape)
+        tensor[place] = float(value)
 
     def earlier_case(self) -> Case | None:
         """The values that the memory held in the call before."""
@@ -260,10 +272,10 @@ class Problem:
 
 
 def non_finite_for(activation: str | None) -> tuple[NonFinite, ...]:
-    """An activation may rightly turn an infinity, or the gradient where it is flat, into 0."""
+    """An activation may rightly turn an infinity in x into a number."""
     if activation is None:
         return get_args(NonFinite)
-    return () if activation in CLAMPED else ("nan_in_x",)
+    return ("nan_in_dy", "inf_in_dy", *(() if activation in CLAMPED else ("nan_in_x",)))
 
 
 def _patterned(

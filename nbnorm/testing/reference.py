@@ -17,6 +17,7 @@ class Reference:
     y: Floats
     z: Floats  # the activation's input
     activation_slope: Floats | None  # dy / dz, if there is an activation
+    off: Any  # where the activation's unit passes no gradient, not even a NaN
     residual: Floats | None
     normalized: Floats
     weight: Floats
@@ -122,6 +123,7 @@ def forward(
         y=y,
         z=z,
         activation_slope=activation_slope,
+        off=is_off(z, activation, negative_slope),
         residual=residual,
         normalized=normalized,
         weight=weight,
@@ -148,7 +150,7 @@ def share_of_the_batch(momentum: float | None, num_batches_tracked: Any) -> floa
 def backward(dy: Any, of: Reference, ddof: int | None = None) -> ReferenceGradients:
     """The exact gradients, unless `ddof` is not the forward's, as in Darknet."""
     dy = np.asarray(dy, np.float64).reshape(of.y.shape)
-    dz = dy if of.activation_slope is None else dy * of.activation_slope
+    dz = dy if of.activation_slope is None else np.where(of.off, 0.0, dy * of.activation_slope)
     sums, dots = total(dz, of.plane_axes), total(dz * of.normalized, of.plane_axes)
     dnormalized = dz * of.weight
     if of.training:
@@ -168,6 +170,15 @@ def activate(z: Floats, activation: str, negative_slope: float) -> tuple[Floats,
     raise ValueError(
         f"activation must be one of {(*PIECEWISE_LINEAR, *SMOOTH, *CLAMPED)}, got {activation!r}"
     )
+
+
+def is_off(z: Floats, activation: str | None, negative_slope: float) -> Any:
+    """Leaky ReLU with a slope of 0 is ReLU."""
+    if activation == "relu" or (activation == "leaky_relu" and negative_slope == 0):
+        return z <= 0
+    if activation == "relu6":
+        return (z <= 0) | (z >= 6)
+    return z <= -3 if activation == "hardswish" else False
 
 
 def distance_to_a_kink(z: Floats, activation: str) -> Floats:

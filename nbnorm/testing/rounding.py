@@ -10,7 +10,7 @@ from . import reference
 from .cases import Case
 from .reference import Floats, Reference, rows, total
 from .summation import STEPS, relative_error
-from .tolerances import y_scale
+from .tolerances import without_what_stops, y_scale
 
 Losses = dict[str, Floats]  # by result; "normalized" is that of an x-hat of 1
 # Of the activations with no slope to choose. Between kinks their second derivatives stay below 1,
@@ -106,7 +106,7 @@ def _of_the_gradients(
     slope: Floats,
 ) -> Losses:
     (shift, relative, growth), plane = of_normalized, exact.plane_axes
-    dy = np.asarray(case.dy, np.float64).reshape(exact.y.shape)
+    dy = without_what_stops(case.dy, exact.off, exact)
     gradients, dz = reference.backward(dy, exact, case.backward_ddof), np.abs(dy) * slope
     weight, magnitude = np.abs(exact.weight), np.abs(exact.normalized)
     normalized = shift + relative * magnitude

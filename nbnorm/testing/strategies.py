@@ -283,6 +283,9 @@ def _problems(draw: st.DrawFn, scope: Scope) -> Problem:
         del chosen["batches"]
     if not chosen["eps"] or chosen["non_finite"] not in non_finite_for(chosen.get("activation")):
         del chosen["non_finite"]
+    elif chosen.get("activation") and chosen["non_finite"].endswith("dy"):
+        # Honest rounding must not be able to switch the unit that it reaches.
+        chosen |= {"offset": 0.0, "constant": False, "dead": False}
     problem = Problem(shape, **chosen)
     if scope.norm == "group":
         problem = _grouped(draw, problem, scope)

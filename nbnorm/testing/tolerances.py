@@ -85,7 +85,7 @@ def backward_bounds(
     gradients: ReferenceGradients, exact: Reference, dy: Any, dtype: str
 ) -> dict[str, ErrorBound]:
     t, u = tolerances_of(dtype)
-    squares = total(np.square(np.asarray(dy, np.float64)).reshape(exact.y.shape), exact.plane_axes)
+    squares = total(np.square(without_what_stops(dy, exact.off, exact)), exact.plane_axes)
     norm = np.sqrt(total(squares, exact.parameter_axes))
     weighted_rms = np.sqrt(total(exact.weight**2 * squares, exact.reduced_axes) / exact.count)
     dx_scale = exact.invstd * weighted_rms * (1 + np.abs(exact.normalized))
@@ -115,6 +115,12 @@ def excuse_nan_past_the_range(
         return where.any(exact.parameter_axes, keepdims=True) if name in PER_CHANNEL else where
 
     return {name: replace(bound, may_be_nan=excused(name)) for name, bound in bounds.items()}
+
+
+def without_what_stops(dy: Any, off: Any, exact: Reference) -> Floats:
+    """dy in y's shape, less any NaN or infinity at a unit that is off. Those excuse no error."""
+    dy = np.asarray(dy, np.float64).reshape(exact.y.shape)
+    return dy if off is False else np.where(off & ~np.isfinite(dy), 0.0, dy)
 
 
 def y_scale(exact: Reference) -> Floats:

@@ -13,7 +13,7 @@ from nbnorm.testing import reference, rounding
 from nbnorm.testing.cases import Case
 from nbnorm.testing.transfer import LAYOUTS, to_host
 
-from ..support import DTYPES, normal, unaligned, varied
+from ..support import DTYPES, assert_same_bits, normal, unaligned, varied
 
 ACTIVATIONS = activations.NAMES
 FUSIONS = [{"activation": name} for name in ACTIVATIONS]
@@ -54,16 +54,45 @@ def test_the_whole_range_of_an_activation(runner, activation):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
-@pytest.mark.parametrize("array", ["x", "dy"])
-@pytest.mark.parametrize(
-    "fusion", [{"activation": "relu"}, {"activation": "relu", "residual": True}], ids=str
-)
-def test_relu_hides_no_nan(runner, fusion, array, poison, training):
-    case = Case.around(varied((9, 5, 7, 7)), **fusion, training=training)
+@pytest.mark.parametrize("residual", [False, True])
+def test_relu_hides_no_nan_in_x(runner, residual, poison, training):
+    case = Case.around(varied((9, 5, 7, 7)), 0, residual, activation="relu", training=training)
     blocked = np.unravel_index(case.forward().z[:, 2].argmin(), (9, 7, 7))
-    getattr(case, array)[:, 2][blocked] = poison
+    case.x[:, 2][blocked] = poison
     results = runner.check(case)
     assert list(np.isfinite(results["dweight"])) == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "norm", [{}, {"training": False}, {"num_groups": 2}, {"num_groups": 6}], ids=str
+)
+@pytest.mark.parametrize(
+    ("activation", "residual", "is_off"),
+    [
+        ("relu", False, lambda z: z < -0.01),
+        ("relu", True, lambda z: z < -0.01),
+        ("relu6", False, lambda z: abs(z - 3) > 3.01),
+        ("hardswish", False, lambda z: z < -3.01),
+    ],
+    ids=["relu", "add+relu", "relu6", "hardswish"],
+)
+def test_any_dy_stops_at_a_unit_that_is_off(runner, activation, residual, is_off, norm, layout):
+    x = LAYOUTS[layout](varied((9, 6, 7, 7)))
+    case = Case.around(x, residual=residual, activation=activation, **norm)
+    case = replace(case, weight=np.full(6, 4, np.float32)).off_the_kink()
+    expected, off = runner.check(case), is_off(case.forward().z).reshape(x.shape)
+    assert off.any()
+    case.dy[off] = np.resize([np.inf, np.nan, -np.inf], off.sum())
+    assert_same_bits(runner.check(case), expected)
+
+
+@pytest.mark.parametrize("fusion", FUSIONS, ids=str)
+def test_a_nan_in_dy_passes_a_unit_that_is_on(runner, fusion):
+    case = Case.around(varied((9, 5, 7, 7)), **fusion)
+    on = np.unravel_index(abs(case.forward().z[:, 2] - 1).argmin(), (9, 7, 7))
+    case.dy[:, 2][on] = np.nan
+    assert list(np.isfinite(runner.check(case)["dbias"])) == [True, True, False, True, True]
 
 
 def test_a_residual_in_any_layout_and_an_output_that_changes_later(runner):

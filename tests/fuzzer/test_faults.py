@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from nbnorm.testing import ParityError, Problem, fuzz, replay
+from nbnorm.testing import ParityError, Problem, fuzz, reference, replay
 from nbnorm.testing.scope import scope_of_a_candidate
 from nbnorm.testing.strategies import draw_problems
 
@@ -128,6 +128,26 @@ def test_two_lesser_faults_do_not_make_a_real_one():
     with pytest.raises(ParityError) as failure:
         replay(Problem((50, 3), activation="relu", offset=1e3, non_finite="nan_in_x"), forward)
     assert failure.value.finding.passes_under == "one_pass"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_backward_that_multiplies_by_the_mask_is_caught():
+    def backward_by(masking):
+        def forward(x, weight, bias, eps):
+            return reference.forward(x, weight, bias, eps=eps, activation="relu").y
+
+        def backward(dy, x, weight, bias, eps):
+            exact = reference.forward(x, weight, bias, eps=eps)
+            gradients = reference.backward(masking(dy, exact.y > 0), exact)
+            return gradients.dx, gradients.dweight, gradients.dbias
+
+        return forward, backward
+
+    options = {"activation": "relu", "seed": 0, "max_size": 500, "examples": 100}
+    assert fuzz(*backward_by(lambda dy, on: np.where(on, dy, 0)), **options).examples == 100
+    with pytest.raises(ParityError, match="non_finite=False") as failure:
+        fuzz(*backward_by(np.multiply), **options)
+    assert failure.value.finding.problem.non_finite.endswith("_in_dy")
 
 
 def test_a_real_fault_is_reported_before_a_loss_of_precision():

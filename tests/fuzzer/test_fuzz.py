@@ -127,7 +127,8 @@ def test_a_fused_activation():
         return np.maximum(candidates.forward(x, weight, bias, eps), 0)
 
     def backward(dy, x, weight, bias, eps):
-        return candidates.backward(dy * (forward(x, weight, bias, eps) > 0), x, weight, eps)
+        dz = np.where(forward(x, weight, bias, eps) > 0, dy, 0)
+        return candidates.backward(dz, x, weight, eps)
 
     assert fuzz(forward, backward, activation="relu", **SMALL).examples == 50
     with pytest.raises(ParityError, match="matches no activation"):

@@ -11,7 +11,7 @@ from ...formulas.activations import (
     activate,
     activation_gradient,
     is_positive,
-    piecewise_linear_derivative,
+    piecewise_linear_gradient,
 )
 from ...formulas.intrinsics import RECOMPUTES, RESIDUAL, acc_t
 from ...formulas.moments import input_gradient, normalized
@@ -66,7 +66,7 @@ def activation_backward(
         dz[j] = element(dy, j)
     if RESIDUAL:
         for j in unrolled(VEC_SIZE):
-            dz[j] *= piecewise_linear_derivative(positive & (1 << j) != 0, acc_t(fusion.slope))
+            dz[j] = piecewise_linear_gradient(dz[j], positive & (1 << j) != 0, acc_t(fusion.slope))
         return
     for kind in unrolled(KINDS):
         if is_kind(kind, fusion):
