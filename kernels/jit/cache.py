@@ -1,4 +1,7 @@
-"""Compiled code on disk. It only ever saves time: what cannot be read or written is compiled."""
+"""Compiled code on disk. It only ever saves time: what cannot be read or written is compiled.
+
+Whoever can write an entry can run code in the process that reads it, so the cache is private.
+"""
 
 import fnmatch
 import functools
@@ -30,22 +33,28 @@ def folder(target: str, toolchain: object) -> Path:
 
 
 def read(path: Path) -> bytes | None:
-    """None if the entry is absent, unreadable or damaged."""
+    """None if the entry is absent, unreadable or damaged, or a stranger has written it."""
     if not _sources_are_as_imported():
         return None
     try:
-        stored = path.read_bytes()
+        with path.open("rb") as file:
+            if not _is_trusted(os.fstat(file.fileno()).st_uid):
+                return None
+            checksum, content = file.read(CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
     return content if checksum == _checksum(path, content) else None
 
 
 def write(path: Path, content: bytes) -> None:
     """Others see the old entry or the whole new one. Raises OSError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    cache_root().mkdir(0o700, parents=True, exist_ok=True)
+    # In a root that the user has made to be shared, others may read but not write.
+    for made in path.parent.parent, path.parent:
+        made.mkdir(0o755, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as private:
         draft = Path(private, path.name)
+        draft.touch(0o644)
         draft.write_bytes(_checksum(path, content) + content)
         draft.replace(path)
 
@@ -75,6 +84,10 @@ def announce_compilation(target: str) -> None:
 def _warn(reason: str) -> None:
     message = f"cannot write to the kernel cache of nbnorm, {cache_root()}: {reason}"
     warnings.warn(message, CacheWarning, stacklevel=1)
+
+
+def _is_trusted(owner: int) -> bool:
+    return owner in (os.geteuid(), 0) or owner == cache_root().stat().st_uid
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

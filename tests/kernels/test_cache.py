@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -106,9 +107,32 @@ def test_an_unwritable_cache_warns_and_goes_on(compiles, tmp_path):
     assert compiles(tmp_path / "file" / "cache", warning="set NBNORM_CACHE_DIR to a writable")
 
 
+@pytest.fixture
+def entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBNORM_CACHE_DIR", str(tmp_path / "cache"))
+    return cache.folder("cpu", "a toolchain") / "kernel.bin"
+
+
+def test_nobody_else_can_write_to_it_whatever_the_umask(entry):
+    umask = os.umask(0)
+    try:
+        cache.write(entry, b"code")
+    finally:
+        os.umask(umask)
+    modes = [path.stat().st_mode & 0o777 for path in (entry, *entry.parents[:3])]
+    assert modes == [0o644, 0o755, 0o755, 0o700]
+
+
+def test_a_strangers_entry_is_a_miss(entry, monkeypatch):
+    cache.write(entry, b"code")
+    assert cache.read(entry) == b"code"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda _: SimpleNamespace(st_uid=os.geteuid() + 1))
+        assert cache.read(entry) is None
+
+
 @pytest.mark.parametrize("length", [0, 5, 32, 35])
-def test_a_truncated_entry_is_a_miss(tmp_path, length):
-    entry = tmp_path / "kernel.bin"
+def test_a_truncated_entry_is_a_miss(entry, length):
     cache.write(entry, b"code")
     assert cache.read(entry) == b"code"
     entry.write_bytes(entry.read_bytes()[:length])
