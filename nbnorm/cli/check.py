@@ -26,7 +26,7 @@ from .display import progress_bar
 from .errors import UsageError
 from .grading import grade
 from .info import gather
-from .inputs import load_activations
+from .inputs import load_activations, refuse_overflow
 from .report import Row, passed, print_json, print_summary, shape_text
 from .timing import microseconds
 from .yours import Yours
@@ -89,6 +89,8 @@ def run(options: argparse.Namespace) -> int:
     given = None if options.input is None else _given(options.input, options.channel_axis)
     shapes = _shapes(options, with_gpu) if given is None else [given.shape]
     dtypes = options.dtype or ["float32" if given is None else given.dtype.name]
+    for dtype in () if given is None else dtypes:
+        refuse_overflow(options.input, given, dtype)
     layouts = list(dict.fromkeys(options.layout or (["nchw"] if options.forward else LAYOUTS)))
     groups = {each: _groups(each, options) for each in shapes}
     if not options.forward:

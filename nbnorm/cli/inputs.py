@@ -1,19 +1,18 @@
 """Reads a user's saved activations."""
 
 import zipfile
-import zlib
 from math import prod
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
+import ml_dtypes
+import numpy as np
 from numpy.lib import format as npy
 
+from ..kernels.dtypes import FLOATS
 from .errors import UsageError
 
 NPY_MAGIC, ZIP_MAGIC, PICKLE_MAGIC = b"\x93NUMPY", b"PK", b"\x80"
-# A header is parsed as Python, and zipfile raises RuntimeError for flags that it cannot follow.
-DAMAGE = ValueError, EOFError, SyntaxError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
 def load_activations(path: Path) -> Any:
@@ -28,10 +27,25 @@ def load_activations(path: Path) -> Any:
                 return _read_npy(path, file, path.stat().st_size)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
-    except DAMAGE as error:
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # a header is parsed as Python, and so can fail in any way
         raise UsageError(f"{path} is truncated or damaged ({error})") from error
     what = "empty, " if not start else "pickled, " if start.startswith(PICKLE_MAGIC) else ""
     raise UsageError(f"{path} is {what}not a .npy or .npz file; write it with numpy.save")
+
+
+def refuse_overflow(path: Path, x: Any, dtype: str) -> None:
+    """A cast to this dtype must leave x's finite values finite, or little would be checked."""
+    largest = np.abs(x).max(initial=0, where=np.isfinite(x))
+    with np.errstate(over="ignore"):
+        fits = np.isfinite(largest.astype(FLOATS[dtype].numpy))
+    if not fits:
+        limit = float(ml_dtypes.finfo(FLOATS[dtype].numpy).max)
+        raise UsageError(
+            f"{path} holds values of up to {largest:.3g}, which overflow {dtype}, whose largest is "
+            f"{limit:.5g}; choose a wider --dtype"
+        )
 
 
 def _read_npz(path: Path, file: IO[bytes]) -> Any:

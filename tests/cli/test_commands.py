@@ -1,9 +1,11 @@
 import json
 import os
 import pickle
+import re
 import shlex
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -152,6 +154,27 @@ def only_a_huge_header(file):
 )
 def test_check_names_what_is_wrong_with_a_file(capsys, tmp_path, write, cause):
     assert cause in complaint(capsys, tmp_path, write)
+
+
+@pytest.mark.parametrize("descr", ["()", "('<f4',)", "[[]]", "{}", "[(1,)]", "None"])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_any_damage_to_a_header_is_named(capsys, tmp_path, descr, zipped):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': (2, 2)}}".encode()
+    content = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + bytes(16)
+
+    def as_npz(file):
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("x.npy", content)
+
+    write = as_npz if zipped else lambda file: file.write(content)
+    assert re.search("is truncated or damaged|must hold float", complaint(capsys, tmp_path, write))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float16", 7e4), ("bfloat16", -1e39)])
+def test_check_refuses_an_input_that_its_cast_would_make_infinite(capsys, tmp_path, dtype, largest):
+    np.save(path := tmp_path / "x.npy", np.array([[1, np.inf], [2, largest]]))
+    assert main(["check", "--input", str(path), "--dtype", "float64", "--dtype", dtype]) == 2
+    assert f"which overflow {dtype}" in capsys.readouterr().err
 
 
 def test_check_names_a_missing_file_and_one_of_torchs(capsys, tmp_path, torch):
