@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from nbnorm.cli.display import progress_bar
 from nbnorm.cli.info import gather
+from nbnorm.cli.terminal import progress_bar
 from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.kernels.tensor.layout import ReductionView, dense_layout, grouped_view, reduction_view
 
@@ -81,17 +81,18 @@ def chosen_rows(options: argparse.Namespace, parts: Any) -> list[Row]:
 
 def measure_layers(rows: list[Row], options: argparse.Namespace) -> None:
     """Adds the times to each row."""
-    from . import engines, inductor
-    from .grouped import BY_NORM
+    from . import inductor
     from .layers import Workload
+    from .peers import engines
+    from .peers.group_norm import BY_NORM
 
-    problems = [
-        problem
+    computations = [
+        computation
         for row in rows
         for kind in BY_NORM[row["norm"]].values()
-        for problem in kind.problems(_view(row), row["work"])
+        for computation in kind.computations(_view(row), row["work"])
     ]
-    engines.compile_ahead(problems, options.engines)
+    engines.compile_ahead(computations, options.engines)
     if options.inductor:
         inductor.compile_ahead(map(_arguments, rows))
     with progress_bar() as progress:

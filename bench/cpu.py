@@ -13,7 +13,7 @@ import torch
 from nbnorm.cli.networks import RESNET50, shapes
 from nbnorm.kernels.cpu.threads.pool import thread_count
 
-from .implementations import Implementation, Layer, Ours, TorchNative
+from .peers.batch_norm import Implementation, Layer, Ours, TorchNative
 from .suites import LAYOUTS
 from .timing import random_tensor
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from nbnorm import kernels
+from nbnorm.cli.check.report import shape_text
 from nbnorm.cli.info import gather
-from nbnorm.cli.report import shape_text
-from nbnorm.testing.tolerances import TOLERANCE
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
 from .suites import DTYPES, LAYOUTS
 

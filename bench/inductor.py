@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from .engines import workers
-from .grouped import TorchGroups, TorchInstances
-from .implementations import Implementation, Inductor, Layer
 from .layers import random_layer, run_once
+from .peers.batch_norm import Implementation, Inductor, Layer
+from .peers.engines import workers
+from .peers.group_norm import TorchGroups, TorchInstances
 from .suites import Site, Work
 from .timing import random_tensor
 

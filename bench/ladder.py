@@ -14,15 +14,15 @@ import torch
 
 import nbnorm
 from nbnorm.backends import CudaBackend, PlainBackend
+from nbnorm.cli.check.report import shape_text
 from nbnorm.cli.info import gather
 from nbnorm.cli.networks import RESNET50, shapes
-from nbnorm.cli.report import shape_text
 from nbnorm.kernels import checks
 from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.kernels.tensor.context import context_of
 
 from .darknet import EPS, KERNELS, arguments, check
-from .implementations import IMPLEMENTATIONS, Layer, NoEngineError
+from .peers.batch_norm import IMPLEMENTATIONS, Layer, NoEngineError
 from .suites import ENGINES
 from .timing import device_microseconds, rotating_inputs
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from nbnorm.testing.tolerances import TOLERANCE
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
-from .grouped import TorchGroups
-from .implementations import Implementation, Layer, Ours, TorchNative
+from .peers.batch_norm import Implementation, Layer, Ours, TorchNative
+from .peers.group_norm import TorchGroups
 from .suites import Site, Work
 from .timing import device_microseconds, rotating_inputs
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from nbnorm.cli.report import shape_text
+from nbnorm.cli.check.report import shape_text
 
 from .tables import Row, batch_norm_rows, fastest, resnet_groups, summed
 

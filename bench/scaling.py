@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from nbnorm.backends import BY_NAME
+from nbnorm.cli.check.timing import microseconds
 from nbnorm.cli.info import missing_backends
-from nbnorm.cli.timing import microseconds
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS
+from nbnorm.testing.arrays.transfer import LAYOUTS
+from nbnorm.testing.oracle.cases import Case
 
 from .tables import markdown, markdown_row
 

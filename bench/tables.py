@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from nbnorm.cli.report import shape_text
+from nbnorm.cli.check.report import shape_text
 
 Row = dict[str, Any]
 PEERS = {

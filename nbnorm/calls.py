@@ -16,10 +16,10 @@ from .kernels.tensor.context import ExecutionContext
 from .kernels.tensor.layout import ReductionView, row_major
 from .protocol import NEEDS
 from .results import Saved, Settings, layout_or_none
+from .spec import NormSpec, Operands
 
 COUNTER = "num_batches_tracked"
-ARRAYS = "x", "out", "weight", "bias", "running_mean", "running_var", COUNTER, "residual"
-_OPTIONAL = list(enumerate(ARRAYS))[1:]
+_OPTIONAL = list(enumerate(Operands._fields))[1:]
 
 
 class _Once(float):
@@ -29,25 +29,24 @@ class _Once(float):
 
 
 def run_forward(
-    given: tuple[Any, ...], options: tuple[Any, ...], choice: Choice
+    spec: NormSpec, operands: Operands, choice: Choice
 ) -> tuple[Any, Saved, Executable]:
-    """`given` holds the `ARRAYS`, and `options` those of `plan_forward`."""
-    arrays = {"x": (x := as_array(given[0], "x"))}
+    arrays = {"x": (x := as_array(operands.x, "x"))}
     for index, name in _OPTIONAL:
-        if given[index] is not None:
-            arrays[name] = as_array(given[index], name)
+        if operands[index] is not None:
+            arrays[name] = as_array(operands[index], name)
     counter = arrays.get(COUNTER)
     if counter is not None and counter.device == HOST:  # a planner cannot read it
         seen = checks.count(counter, COUNTER, x)
-        if options[1] is None and x.device != HOST:
-            options = options[0], _Once(1 / (seen + 1)), *options[2:]
-    backend, results, executable = backends.run(choice, plan_forward, arrays, options)
+        if spec.momentum is None and x.device != HOST:
+            spec = spec._replace(momentum=_Once(1 / (seen + 1)))
+    backend, results, executable = backends.run(choice, plan_forward, arrays, spec)
     reserve = {}
     for name in backend.reserve:
         if name in results:
             reserve[name] = results[name]
     saved = Saved(x, results["statistics"], executable.plan.metadata, reserve, backend.name, choice)
-    return results["y"].native if given[1] is None else given[1], saved, executable
+    return results["y"].native if operands.out is None else operands.out, saved, executable
 
 
 def run_backward(
@@ -71,22 +70,11 @@ def run_backward(
 
 
 def plan_forward(
-    plan: PlanBuilder,
-    arrays: dict[str, Array],
-    backend: Backend,
-    training: Any,
-    momentum: Any,
-    eps: Any,
-    channel_axis: Any,
-    ddof: Any,
-    running_ddof: Any,
-    activation: Any,
-    negative_slope: Any,
-    norm: str = "batch",
-    num_groups: Any = None,
+    plan: PlanBuilder, arrays: dict[str, Array], backend: Backend, *fields: Any
 ) -> Settings:
-    """`batch_norm` and `group_norm` say what the arguments mean."""
-    x, view = _divided(arrays["x"], channel_axis, norm, num_groups, training)
+    """`fields` are a `NormSpec`'s, which the pipeline has apart so as to key on their types too."""
+    spec = NormSpec(*fields)
+    x, view = view_of(arrays["x"], spec)
     out, residual = (checks.optional_like(arrays.get(n), n, x) for n in ("out", "residual"))
     weight, bias, mean, variance = (
         checks.optional_per_channel(arrays.get(name), name, x, view)
@@ -97,15 +85,15 @@ def plan_forward(
         view=view,
         weight=layout_or_none(weight),
         bias=layout_or_none(bias),
-        training=(training := checks.flag(training, "training")),
-        eps=checks.finite(eps, "eps", 0),
-        ddof=checks.degrees_of_freedom(ddof, "ddof"),
-        activation=checks.activation(activation, negative_slope, residual is not None),
+        training=(training := checks.flag(spec.training, "training")),
+        eps=checks.finite(spec.eps, "eps", 0),
+        ddof=checks.degrees_of_freedom(spec.ddof, "ddof"),
+        activation=checks.activation(spec.activation, spec.negative_slope, residual is not None),
         had_residual=residual is not None,
         x_overwritten=out is not None and checks.same_elements(out, x),
     )
-    momentum = None if momentum is None else checks.finite(momentum, "momentum")
-    running_ddof = checks.degrees_of_freedom(running_ddof, "running_ddof")
+    momentum = None if spec.momentum is None else checks.finite(spec.momentum, "momentum")
+    running_ddof = checks.degrees_of_freedom(spec.running_ddof, "running_ddof")
     checks.together(mean, variance)
     if not training and mean is None:
         raise ValueError("running_mean and running_var must be given when training=False")
@@ -207,15 +195,13 @@ def plan_backward(
     staging.commit()
 
 
-def _divided(
-    x: Array, channel_axis: Any, norm: str, num_groups: Any, training: Any
-) -> tuple[Array, ReductionView]:
-    """With its running statistics, instance norm is batch norm."""
-    if norm != "batch":
-        grouped = checks.grouped(x, channel_axis, norm, num_groups)
-        if checks.flag(training, "training"):
+def view_of(x: Array, spec: NormSpec) -> tuple[Array, ReductionView]:
+    """Which values share a mean. With its running statistics, instance norm is batch norm."""
+    if spec.norm != "batch":
+        grouped = checks.grouped(x, spec.channel_axis, spec.norm, spec.num_groups)
+        if checks.flag(spec.training, "training"):
             return grouped
-    return checks.tensor(x, channel_axis)
+    return checks.tensor(x, spec.channel_axis)
 
 
 def _accept(backend: Backend, x: Array, view: ReductionView) -> None:

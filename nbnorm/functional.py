@@ -6,6 +6,7 @@ from .backends import Choice
 from .calls import run_backward, run_forward
 from .kernels import checks
 from .results import Gradients, Saved
+from .spec import NormSpec, Operands
 
 
 def batch_norm(
@@ -60,9 +61,22 @@ def batch_norm(
     """
     if isinstance(channel_axis, tuple):  # a repeated call is not checked, and (1.0,) equals (1,)
         checks.axes_of(channel_axis)
-    given = x, out, weight, bias, running_mean, running_var, num_batches_tracked, residual
-    options = training, momentum, eps, channel_axis, ddof, running_ddof, activation, negative_slope
-    y, saved, _ = run_forward(given, options, backend)
+    spec = NormSpec(
+        "batch",
+        training,
+        momentum,
+        eps,
+        activation,
+        negative_slope,
+        None,
+        channel_axis,
+        ddof,
+        running_ddof,
+    )
+    operands = Operands(
+        x, weight, bias, running_mean, running_var, residual, num_batches_tracked, out
+    )
+    y, saved, _ = run_forward(spec, operands, backend)
     return y, saved
 
 
@@ -112,9 +126,9 @@ def group_norm(
         >>> y.tolist(), saved.mean.tolist()
         ([[-1.0, 1.0, -1.0, 1.0]], [[2.0, 20.0]])
     """
-    given = x, out, weight, bias, None, None, None, residual
-    options = True, 0.0, eps, channel_axis, 0, 1, activation, negative_slope, "group", num_groups
-    return run_forward(given, options, backend)[:2]
+    spec = NormSpec("group", True, 0.0, eps, activation, negative_slope, num_groups, channel_axis)
+    y, saved, _ = run_forward(spec, Operands(x, weight, bias, residual=residual, out=out), backend)
+    return y, saved
 
 
 def group_norm_backward(
@@ -161,9 +175,12 @@ def instance_norm(
     """
     if momentum is None:  # there is no count of batches to average over
         raise TypeError("momentum must be a number for instance norm, got None")
-    given = x, out, weight, bias, running_mean, running_var, None, residual
-    options = training, momentum, eps, channel_axis, 0, 1, activation, negative_slope, "instance"
-    return run_forward(given, options, backend)[:2]
+    spec = NormSpec(
+        "instance", training, momentum, eps, activation, negative_slope, None, channel_axis
+    )
+    operands = Operands(x, weight, bias, running_mean, running_var, residual, out=out)
+    y, saved, _ = run_forward(spec, operands, backend)
+    return y, saved
 
 
 def instance_norm_backward(

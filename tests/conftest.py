@@ -45,7 +45,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if REQUIRE_GPU and report.skipped and not item.get_closest_marker("hub"):
+    if REQUIRE_GPU and report.skipped and not item.get_closest_marker("optional"):
         report.outcome = "failed"
         report.longrepr = f"NBNORM_REQUIRE_GPU=1 allows no skip. {report.longrepr[2]}"
     return report

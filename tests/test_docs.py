@@ -3,6 +3,7 @@
 import doctest
 import importlib.util
 import inspect
+import os
 import pkgutil
 import re
 import shlex
@@ -12,10 +13,12 @@ import pytest
 
 from nbnorm import cli
 
-from .support import ROOT
+from .support import ROOT, python
 from .support.models import import_torchvision
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+FOLDERS = "nbnorm", "kernels", "tests", "bench"
+ON_A_GPU = "^import cupy|^from numba import cuda"
 
 
 def blocks(page, language):
@@ -27,11 +30,7 @@ def examples():
     for page in PAGES:
         earlier = []
         for number, block in enumerate(blocks(page, "python"), start=1):
-            marks = (
-                [pytest.mark.gpu]
-                if re.search("^import cupy|^from numba import cuda", block, re.MULTILINE)
-                else []
-            )
+            marks = [pytest.mark.gpu] if re.search(ON_A_GPU, block, re.MULTILINE) else []
             marks += [pytest.mark.cudnn] if "import cudnn" in block else []
             yield pytest.param([*earlier, block], id=f"{page.name}-{number}", marks=marks)
             on_gpu = re.sub("^.*# on a GPU: ", "", block, flags=re.MULTILINE)
@@ -42,7 +41,9 @@ def examples():
 
 @pytest.mark.parametrize("sources", list(examples()))
 def test_an_example(sources, tmp_path, monkeypatch):
+    """An example checks itself: by an assertion, or by a call to the fuzzer."""
     monkeypatch.chdir(tmp_path)
+    assert re.search(r"\bassert\b|\bfuzz(_module)?\(", sources[-1])
     variables = {}
     for source in sources:
         if "import torch" in source:
@@ -51,7 +52,13 @@ def test_an_example(sources, tmp_path, monkeypatch):
             import_torchvision()
             pytest.importorskip(library)
         exec(source, variables)
-    assert len(variables) > 1
+
+
+@pytest.mark.compiler
+def test_the_readmes_kernel_in_numbas_simulator():
+    (source,) = [block for block in blocks(PAGES[0], "python") if "from numba import cuda" in block]
+    done = python("-c", source, NUMBA_ENABLE_CUDASIM=1)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -117,6 +124,8 @@ def test_a_command_names_what_exists(command):
     program, *arguments = shlex.split(re.sub(r"^(\w+=\S+ )*(\S+/|python3? -m )?", "", command))
     if program == "nbnorm":
         assert "run" in cli._parser().parse_args(arguments)
+    elif command.startswith(".ci/"):
+        assert os.access(ROOT / command, os.X_OK)
     elif program == "pip":
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         assert set(arguments[-1].strip(".[]").split(",")) <= project["optional-dependencies"].keys()
@@ -133,3 +142,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_guide_names_files_that_exist():
+    files = [path.as_posix() for top in FOLDERS for path in (ROOT / top).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/contributing.md").read_text())
+    files.append((ROOT / "_nbnorm_cuda.py").as_posix())
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -62,7 +62,7 @@ def test_every_import_is_declared(folder, extras, major):
 
 
 def test_the_cpu_kernels_and_the_commands_need_no_extra():
-    paths = [*ROOT.glob("kernels/cpu/*.py"), *ROOT.glob("nbnorm/cli/*.py")]
+    paths = [*ROOT.glob("kernels/cpu/*.py"), *ROOT.glob("nbnorm/cli/**/*.py")]
     assert set(distributions(paths, 13)) <= declared().keys()
 
 

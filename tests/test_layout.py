@@ -2,6 +2,7 @@
 
 import ast
 import tomllib
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -51,3 +52,16 @@ def test_every_package_is_installed():
 @pytest.mark.parametrize("variants", [cpu, gpu], ids=["cpu", "gpu"])
 def test_every_kernel_has_a_docstring(variants):
     assert all(variant.kernel.source.__doc__ for variant in variants.all_variants([FLOAT32]))
+
+
+def test_no_folder_of_source_has_more_than_16_files():
+    sizes = Counter(path.parent for path in [*PATHS.values(), *ROOT.glob("bench/**/*.py")])
+    assert max(sizes.values()) <= 16
+
+
+def test_no_test_file_is_imported():
+    for path in ROOT.glob("tests/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                names = [*(node.module or "").split("."), *(alias.name for alias in node.names)]
+                assert not any(name.startswith("test_") for name in names), path

@@ -22,6 +22,13 @@ from .block.intrinsics import ANY_ACTIVATION
 Access = Literal["vector", "ragged", "scalar"]
 
 
+class Budget(NamedTuple):
+    """For each thread of a variant."""
+
+    vectors: int
+    registers: int
+
+
 @dataclass(eq=False, repr=False)
 class GpuKernel(Kernel):
     """On an H100, many vectors for each thread beat many threads in every kernel."""
@@ -62,21 +69,30 @@ class GpuKernel(Kernel):
             fused = "plain"
         elif fused == "plain" and (dtype.itemsize == 8 or access not in self.unfused_access):
             fused = "activation"
-        vectors, registers = self.vectors, self.registers
-        if fused != "plain":
-            registers = self.fused_registers or registers
-        if fused == "residual" and self.loads_residual:
-            vectors = max(vectors // 2, 4)
-        if dtype.itemsize == 8:  # totals and coefficients take twice the registers
-            vectors, registers = max(vectors // 2, 4), max(registers, 128)
-            if self.dynamic_smem:  # the held tiles would leave too few for a smooth activation
-                vectors = 3
-        elif grouped and self.persistent and access == "ragged":
-            # As a rule such planes are small, and a plane's threads have few vectors each.
-            vectors, registers = 4, 32 + 32 * self.inputs
-        elif self.keeps_dz and fused == "activation" and dtype.itemsize == 2 and not grouped:
-            vectors -= 1  # dz is twice as wide as dy, and groups need tiles of a power of two
+        vectors, registers = self._budget(dtype, access, fused, grouped)
         return Variant(self, dtype.name, access, vectors, registers, fused, None, kind, grouped)
+
+    def _budget(self, dtype: Dtype, access: Access, fused: Fused, grouped: bool) -> Budget:
+        """The first row of the table that applies."""
+        two_tiles = fused == "residual" and self.loads_residual
+        vectors = max(self.vectors // 2, 4) if two_tiles else self.vectors
+        registers = (fused != "plain" and self.fused_registers) or self.registers
+        double = dtype.itemsize == 8
+        small_planes = grouped and self.persistent and access == "ragged"
+        wide_dz = self.keeps_dz and fused == "activation" and dtype.itemsize == 2
+        table = (
+            # In float64, totals and coefficients take twice the registers. Held tiles would then
+            # leave too few for a smooth activation.
+            (double and self.dynamic_smem, Budget(3, max(registers, 128))),
+            (double, Budget(max(vectors // 2, 4), max(registers, 128))),
+            # As a rule a group's ragged planes are small, and their threads have few vectors each.
+            (small_planes and self.reduces is Moments, Budget(4, 64)),
+            (small_planes, Budget(4, 96)),
+            # dz is twice as wide as dy. Groups need tiles of a power of two.
+            (wide_dz and not grouped, Budget(vectors - 1, registers)),
+            (True, Budget(vectors, registers)),
+        )
+        return next(budget for applies, budget in table if applies)
 
     def _serving_groups(
         self, dtype: Dtype, access: Access, fused: Fused, kind: int

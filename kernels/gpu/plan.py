@@ -46,10 +46,10 @@ def terms_in_instance(planned: KernelPlan | None) -> int:
 
 def plan_finalize(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid and block that merge `parts` records for each channel."""
-    stack = min(ceil_div(max(parts, 1), finalize.after_moments.vectors), COLUMN_THREADS)
+    height = min(ceil_div(max(parts, 1), finalize.after_moments.vectors), COLUMN_THREADS)
     # A small block fits beside those of the pass before it, and is ready when they end.
-    side_by_side = min(max(FINALIZE_THREADS // stack, 1), channels)
-    return (ceil_div(channels, side_by_side), 1), (side_by_side, stack)
+    side_by_side = min(max(FINALIZE_THREADS // height, 1), channels)
+    return (ceil_div(channels, side_by_side), 1), (side_by_side, height)
 
 
 def _walks_columns(reduces: bool, shape: ProblemShape, policy: Policy) -> bool:

@@ -8,17 +8,17 @@ from ..errors import LaunchTooLarge
 from ..tensor.array import Array
 from ..tensor.context import context_of
 from .plan import HostCall, bind
-from .problem import Planner, Problem, describe
+from .request import Planner, Request, describe
 
 MOST_PLANS = 1024  # for each thread
 
 
 class Executable:
-    """A problem's plan, with its kernels loaded on the first run."""
+    """A request's plan, with its kernels loaded on the first run."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.plan = problem, problem.plan()
-        self._first = problem.arrays[0][0]
+    def __init__(self, request: Request) -> None:
+        self.request, self.plan = request, request.plan()
+        self._first = request.arrays[0][0]
         # Plain tuples unpack faster than named ones.
         self._allocations = [(name, layout, out) for name, layout, out in self.plan.allocations]
         self.steps: list[Any] = []  # the plan's, with each launch as the `Start` that it loaded to
@@ -71,7 +71,7 @@ def run(
     try:
         return executable.run(arrays, addresses), executable
     except LaunchTooLarge:  # only a launch finds out that its stream has part of the GPU
-        executable = _executable(executable.problem._replace(cooperative=False))
+        executable = _executable(executable.request._replace(cooperative=False))
     return executable.run(arrays, addresses[: len(arrays)]), executable
 
 
@@ -81,8 +81,8 @@ def _executable(fields: tuple[Any, ...]) -> Executable:
     except (TypeError, ValueError):  # an option that cannot be hashed or compared, such as a list
         found, hashable = None, False
     if found is None:
-        found = Executable(Problem(*fields))
-        if hashable and not _can_change(found.problem.options):
+        found = Executable(Request(*fields))
+        if hashable and not _can_change(found.request.options):
             _CACHE.add(fields, found)
     return found
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..cudnn.batch_norm.backend import CudnnBackend
 from ..kernels.errors import BackendError
 from ..kernels.pipeline import runner
-from ..kernels.pipeline.problem import Planner
+from ..kernels.pipeline.request import Planner
 from ..kernels.pipeline.runner import Executable
 from ..kernels.tensor.array import HOST, Array
 from ..protocol import Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
-from .cudnn import CudnnBackend
 from .plain import PlainBackend
 
 __all__ = ["BY_NAME", "Backend", "Choice", "CudaBackend", "PlainBackend", "run"]

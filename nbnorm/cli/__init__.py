@@ -8,10 +8,10 @@ from contextlib import suppress
 from .. import __version__
 from ..kernels.cpu.threads.pool import thread_count
 from ..kernels.errors import BackendError
-from . import check, fuzz, info, warm
-from .errors import UsageError
-from .interrupts import INTERRUPTED
-from .streams import CheckedStream, checked_streams
+from . import info, warm
+from .check import command as check_command
+from .fuzz import command as fuzz_command
+from .terminal import INTERRUPTED, CheckedStream, UsageError, checked_streams
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbnorm", description=description)
     parser.add_argument("--version", action="version", version=f"nbnorm {__version__}")
     commands = parser.add_subparsers(title="commands")
-    for name, module in (("check", check), ("fuzz", fuzz), ("info", info), ("warm", warm)):
+    modules = {"check": check_command, "fuzz": fuzz_command, "info": info, "warm": warm}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

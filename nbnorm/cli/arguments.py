@@ -9,9 +9,9 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from ..testing.libraries import DEVICES, LIBRARIES
-from ..testing.standard import TOLERANCES
-from .errors import UsageError
+from ..testing.arrays.libraries import DEVICES, LIBRARIES
+from ..testing.oracle.bounds import TOLERANCES
+from .terminal import UsageError
 
 TARGET = "package.module:function"
 MOST_ELEMENTS = sys.maxsize // 8  # that NumPy can address in float64
@@ -19,8 +19,8 @@ MOST_ELEMENTS = sys.maxsize // 8  # that NumPy can address in float64
 
 def add_target(parser: argparse.ArgumentParser) -> Any:
     """The user's own functions. Returns the group of their flags."""
-    yours = "your forward(x, weight, bias, eps)"
-    parser.add_argument("forward", nargs="?", type=target, metavar=TARGET, help=yours)
+    forward = "your forward(x, weight, bias, eps)"
+    parser.add_argument("forward", nargs="?", type=target, metavar=TARGET, help=forward)
     group = parser.add_argument_group("your functions")
     add = group.add_argument
     add("--backward", type=target, metavar=TARGET, help="your backward(dy, x, weight, eps)")

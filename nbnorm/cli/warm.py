@@ -20,9 +20,7 @@ from ..kernels.gpu.codegen.cubins import OLDEST_ARCH, cubin, not_cached
 from ..kernels.gpu.codegen.variants import all_variants
 from ..kernels.jit.cache import CacheWarning, cache_root
 from ..protocol import current_arch, require_gpu
-from .display import progress_bar
-from .errors import UsageError
-from .interrupts import children_ignore_ctrl_c
+from .terminal import UsageError, children_ignore_ctrl_c, progress_bar
 
 CPU = 0  # in place of a GPU's architecture
 

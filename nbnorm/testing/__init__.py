@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .findings import Finding, ParityError
     from .fuzzer import fuzz, fuzz_module, replay
+    from .generate.strategies import plans, problems, shapes
     from .problem import Plan, Problem
     from .report import Report
-    from .strategies import plans, problems, shapes
 
 __all__ = [
     "Finding",
@@ -28,7 +28,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `nbnorm check` does not wait for Hypothesis."""
     if name in __all__:
-        for home in ("problem", "findings", "report", "strategies", "fuzzer"):
+        for home in ("problem", "findings", "report", "generate.strategies", "fuzzer"):
             members = vars(import_module(f"{__name__}.{home}"))
             if name in members:
                 return members[name]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cases import Results
+from .oracle.bounds import TOLERANCES, CaseBounds, Tolerance
+from .oracle.cases import Results
+from .oracle.tolerances import ErrorBound
 from .problem import Problem
 from .reference import Floats
-from .standard import TOLERANCES, Standard, Tolerance
-from .tolerances import ErrorBound
 
 # The check that a NaN or an infinity of the input reaches the results, but stops at an off unit.
 NON_FINITE = "non-finite"
@@ -97,28 +97,30 @@ class Verdict:
         trace = "".join(traceback.format_exception(error, limit=-6)).rstrip()
         self.add(impl, "error", "", f"{doing} raised {type(error).__name__}\n{trace}")
 
-    def judge(self, impl: str, standard: Standard, tolerance: Tolerance, results: Results) -> bool:
+    def judge(
+        self, impl: str, case_bounds: CaseBounds, tolerance: Tolerance, results: Results
+    ) -> bool:
         """Compare with float64, and record how near the results are."""
-        strict = standard.bounds("strict")
+        strict = case_bounds.under("strict")
         shares = {
             name: worst_share(strict[name], results[name]) for name in strict if name in results
         }
         self.shares.setdefault(impl, {}).update(shares)
         # What meets the strict tolerance needs no other, however little that could ask.
         is_exact = max(shares.values()) <= 1
-        if standard.is_ill_conditioned("strict" if is_exact else tolerance):
+        if case_bounds.is_ill_conditioned("strict" if is_exact else tolerance):
             self.ill_conditioned.append(impl)
-        if is_exact or not (off := _off(standard.bounds(tolerance), results)):
+        if is_exact or not (off := _off(case_bounds.under(tolerance), results)):
             return True
         passes_under = None
-        if wrong := _wrong(standard.bounds(tolerance), results):
+        if wrong := _wrong(case_bounds.under(tolerance), results):
             for looser in TOLERANCES[TOLERANCES.index(tolerance) + 1 :]:
-                off, wrong = wrong, _wrong(standard.bounds(looser), results)
+                off, wrong = wrong, _wrong(case_bounds.under(looser), results)
                 if not wrong:
                     passes_under = looser
                     break
             off = wrong or off
-        self.compare(impl, "float64", {n: standard.bounds(tolerance)[n] for n in off}, results)
+        self.compare(impl, "float64", {n: case_bounds.under(tolerance)[n] for n in off}, results)
         self.findings[-1] = replace(self.findings[-1], passes_under=passes_under)
         return False
 

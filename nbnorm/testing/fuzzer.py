@@ -10,18 +10,18 @@ from itertools import islice
 from typing import Any
 
 from ..kernels import checks
-from .candidate import Candidate, Subject, chosen_tolerance
-from .diagnosis import says_no_less
 from .findings import Finding, Judge, ParityError, Script, script_for
-from .functions import Function, Functions, modes_of
-from .implementations import present
-from .modules import Modules
-from .parity import Parity
+from .generate.scope import RANKS, Scope, scope_of_a_candidate
+from .generate.shrinking import shrink
+from .generate.strategies import draw_problems
+from .judges.candidate import Candidate, Subject, chosen_tolerance
+from .judges.diagnosis import says_no_less
+from .judges.functions import Function, Functions, modes_of
+from .judges.implementations import present
+from .judges.modules import Modules
+from .judges.parity import Parity
 from .problem import Problem
 from .report import Report
-from .scope import RANKS, Scope, scope_of_a_candidate
-from .shrinking import shrink
-from .strategies import draw_problems
 
 SECOND_OPINIONS = 6
 PROGRESS_SECONDS = 10

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..kernels.dtypes import FLOATS
 from ..kernels.gpu import policy
-from .cases import Case
+from .arrays.transfer import channels_last, stored_like
+from .oracle.cases import Case
+from .oracle.tolerances import y_scale
 from .reference import CLAMPED, KINKS, SMOOTH, distance_to_a_kink
-from .tolerances import y_scale
-from .transfer import channels_last, stored_like
 
 View = Literal["dense", "unaligned", "sliced", "reversed"]
 CompanionView = Literal["like_x", "dense", "other_layout", "broadcast"]

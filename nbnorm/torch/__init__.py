@@ -21,7 +21,8 @@ from .modules import (
     InstanceNorm2d,
     InstanceNorm3d,
 )
-from .reporting import report
+from .opacus import register_with_opacus as _register_with_opacus
+from .reporting.outcomes import report
 from .sync import SyncBatchNorm
 
 __all__ = [
@@ -41,3 +42,5 @@ __all__ = [
     "report",
     "revert",
 ]
+
+_register_with_opacus()

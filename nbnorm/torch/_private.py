@@ -4,12 +4,13 @@ A fallback is slower, or answers so that torch's own code runs. It never changes
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,43 +24,18 @@ def _find(path: str, fallback: Any = None) -> Any:
 
 # What is watching torch's calls.
 
-
-class _Probe(torch.autograd.Function):  # type: ignore[misc]
-    """It has no `setup_context`, so torch.func refuses it."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-def _refused(attempt: Callable[[], object]) -> bool:
-    try:
-        attempt()
-    except RuntimeError:
-        return True
-    return False
-
-
-def _enter(context: Any) -> None:
-    with context:
-        pass
-
-
-in_func_transform = _find("_C._are_functorch_transforms_active", lambda: _refused(_Probe.apply))
+in_func_transform = _find("_C._are_functorch_transforms_active", lambda: True)
 in_jit_trace = _find("_C._is_tracing", torch.jit.is_tracing)
-dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)  # nothing public can tell
+dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
 
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _function_modes = _find("_C._len_torch_function_stack")
 _function_mode_at = _find("_C._get_function_stack_at")
-_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
 def in_forward_ad() -> bool:
-    if _HAS_DUAL_LEVEL:
-        return forward_ad._current_level >= 0
-    return _refused(lambda: _enter(forward_ad.dual_level()))  # levels do not nest
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
 
 
 def is_exporting() -> bool:
@@ -77,15 +53,27 @@ def only_the_default_device_mode() -> bool:
     return (kind.__module__, kind.__name__) == ("torch.utils._device", "DeviceContext")
 
 
+# The pack and unpack hooks that are in force, or None. If nothing tells, they are a checkpoint's.
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: (checkpoint, None))
+saved_tensor_hooks = partial(_top_hooks, False)
+
+
 def in_checkpoint() -> bool:
-    """Do saved tensors go to a non-reentrant checkpoint? The fallback takes any hooks for one."""
-    if _top_hooks is None:
-        return _refused(lambda: _enter(torch.autograd.graph.disable_saved_tensors_hooks("")))
-    hooks = _top_hooks(False)
-    return hooks is not None and "checkpoint" in str(getattr(hooks[0], "__module__", ""))
+    """Do saved tensors go to a non-reentrant checkpoint?"""
+    pack, _ = saved_tensor_hooks() or (None, None)
+    return "checkpoint" in str(getattr(pack, "__module__", ""))
 
 
 # Tensors.
+
+
+def _refused(attempt: Callable[[], object]) -> bool:
+    try:
+        attempt()
+    except RuntimeError:
+        return True
+    return False
+
 
 has_storage = _find("_C._has_storage", lambda tensor: not _refused(tensor.untyped_storage))
 is_zero_tensor = _find(
@@ -156,6 +144,7 @@ def _no_inductor(*_: Any) -> Any:
 
 
 Inductor = _find("_TorchCompileInductorWrapper", _no_inductor)  # of mode, options and dynamic
+copy_all = _find("_foreach_copy_")  # without it, each copy is a launch of its own
 DUAL_LEVEL_NODE = "_enter_dual_level"
 
 
@@ -177,17 +166,17 @@ def is_checkpoint_node(node: Any) -> bool:
 # Modules.
 
 BatchNormBase: Any = _find("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)
-REPLICATE = "_replicate_for_data_parallel"
-CALL_METHODS = ("__call__", "_call_impl")  # between `module(x)` and its forward
+CALL_IMPLEMENTATION = "_call_impl"
+CALL_METHODS = ("__call__", CALL_IMPLEMENTATION)  # between `module(x)` and its forward
 CHILDREN, BUFFER_TABLE = "_modules", "_buffers"
 REGISTRIES = (CHILDREN, "_parameters", BUFFER_TABLE)  # where `Module.__getattr__` looks
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)  # in `torch.nn.modules.module`
-CALL_OVERRIDES = ("forward", "_call_impl", "_compiled_call_impl")  # on an instance
+CALL_OVERRIDES = ("forward", CALL_IMPLEMENTATION, "_compiled_call_impl")  # on an instance
 
 MODULES_ARE_KNOWN = (  # or else nothing is fused
     {*REGISTRIES, *HOOKS} <= vars(nn.Module()).keys()
-    and all(hasattr(nn.Module, name) for name in (REPLICATE, *CALL_METHODS))
+    and all(hasattr(nn.Module, name) for name in CALL_METHODS)
     and all(hasattr(nn.modules.module, name) for name in GLOBAL_HOOKS)
 )
 
@@ -216,11 +205,6 @@ def check_rank(layer: nn.Module, x: Tensor) -> bool:
     if _CHECKS_RANK:
         layer._check_input_dim(x)
     return _CHECKS_RANK
-
-
-def tables_of(module: nn.Module) -> list[dict[str, Any]]:
-    """Where its attributes lie, for putting them back."""
-    return [vars(module), *(vars(module)[name] for name in REGISTRIES if name in vars(module))]
 
 
 def is_lazy(layer: nn.Module) -> bool:

@@ -7,10 +7,9 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ._private import BatchNormBase, is_lazy
-from .copies import Bound
+from .copies import Bound, loaded_first
 from .foreign import Foreign, stand_in_for
-from .modules import STOCK_CLASSES, OnOurKernels
-from .stand_in import StandIn
+from .modules import STOCK_CLASSES, OnOurKernels, StandIn
 from .sync import SyncBatchNorm
 
 NORMS = {
@@ -18,10 +17,15 @@ NORMS = {
     "group": (nn.GroupNorm,),
     "instance": (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
 }
-_OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}
+OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}  # by torch's
 _KNOWN = (*(kinds[0] for kinds in NORMS.values()), nn.SyncBatchNorm, StandIn, SyncBatchNorm)
 _ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def norm_of(module: nn.Module) -> str | None:
@@ -73,9 +77,9 @@ def make_ours(layer: nn.Module) -> None:
     elif foreign := stand_in_for(kind):
         layer.__class__ = _derived(kind, foreign)
     else:
-        bases = {**_OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
+        bases = {**OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
         ours = next((bases[base] for base in kind.__mro__ if base in bases), OnOurKernels)
-        layer.__class__ = ours if kind in _OUR_CLASSES else _derived(kind, ours)
+        layer.__class__ = ours if kind in OUR_CLASSES else _derived(kind, ours)
 
 
 def make_synchronised(layer: nn.Module, process_group: Any) -> None:
@@ -84,7 +88,7 @@ def make_synchronised(layer: nn.Module, process_group: Any) -> None:
         make_ours(layer)
     else:
         kind = STOCK_CLASSES.get(type(layer), type(layer))
-        layer.__class__ = SyncBatchNorm if kind in _OUR_CLASSES else _derived(kind, SyncBatchNorm)
+        layer.__class__ = SyncBatchNorm if kind in OUR_CLASSES else _derived(kind, SyncBatchNorm)
         vars(layer).update({_BEFORE_SYNC: kind, "process_group": None})
     if process_group is not None:
         layer.process_group = process_group
@@ -121,6 +125,7 @@ def _derived(theirs: type, ours: type) -> type:
     return derived
 
 
+@loaded_first
 def _blank(theirs: type, ours: type) -> Any:
     """Pickles refer to this function by name."""
     return object.__new__(_derived(theirs, ours))

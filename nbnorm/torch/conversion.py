@@ -12,8 +12,9 @@ from torch import nn
 
 from . import classes, copies
 from ._private import BatchNormBase
+from .classes import check_model
 from .foreign import Activating
-from .fusion.forward import FusedForward, Plan, plan_of
+from .fusion.forward import FusedForward, Fusion, fusion_of
 from .modules import STOCK_CLASSES
 from .sync import SyncBatchNorm
 
@@ -119,16 +120,10 @@ def fusions(model: nn.Module) -> dict[str, str]:
     for path, module in model.named_modules():
         forward = vars(module).get("forward")
         in_use = isinstance(forward, FusedForward) or hasattr(forward, "__wrapped__")
-        if in_use and (plan := plan_of(module)):
-            for chain in plan.chains:
-                name = ".".join(filter(None, (path, chain.name)))
-                found[name] = f"{'add+' if chain.add else ''}{chain.activation.name}"
+        if in_use and (fusion := fusion_of(module)):
+            for name, fused in fusion.fused.items():
+                found[".".join(filter(None, (path, name)))] = fused
     return found
-
-
-def check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def _chosen(norms: Any) -> list[str]:
@@ -171,9 +166,10 @@ def _fuse(module: nn.Module, name: str) -> None:
     has_a_layer = any(type(child) in STOCK_CLASSES for child in module.children())
     if "forward" in vars(module) or not (has_a_layer or isinstance(module, Activating)):
         return
-    plan = Plan(module)
-    if plan.chains:
-        module.forward = FusedForward(module)
-        vars(module)[copies.PLAN] = plan
-    elif plan.obstacle:
-        _LOG.info("%s is not fused: its forward cannot be traced (%s)", name, plan.obstacle)
+    fusion = Fusion(module)
+    if fusion.fused:
+        copies.release(module)  # in case its `forward` was deleted
+        FusedForward(module)
+        vars(module).fusion = fusion
+    elif fusion.obstacle:
+        _LOG.info("%s is not fused: its forward cannot be traced (%s)", name, fusion.obstacle)

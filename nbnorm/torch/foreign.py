@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ..spec import NormSpec, Operands
 from ._private import constant_when_compiled, in_checkpoint
-from .autograd import normalize
-from .dispatch import in_memory, torch_is_watching
+from .eligibility import PATCHED, in_memory
 from .fingerprints import fingerprint
+from .functional import ours_or_torchs
 from .modules import STOCK_CLASSES, BatchNorm2d, GroupNorm, OnOurKernels
-from .stock import batch_norm_is_stock, group_norm_is_stock, is_stock
+from .ops.autograd import normalize
+from .patches import batch_norm_is_stock, group_norm_is_stock, is_stock
 
 _ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen layer's forward
 
@@ -50,10 +52,10 @@ class NormAct(Activating):
             return self._activate(OnOurKernels.forward(self, x))
         return super().forward(x)
 
-    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | None:
-        """For other strides torch's result is contiguous, and ours would not be."""
-        usual = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-        return OnOurKernels._on_our_kernels(self, x, *fusion) if usual else None
+    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | str:
+        if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+            return OnOurKernels._on_our_kernels(self, x, *fusion)
+        return "for an input with these strides torch's result is contiguous, and ours is not"
 
 
 class TimmGroupNorm(Foreign):
@@ -68,8 +70,8 @@ class TimmGroupNorm(Foreign):
         y = GroupNorm.forward(self, x)
         return self._activate(y) if isinstance(self, Activating) else y
 
-    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | None:
-        return None if self._fast_norm else GroupNorm._on_our_kernels(self, x, *fusion)
+    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | str:
+        return PATCHED if self._fast_norm else GroupNorm._on_our_kernels(self, x, *fusion)
 
 
 class GroupNormAct(TimmGroupNorm, Activating):
@@ -84,43 +86,37 @@ class Frozen(Foreign):
     FINGERPRINT = "18df26ed245258ee"
 
     def forward(self, x: Tensor) -> Tensor:
-        # A checkpoint's other run may be watched, and must save the same tensors.
-        if torch_is_watching() or in_checkpoint() or not is_known(type(self)):
-            return super().forward(x)
-        try:
-            y = self._on_our_kernels(x)
-        except (TypeError, ValueError):  # it may broadcast, or else torch words the error
-            y = None
-        if y is None:
-            return super().forward(x)
+        return ours_or_torchs("batch", x, self._whole_forward, super().forward)
+
+    def _whole_forward(self, x: Tensor) -> Tensor | str:
+        if isinstance(y := self._on_our_kernels(x) if is_known(type(self)) else PATCHED, str):
+            return str(y)  # no warning of a `Refusal`, since this layer may broadcast
         return self._activate(y) if isinstance(self, Activating) else y
 
     def _eps(self) -> float:
         return self.eps
 
     def _on_our_kernels(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        negative_slope: float = 0.0,
-    ) -> Tensor | None:
+        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+    ) -> Tensor | str:
         state = weight, _, _, var = self.weight, self.bias, self.running_mean, self.running_var
+        if in_checkpoint():  # its other run may be watched, and must save the same tensors
+            return "it is a frozen layer in a checkpoint"
         if not (in_memory(x) and x.ndim == 4 and all(map(in_memory, state))):
-            return None
+            return "it is given other than plain tensors, or an input without four axes"
         if any(each.dtype != weight.dtype or each.requires_grad for each in state):
-            return None
-        if weight.itemsize == 2 and torch.is_autocast_enabled(x.device.type):  # it widens rsqrt
-            return None
+            return "its buffers have two dtypes, or require a gradient"
+        if weight.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
+            return "autocast widens the rsqrt of its half buffers"
         x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with the scale is
         inputs = [each for each in (x, residual) if each is not None]
         records = torch.is_grad_enabled() and any(getattr(t, "requires_grad", 0) for t in inputs)
-        if records and activation not in (None, "relu"):  # the backward would need x
-            return None
+        if records and activation not in (None, "relu"):
+            return "that activation's backward would need x, which a frozen layer does not keep"
         with torch.no_grad():
-            options = False, 0.0, self._eps(), activation, negative_slope
-            y = normalize((x, *state, None, residual), options)
-        if y is None or not records:
+            spec = NormSpec("batch", False, 0.0, self._eps(), activation, negative_slope)
+            y = normalize(spec, Operands(x, *state, residual))
+        if isinstance(y, str) or not records:
             return y
         scale = weight * (var + self._eps()).rsqrt()
         return NbnormFrozenBatchNorm.apply((y, scale, activation), *inputs)

@@ -1,18 +1,24 @@
-"""The norms of `torch.nn.functional` on our kernels."""
+"""The norms of `torch.nn.functional` on our kernels, and the one step back to torch's code."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from ..kernels import checks
-from .autograd import normalize
-from .checkpoints import checkpointed, saving_like_ours
-from .dispatch import torch_is_watching, warn_of_refusal
-from .grouped import Epilogue, by_torch, our_group_norm, our_instance_norm
-from .spellings import Activation
+from ..spec import NormSpec, Operands
+from ._private import constant_when_compiled, in_func_transform, is_exporting
+from .eligibility import Refusal, torch_is_watching
+from .ops.autograd import normalize
+from .ops.double_backward import activate
+from .ops.hooks import saving_like_ours
+from .ops.layouts import as_ours
+from .ops.library import AS_OURS
 
 
 def batch_norm(
@@ -43,17 +49,9 @@ def batch_norm(
         [[0.0], [1.0]]
     """
     arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
-
-    def ours(epilogue: Epilogue) -> Tensor | None:
-        tensors = input, weight, bias, running_mean, running_var, None, epilogue[0]
-        options = training, momentum, eps, *epilogue[1:]
-        return None if momentum is None else normalize(tensors, options)
-
-    def torchs() -> Tensor:
-        run = partial(functional.batch_norm, *arguments)
-        return saving_like_ours(run, input, weight, bias) if checkpointed(input) else run()
-
-    return _fused(_Ways("batch", ours, torchs), input, residual, activation, negative_slope)
+    spec = NormSpec("batch", training, momentum, eps, activation, negative_slope)
+    operands = Operands(input, weight, bias, running_mean, running_var, residual)
+    return _fused(spec, operands, partial(functional.batch_norm, *arguments))
 
 
 def group_norm(
@@ -74,11 +72,9 @@ def group_norm(
         >>> group_norm(torch.tensor([[1.0, 3, 10, 30]]), 2, activation="relu").round().tolist()
         [[0.0, 1.0, 0.0, 1.0]]
     """
-    arguments = input, num_groups, weight, bias, eps
-    run = partial(functional.group_norm, *arguments)
-    torchs = partial(by_torch, run, input, weight, bias)
-    ways = _Ways("group", partial(our_group_norm, *arguments), torchs)
-    return _fused(ways, input, residual, activation, negative_slope)
+    spec = NormSpec("group", True, 0.0, eps, activation, negative_slope, num_groups)
+    torchs = partial(functional.group_norm, input, num_groups, weight, bias, eps)
+    return _fused(spec, Operands(input, weight, bias, residual=residual), torchs)
 
 
 def instance_norm(
@@ -102,46 +98,53 @@ def instance_norm(
         >>> instance_norm(torch.tensor([[[1.0, 3]], [[10, 30]]])).round().tolist()
         [[[-1.0, 1.0]], [[-1.0, 1.0]]]
     """
-    running, options = (running_mean, running_var), (use_input_stats, momentum, eps)
-    run = partial(functional.instance_norm, input, *running, weight, bias, *options)
-    torchs = partial(by_torch, run, input, weight, bias)
-    ours = partial(our_instance_norm, input, (weight, bias, *running), *options)
-    return _fused(_Ways("instance", ours, torchs), input, residual, activation, negative_slope)
+    arguments = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    spec = NormSpec("instance", use_input_stats, momentum, eps, activation, negative_slope)
+    operands = Operands(input, weight, bias, running_mean, running_var, residual)
+    return _fused(spec, operands, partial(functional.instance_norm, *arguments))
 
 
-class _Ways(NamedTuple):
-    """Of making one call."""
-
-    norm: str
-    ours: Callable[[Epilogue], Tensor | None]  # None if it is one for torch
-    torchs: Callable[[], Tensor]
-
-
-def _fused(ways: _Ways, x: Any, residual: Any, activation: Any, negative_slope: Any) -> Tensor:
-    if activation is None and residual is None:
-        return _unfused(ways)
-    checks.activation(activation, negative_slope, after_residual=False)
-    chosen = Activation(activation, negative_slope)
-    fusable = residual is None or chosen.takes_residual
-    if fusable and not (torch_is_watching() or checkpointed(x)):
-        try:
-            if (y := ways.ours((residual, *chosen))) is not None:
-                return y
-        except (TypeError, ValueError):  # the unfused call will meet it again, and report it
-            pass
-    y = _unfused(ways)
-    return chosen.apply(y if residual is None else y + residual)
+def _fused(spec: NormSpec, operands: Operands, torchs: Callable[[], Tensor]) -> Tensor:
+    """In one kernel if it can be. `torchs` is torch's norm, with no add or activation."""
+    residual, activation, slope = operands.residual, spec.activation, spec.negative_slope
+    if activation is not None or residual is not None:
+        kind = checks.activation(activation, slope, after_residual=False)
+        fuses = not torch_is_watching() and (residual is None or kind.takes_residual)
+        if fuses and not isinstance(y := normalize(spec, operands), str):
+            return y
+        spec, operands = spec._replace(activation=None), operands._replace(residual=None)
+    y = ours_or_torchs(
+        spec.norm,
+        operands.x,
+        lambda _: normalize(spec, operands),
+        lambda _: by_torch(spec.norm, operands, torchs),
+    )
+    return activate(y if residual is None else y + residual, activation, slope)
 
 
-def _unfused(ways: _Ways) -> Tensor:
-    refusal = None
-    if not torch_is_watching():
-        try:
-            if (y := ways.ours((None, None, 0.0))) is not None:
-                return y
-        except (TypeError, ValueError) as error:  # nothing is written yet; torch words the error
-            refusal = str(error)
-    y = ways.torchs()
-    if refusal is not None:
-        warn_of_refusal(ways.norm, refusal)
+def ours_or_torchs(
+    norm: str, x: Any, ours: Callable[[Any], Tensor | str], torchs: Callable[[Any], Tensor]
+) -> Tensor:
+    """Every unfused call comes here. `ours` gives a reason in place of y to leave it to torch."""
+    if torch_is_watching():
+        return torchs(x)
+    if not isinstance(outcome := ours(x), str):
+        return outcome
+    y = torchs(x)  # it words the error for a bad argument
+    if isinstance(outcome, Refusal):
+        warnings.warn(f"torch's {norm} norm ran in place of nbnorm's: {outcome}", stacklevel=3)
     return y
+
+
+def by_torch(norm: str, operands: Operands, run: Callable[[], Tensor]) -> Tensor:
+    """The result of `run`, torch's norm of these operands, as our kernels would give it."""
+    x, y = operands.x, saving_like_ours(norm, operands, run)
+    if norm == "batch" or not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+        return y
+    marked = is_dynamo_compiling() and type(x) is Tensor and _may_hold_our_operator()
+    return AS_OURS(y, x) if marked else as_ours(y, x)
+
+
+@constant_when_compiled  # or the question would be a node between the norm and its activation
+def _may_hold_our_operator() -> bool:
+    return not (is_exporting() or in_func_transform())

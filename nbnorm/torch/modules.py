@@ -1,17 +1,56 @@
 """torch's norm layers, with our forward and no state of their own."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, float32, nn, ones_like, promote_types, zeros_like
+from torch.compiler import is_compiling
+from torch.fx import Proxy
 
+from ..spec import NormSpec, Operands
 from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered_tensors
-from .autograd import normalize
-from .checkpoints import checkpointed, saving_like_ours
-from .fused_operator import FUSED
-from .grouped import by_torch, our_group_norm, our_instance_norm
-from .operators import VERSIONED
-from .stand_in import StandIn
-from .stock import batch_norm_is_stock, group_norm_is_stock, instance_norm_is_stock
+from .copies import blank_layer
+from .eligibility import PATCHED
+from .functional import by_torch, ours_or_torchs
+from .ops.autograd import normalize
+from .ops.library import NORM, pack
+from .patches import batch_norm_is_stock, group_norm_is_stock, instance_norm_layer_is_stock
+
+
+class StandIn(nn.Module):  # type: ignore[misc]
+    """What all our layers share. It goes before a class of torch's among the bases.
+
+    A layer has two methods. `_on_our_kernels(x, residual, activation, negative_slope)` gives y, or
+    the reason why the call is one for torch. `_on_torchs_kernels(x)` then makes that call.
+    """
+
+    NORM: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # the same, but faster
+            return super().__call__(args[0])
+        # torch.fx keeps only torch's own layers whole. Traced through, this one would have its
+        # mode fixed and its hooks run twice.
+        x = args[0] if args else kwargs.get("input")
+        if isinstance(x, Proxy):
+            return _record_call(x.tracer, self, args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ours_or_torchs(self.NORM, input, self._on_our_kernels, self._on_torchs_kernels)
+
+    def _torchs_forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blank_layer, (type(self),), self.__getstate__()
+
+
+def _record_call(tracer: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)
+
+    return tracer.call_module(layer, whole, args, kwargs)  # where tracers note whose node it is
 
 
 class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
@@ -22,33 +61,28 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
     keep_when_compiled = False
     """Under `torch.compile`, run our kernels as a custom operator rather than step aside."""
 
-    def _on_torchs_kernels(self, x: Tensor) -> Tensor:
-        forward = self._torchs_forward
-        if checkpointed(x):
-            return saving_like_ours(lambda: forward(x), x, self.weight, self.bias)
-        return forward(x)
-
     def _on_our_kernels(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        negative_slope: float = 0.0,
-    ) -> Tensor | None:
+        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+    ) -> Tensor | str:
         if not (batch_norm_is_stock() and check_rank(self, x)):
-            return None
+            return PATCHED
         # A subclass may hide the registered tensors behind properties.
         registered = type(self) in STOCK_CLASSES and registered_tensors(self)
         weight, bias, mean, var, counter = registered or self._tensors()
         mean, var, counter, training, momentum = self._in_use(mean, var, counter)
-        tensors = x, weight, bias, mean, var, counter, residual
-        return normalize(tensors, (training, momentum, self.eps, activation, negative_slope))
+        return normalize(
+            NormSpec("batch", training, momentum, self.eps, activation, negative_slope),
+            Operands(x, weight, bias, mean, var, residual, counter),
+        )
+
+    def _on_torchs_kernels(self, x: Tensor) -> Tensor:
+        if is_compiling() and batch_norm_is_stock() and check_rank(self, x):
+            return self._compiled_forward(x)
+        operands = Operands(x, self.weight, self.bias)
+        return by_torch(self.NORM, operands, partial(self._torchs_forward, x))
 
     def _tensors(self) -> tuple[Any, ...]:
-        return self.weight, self.bias, *self._statistics()
-
-    def _statistics(self) -> list[Any]:
-        return [getattr(self, name, None) for name in BUFFERS]
+        return self.weight, self.bias, *[getattr(self, name, None) for name in BUFFERS]
 
     def _in_use(self, mean: Any, var: Any, counter: Any) -> tuple[Any, Any, Any, bool, Any]:
         """These, or None where unused; whether to use the batch's statistics; the momentum."""
@@ -63,26 +97,21 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
-        if not (batch_norm_is_stock() and check_rank(self, x)):
-            return self._torchs_forward(x)
-        mean, var, counter, training, momentum = self._in_use(*self._statistics())
+        weight, bias, mean, var, counter = self._tensors()
+        mean, var, counter, training, momentum = self._in_use(mean, var, counter)
         kept = self.keep_when_compiled and not is_exporting() and x.numel()
         updates = training and mean is not None and var is not None
-        if kept and mean is None and var is None:
-            y = FUSED(x, self.weight, self.bias, *[None] * 4, 0.0, self.eps, None, None, 0.0)
-        elif kept and not updates:
-            y, _ = VERSIONED(x, self.weight, self.bias, mean, var, self.eps)
-        elif kept:
-            # With a momentum of 1 these become the batch's, and the layer's may be any number.
-            real = promote_types(x.dtype, float32)
-            batch = zeros_like(mean, dtype=real), ones_like(var, dtype=real)
-            tensors = x, self.weight, self.bias, *batch, None, None
-            y = FUSED(*tensors, 1.0, self.eps, None, None, 0.0)
-        elif updates and momentum is None:
-            batch = zeros_like(mean), ones_like(var)
-            y = nn.functional.batch_norm(x, *batch, self.weight, self.bias, True, 1.0, self.eps)
-        else:
+        if not (kept or (updates and momentum is None)):
             return self._torchs_forward(x)
+        batch = [mean, var]
+        if updates:  # with a momentum of 1 these become the batch's, so the layer's can be any
+            real = promote_types(x.dtype, float32) if kept else mean.dtype
+            batch = [zeros_like(mean, dtype=real), ones_like(var, dtype=real)]
+        if kept:
+            spec = NormSpec("batch", training, 1.0, self.eps)
+            y, *batch = NORM(*pack(spec, Operands(x, weight, bias, *batch)))
+        else:
+            y = nn.functional.batch_norm(x, *batch, weight, bias, True, 1.0, self.eps)
         if counter is not None:
             counter.add_(1)
         if updates and x.numel():
@@ -110,21 +139,18 @@ class GroupNorm(StandIn, nn.GroupNorm):  # type: ignore[misc]
     NORM = "group"
 
     def _on_our_kernels(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        negative_slope: float = 0.0,
-    ) -> Tensor | None:
+        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+    ) -> Tensor | str:
         if not group_norm_is_stock():
-            return None
-        epilogue = residual, activation, negative_slope
-        return our_group_norm(x, self.num_groups, self.weight, self.bias, self.eps, epilogue)
+            return PATCHED
+        return normalize(
+            NormSpec("group", True, 0.0, self.eps, activation, negative_slope, self.num_groups),
+            Operands(x, self.weight, self.bias, None, None, residual),
+        )
 
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
-        if not group_norm_is_stock():
-            return self._torchs_forward(x)
-        return by_torch(lambda: self._torchs_forward(x), x, self.weight, self.bias)
+        run, operands = partial(self._torchs_forward, x), Operands(x, self.weight, self.bias)
+        return by_torch(self.NORM, operands, run) if group_norm_is_stock() else run()
 
 
 class InstanceNorm(StandIn):
@@ -134,20 +160,18 @@ class InstanceNorm(StandIn):
     RANK: int
 
     def _on_our_kernels(
-        self,
-        x: Tensor,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        negative_slope: float = 0.0,
-    ) -> Tensor | None:
+        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+    ) -> Tensor | str:
         batch = self._as_a_batch(x)
         if batch is None or (batch is not x and residual is not None):
-            return None
-        state = self.weight, self.bias, self.running_mean, self.running_var
+            return f"its input has an unexpected shape, or {PATCHED}"
+        training = self.training or not self.track_running_stats
         momentum = 0.0 if self.momentum is None else self.momentum
-        epilogue = residual, activation, negative_slope
-        y = our_instance_norm(batch, state, self._uses_the_input(), momentum, self.eps, epilogue)
-        return y if y is None or batch is x else y.squeeze(0)
+        y = normalize(
+            NormSpec("instance", training, momentum, self.eps, activation, negative_slope),
+            Operands(batch, self.weight, self.bias, self.running_mean, self.running_var, residual),
+        )
+        return y if batch is x or isinstance(y, str) else y.squeeze(0)
 
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
         if (batch := self._as_a_batch(x)) is None:
@@ -157,18 +181,15 @@ class InstanceNorm(StandIn):
             y = self._torchs_forward(x)
             return y if batch is x else y.unsqueeze(0)
 
-        y = by_torch(run, batch, self.weight, self.bias)
+        y = by_torch(self.NORM, Operands(batch, self.weight, self.bias, self.running_mean), run)
         return y if batch is x else y.squeeze(0)
 
     def _as_a_batch(self, x: Any) -> Tensor | None:
         """None if torch's code is patched, or refuses or warns of this input."""
-        if not (instance_norm_is_stock(self) and isinstance(x, Tensor)) or x.is_nested:
+        if not (instance_norm_layer_is_stock(self) and isinstance(x, Tensor)) or x.is_nested:
             return None
         batch = x.unsqueeze(0) if x.ndim == self.RANK - 1 else x
         return batch if batch.ndim == self.RANK and batch.shape[1] == self.num_features else None
-
-    def _uses_the_input(self) -> bool:
-        return self.training or not self.track_running_stats
 
 
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):  # type: ignore[misc]

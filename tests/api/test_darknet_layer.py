@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from nbnorm import BackendError, darknet
 from nbnorm.backends import CpuBackend, CudnnBackend
 from nbnorm.darknet import BUFFERS, BatchNormLayer
-from nbnorm.testing.tolerances import TOLERANCE
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
 from ..support import normal, varied
 

@@ -3,8 +3,8 @@ import pytest
 
 import nbnorm
 from nbnorm.testing import reference
-from nbnorm.testing.tolerances import ErrorBound
-from nbnorm.testing.transfer import to_device, to_host
+from nbnorm.testing.arrays.transfer import to_device, to_host
+from nbnorm.testing.oracle.tolerances import ErrorBound
 
 from ..support import DTYPES, normal
 

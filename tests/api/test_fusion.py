@@ -9,9 +9,10 @@ import nbnorm
 from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.kernels.formulas import activations
 from nbnorm.kernels.gpu.block.geometry import VECTOR_BYTES
-from nbnorm.testing import reference, rounding
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_host
+from nbnorm.testing import reference
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
+from nbnorm.testing.oracle import rounding
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import DTYPES, assert_same_bits, normal, unaligned, varied
 

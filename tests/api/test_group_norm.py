@@ -8,8 +8,8 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import BY_NAME
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import DTYPES, Runner, normal, varied
 

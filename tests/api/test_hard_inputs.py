@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nbnorm
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, channels_last, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, channels_last, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import DTYPES, normal, unaligned, varied
 

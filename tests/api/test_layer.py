@@ -6,8 +6,8 @@ import pytest
 import nbnorm
 from nbnorm import BatchNorm
 from nbnorm.testing import reference
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import to_device, to_host
+from nbnorm.testing.arrays.transfer import to_device, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import DTYPES, assert_within_tolerance, normal, varied
 

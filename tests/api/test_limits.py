@@ -18,10 +18,11 @@ from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 from nbnorm.kernels.tensor.array import Array
 from nbnorm.kernels.tensor.layout import row_major
 
-from ..kernels.test_planner import H100, PASSES
 from ..simulator import Simulator
 from ..stress.workload import TwinRanks
 from ..support.allocations import before_each_allocation
+from ..support.cards import H100
+from ..support.plans import PASS_NAMES
 
 LONG_CHANNELS = (2**20, 2, 2**14)
 
@@ -128,4 +129,6 @@ def test_cudnn_admits_its_tallest_batches():
 def test_an_odd_count_of_channels_below_the_limit_has_a_plan(channels):
     shape = ProblemShape(8, channels, 1, FLOAT16, True)
     assert plan_persistent("forward", shape, H100, AUTOMATIC) is None
-    assert {plan_pass(name, shape, H100, AUTOMATIC).variant.access for name in PASSES} == {"scalar"}
+    assert {plan_pass(name, shape, H100, AUTOMATIC).variant.access for name in PASS_NAMES} == {
+        "scalar"
+    }

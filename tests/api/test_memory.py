@@ -9,7 +9,7 @@ import pytest
 
 import nbnorm
 from nbnorm.kernels.pipeline.runner import MOST_PLANS, PlanCache
-from nbnorm.testing.transfer import LAYOUTS, to_device
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
 
 from ..support import ROOT, python
 from ..support.allocations import before_each_allocation
@@ -34,10 +34,11 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "nbnorm/cudnn/batch_norm/calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/batch_norm/calls.py reserve": "the arrays that one call leaves",
     "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
-    "nbnorm/torch/compiler/calls.py _storages": "the tensors of the graph that is being compiled",
+    "nbnorm/torch/fusion/forward.py fused": "the layers of one module",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
-    "nbnorm/torch/guards.py _objects": "what one forward reads",
-    "nbnorm/torch/workspaces.py workspaces_of": "the devices",
+    "nbnorm/torch/fusion/guards.py _conditions": "the nodes of one trace",
+    "nbnorm/torch/fusion/guards.py _objects": "what one forward reads",
+    "nbnorm/torch/ops/workspaces.py workspaces_of": "the devices",
 }
 UNBOUNDED_DECORATOR = re.compile(r"(functools\.)?(cache|remember|lru_cache\((maxsize=)?None\))")
 EMPTY_TABLE = re.compile(r"\{\}|set\(\)|[\w.]*[dD]ict(ionary)?\(\w*\)")
@@ -63,7 +64,7 @@ def test_every_cache_is_bounded_or_keyed_by_a_finite_set():
     found = {
         f"{path.relative_to(ROOT).as_posix()} {name}"
         for path in [*ROOT.glob("kernels/**/*.py"), *ROOT.glob("nbnorm/**/*.py")]
-        if path.parent.name not in ("cli", "testing")  # no call of a user's runs those
+        if not {"cli", "testing"} & {*path.relative_to(ROOT).parts}  # no user's call runs those
         for name in open_ended_stores(ast.parse(path.read_text()))
     }
     assert found == set(BOUNDED_BY)

@@ -8,7 +8,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import get_attribute_value
 
 from nbnorm.backends import BY_NAME
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator
 

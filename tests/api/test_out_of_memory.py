@@ -1,9 +1,6 @@
 """Whichever allocation of a call fails, the caller's arrays are untouched and it can try again."""
 
-from collections.abc import Callable
 from functools import partial
-from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,13 +9,12 @@ import nbnorm
 from nbnorm import darknet
 from nbnorm.backends.darknet import DarknetBackend
 from nbnorm.backends.sync import SyncBackend
-from nbnorm.devices import host_copy
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
+from nbnorm.testing.oracle.cases import Case
 
 from ..stress.workload import TwinRanks
 from ..support import assert_same_bits, forget_plans, unaligned, varied
-from ..support.allocations import before_each_allocation
+from ..support.allocations import Attempt, assert_survives, snapshot
 
 SHAPE = (64, 4, 20, 20)  # on a GPU, several blocks share a channel
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
@@ -29,44 +25,6 @@ BACKENDS = [
     pytest.param(DarknetBackend(on_host=False), marks=GPU, id="steps"),
     pytest.param(nbnorm.cudnn.Backend("spatial"), marks=CUDNN, id="cudnn"),
 ]
-
-
-class Attempt(NamedTuple):
-    call: Callable  # returns arrays
-    state: Callable  # returns the caller's arrays that the call writes
-
-
-def snapshot(arrays):
-    return {
-        name: host_copy(array) if hasattr(array, "detach") else to_host(array).copy()
-        for name, array in enumerate(arrays)
-    }
-
-
-def assert_survives(device, prepare, compare=assert_same_bits):
-    """`prepare` makes a fresh `Attempt`. Each allocation fails in turn, planned and replayed."""
-    call, state = prepare()
-    expected = snapshot([*call(), *state()])
-    for replayed in (False, True):
-        for failing in count():
-            call, state = prepare()
-            before = snapshot(state())
-            if not replayed:
-                forget_plans()
-            try:
-                with before_each_allocation(device, partial(fail_at, failing, count())):
-                    call()
-                break
-            except MemoryError:
-                changed = snapshot(state())
-            assert_same_bits(changed, before)
-            compare(snapshot([*call(), *state()]), expected)
-        assert failing >= 2
-
-
-def fail_at(failing, allocations, nbytes):
-    if next(allocations) == failing:
-        raise MemoryError(f"allocation {failing}, of {nbytes} bytes")
 
 
 def device_of(backend):

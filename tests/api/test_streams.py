@@ -10,8 +10,8 @@ import pytest
 
 import nbnorm
 from nbnorm.kernels.gpu.runtime.launcher import gpu
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import assert_same_bits, assert_within_tolerance, python, varied
 

@@ -5,9 +5,10 @@ import tracemalloc
 
 import pytest
 
-from nbnorm.cli import grading, main
+from nbnorm.cli import main
+from nbnorm.cli.check import grading
 from nbnorm.cli.info import missing_backends
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import ROOT, varied, worst_shares
 
@@ -60,7 +61,7 @@ def test_a_shape_that_the_norm_cannot_take(capsys, arguments, message):
 
 def test_a_back_end_that_was_asked_for_must_be_there(capsys, monkeypatch):
     facts = {"missing": {"cuda": "no card", "cudnn": "no card", "plain": "no card"}}
-    monkeypatch.setattr("nbnorm.cli.check.gather", lambda: facts)
+    monkeypatch.setattr("nbnorm.cli.check.command.gather", lambda: facts)
     assert check("--backend cudnn") == 2
     assert "cudnn is missing: no card" in capsys.readouterr().err
 
@@ -83,7 +84,7 @@ def test_your_functions_get_their_errors_and_times_beside_the_floor(capsys):
 
 @pytest.mark.gpu
 def test_your_functions_on_the_gpu(capsys):
-    status, row = yours(capsys, "tests.fuzzer.test_fuzz:nbnorm_forward --device cuda")
+    status, row = yours(capsys, "tests.support.candidates:nbnorm_forward --device cuda")
     assert (status, row["status"]) == (0, "ok")
     assert min(row["forward_us"], *row["floor_us"].values()) > 0
 

@@ -13,15 +13,15 @@ import pytest
 import nbnorm
 from nbnorm.backends import CpuBackend
 from nbnorm.cli import main
-from nbnorm.cli.check import _rows
-from nbnorm.cli.errors import UsageError
-from nbnorm.cli.inputs import load_activations
+from nbnorm.cli.check.command import _rows
+from nbnorm.cli.check.inputs import load_activations
+from nbnorm.cli.terminal import UsageError
 from nbnorm.kernels.cpu.codegen.variants import all_variants as cpu_variants
 from nbnorm.kernels.dtypes import FLOAT32, FLOAT64
 from nbnorm.kernels.gpu.codegen.cubins import cubin, folder
 from nbnorm.kernels.gpu.codegen.variants import all_variants
 from nbnorm.kernels.jit import cache
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import ROOT, combinations, python, varied
 
@@ -58,7 +58,7 @@ def test_cudnn_is_judged_in_its_fastest_mode_for_each_direction(monkeypatch):
         ran.append((forward.mode, backward.mode))
         return right
 
-    monkeypatch.setattr("nbnorm.cli.check.microseconds", microseconds)
+    monkeypatch.setattr("nbnorm.cli.check.command.microseconds", microseconds)
     monkeypatch.setattr(Case, "run", run)
     [row] = _rows(case, ["nchw"], [nbnorm.cudnn.Backend()])
     assert (row.status, row.forward_us, row.backward_us) == ("ok", 3, 4)

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbnorm.cli import campaign, interrupts, main
+from nbnorm.cli import main
+from nbnorm.cli import terminal as interrupts
+from nbnorm.cli.fuzz import campaign
 from nbnorm.testing import ParityError, Problem
 
 from ..support import ROOT

@@ -15,7 +15,7 @@ from nbnorm.cudnn.rnn.shapes import architecture_of, checked_lengths
 from nbnorm.cudnn.rnn.weights import Slot, flatten
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.tensor.array import as_array
-from nbnorm.testing.transfer import channels_last
+from nbnorm.testing.arrays.transfer import channels_last
 
 from ..support.convolution_reference import convolutions
 from ..support.cudnn import sliced

@@ -9,8 +9,8 @@ import pytest
 import nbnorm
 from nbnorm.cudnn import library
 from nbnorm.testing import Problem, replay
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, channels_last, to_device, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import DTYPES, Runner, assert_within_tolerance, normal, unaligned, varied
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from nbnorm import BackendError, cudnn
 from nbnorm.cudnn.graph import autotune as tuner
-from nbnorm.testing.tolerances import TOLERANCE
-from nbnorm.testing.transfer import LAYOUTS, channels_last, stored_like, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, channels_last, stored_like, to_device, to_host
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
 from ..support import DTYPES, assert_same_bits, normal, python, unaligned
 from ..support.convolution_reference import Convolution, convolutions

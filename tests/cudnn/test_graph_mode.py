@@ -11,11 +11,11 @@ from nbnorm.cudnn.batch_norm import binding, graph
 from nbnorm.cudnn.graph import nodes
 from nbnorm.kernels import checks
 from nbnorm.kernels.tensor.context import context_of
-from nbnorm.testing.cases import Case
-from nbnorm.testing.implementations import present
-from nbnorm.testing.parity import Parity
+from nbnorm.testing.arrays.transfer import LAYOUTS, channels_last, to_device, to_host
+from nbnorm.testing.judges.implementations import present
+from nbnorm.testing.judges.parity import Parity
+from nbnorm.testing.oracle.cases import Case
 from nbnorm.testing.problem import Problem
-from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
 
 from ..support import Runner, assert_within_tolerance, normal, unaligned, varied
 from ..support.allocations import before_each_allocation

@@ -20,7 +20,7 @@ from nbnorm.cudnn.rnn import api, passes
 from nbnorm.cudnn.rnn.weights import Slot
 from nbnorm.devices import Device
 from nbnorm.kernels.tensor import context
-from nbnorm.testing.transfer import channels_last
+from nbnorm.testing.arrays.transfer import channels_last
 
 from ..support import assert_same_bits
 from ..support.cudnn import Engine, FakeCudnn

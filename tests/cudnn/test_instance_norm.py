@@ -7,11 +7,11 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import BY_NAME
-from nbnorm.testing.cases import Case
-from nbnorm.testing.implementations import Implementation
-from nbnorm.testing.parity import Parity
+from nbnorm.testing.arrays.transfer import LAYOUTS, channels_last, to_device, to_host
+from nbnorm.testing.judges.implementations import Implementation
+from nbnorm.testing.judges.parity import Parity
+from nbnorm.testing.oracle.cases import Case
 from nbnorm.testing.problem import Problem
-from nbnorm.testing.transfer import LAYOUTS, channels_last, to_device, to_host
 
 from ..support import DTYPES, Runner, assert_within_tolerance, normal, unaligned
 from ..support.allocations import before_each_allocation

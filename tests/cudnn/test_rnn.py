@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbnorm import BackendError, cudnn
-from nbnorm.testing.tolerances import TOLERANCE
-from nbnorm.testing.transfer import to_device, to_host
+from nbnorm.testing.arrays.transfer import to_device, to_host
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
 from ..support import assert_same_bits, normal, unaligned
 from ..support.cudnn import assert_close, few_examples, sliced

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from nbnorm.testing import ParityError, Problem, fuzz, reference, replay
-from nbnorm.testing.scope import scope_of_a_candidate
-from nbnorm.testing.strategies import draw_problems
+from nbnorm.testing.generate.scope import scope_of_a_candidate
+from nbnorm.testing.generate.strategies import draw_problems
 
 from ..support import candidates, long_run
 

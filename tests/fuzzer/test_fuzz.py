@@ -12,7 +12,7 @@ import nbnorm
 from nbnorm.testing import ParityError, Problem, fuzz, fuzzer, replay
 
 from ..support import DTYPES, candidates, python
-from ..support.candidates import HONEST
+from ..support.candidates import HONEST, nbnorm_backward, nbnorm_forward
 
 BOTH_LAYOUTS = ("channels_first", "channels_last")
 SMALL = {"max_size": 2000, "examples": 50, "seed": 0}
@@ -39,15 +39,6 @@ def test_the_strict_tolerance_fails_plain_float32_and_passes_nbnorm():
         fuzz(candidates.forward, strict=True, **SMALL)
     assert "tolerance='strict'" in failure.value.finding.script
     assert fuzz(nbnorm_forward, nbnorm_backward, strict=True, examples=60, seed=0).examples == 60
-
-
-def nbnorm_forward(x, weight, bias, eps):
-    return nbnorm.batch_norm(x, weight, bias, eps=eps)[0]
-
-
-def nbnorm_backward(dy, x, weight, eps):
-    grads = nbnorm.batch_norm_backward(dy, nbnorm.batch_norm(x, weight, weight, eps=eps)[1])
-    return grads.dx, grads.dweight, grads.dbias
 
 
 @pytest.mark.gpu

@@ -16,11 +16,11 @@ from nbnorm.kernels import passes
 from nbnorm.kernels.formulas import activations
 from nbnorm.kernels.tensor.array import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
-from nbnorm.testing.implementations import Implementation, present
-from nbnorm.testing.parity import Parity
-from nbnorm.testing.scope import Scope
-from nbnorm.testing.standard import Standard
-from nbnorm.testing.strategies import draw_problems
+from nbnorm.testing.generate.scope import Scope
+from nbnorm.testing.generate.strategies import draw_problems
+from nbnorm.testing.judges.implementations import Implementation, present
+from nbnorm.testing.judges.parity import Parity
+from nbnorm.testing.oracle.bounds import CaseBounds
 
 from ..simulator import Simulator
 from ..support import DTYPES, forget_plans, long_run
@@ -296,13 +296,15 @@ def test_a_wrong_dresidual(tolerance):
 def test_a_looser_implementation_has_a_wider_kink():
     problem = Problem((400, 8, 5), activation="relu", offset=1e5, training=False)
     case = problem.case()
-    z, standard = case.forward().z, Standard(case)
+    z, case_bounds = case.forward().z, CaseBounds(case)
     flipped = np.where(abs(z) < 1e-2 * abs(case.weight[:, None]), z <= 0, z > 0)
-    dx = (case.dy * flipped * standard.exact.weight * standard.exact.invstd).astype("f")
+    dx = (case.dy * flipped * case_bounds.exact.weight * case_bounds.exact.invstd).astype("f")
     assert (
-        standard.bounds("one_pass")["dx"].worst(dx) <= 1 < standard.bounds("strict")["dx"].worst(dx)
+        case_bounds.under("one_pass")["dx"].worst(dx)
+        <= 1
+        < case_bounds.under("strict")["dx"].worst(dx)
     )
-    assert standard.bounds("one_pass")["dx"].worst(case.dy * np.float32(0)) > 1
+    assert case_bounds.under("one_pass")["dx"].worst(case.dy * np.float32(0)) > 1
 
 
 def test_another_back_ends_mask_is_a_counted_refusal():
@@ -322,9 +324,9 @@ def test_the_far_side_of_a_wide_kink_may_be_rounded():
     """cuDNN took that side here, and rounding dbias to float16 carried it past the whole of dy."""
     options = {"activation": "relu", "parameter_dtype": "float16", "offset": 1e3, "constant": True}
     case = Problem((2, 1, 111, 48, 1), channel_axis=(1, 2, 3, 4), **options).case()
-    standard, channel = Standard(case), (0, 43, 39, 0)
-    dbias = standard.bounds("strict")["dbias"].exact[0].astype(np.float16)
+    case_bounds, channel = CaseBounds(case), (0, 43, 39, 0)
+    dbias = case_bounds.under("strict")["dbias"].exact[0].astype(np.float16)
     dbias[channel] = case.dy.sum(axis=0)[channel]
     assert dbias[channel] == 1.45703125
-    assert standard.bounds("strict")["dbias"].worst(dbias) > 1
-    assert standard.bounds("one_pass")["dbias"].worst(dbias) <= 1
+    assert case_bounds.under("strict")["dbias"].worst(dbias) > 1
+    assert case_bounds.under("one_pass")["dbias"].worst(dbias) <= 1

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nbnorm.testing import reference
-from nbnorm.testing.cases import Case
-from nbnorm.testing.tolerances import ErrorBound
+from nbnorm.testing.oracle.cases import Case
+from nbnorm.testing.oracle.tolerances import ErrorBound
 
 from ..support import normal, varied
 

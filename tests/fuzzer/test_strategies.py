@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import find, given
 
-from nbnorm.testing import Plan, Problem, problems, shapes, variations
-from nbnorm.testing.scope import Scope
-from nbnorm.testing.standard import Standard
-from nbnorm.testing.strategies import FULL_INTERFACE, VALUES, draw_problems
+from nbnorm.testing import Plan, Problem, problems, shapes
+from nbnorm.testing.generate.scope import Scope
+from nbnorm.testing.generate.strategies import FULL_INTERFACE, VALUES, draw_problems
+from nbnorm.testing.judges import variations
+from nbnorm.testing.oracle.bounds import CaseBounds
 
 
 @given(problems(max_size=3000))
@@ -70,13 +71,13 @@ def test_the_recipe_is_followed():
 def test_a_shift_is_exact(problem):
     far = variations.shifted(problem.case(), problem.case().forward())
     own_y = far.case.bars()["y"].exact
-    assert far.bounds("strict")["y"].worst(own_y) < 1e-2
+    assert far.under("strict")["y"].worst(own_y) < 1e-2
 
 
 @pytest.mark.parametrize("tolerance", ["two_pass", "one_pass"])
 def test_the_wider_tolerances_are_near_the_tolerance_for_plain_data(tolerance):
-    standard = Standard(Problem((8, 3, 4, 4)).case())
-    strict, wider = standard.bounds("strict"), standard.bounds(tolerance)
+    case_bounds = CaseBounds(Problem((8, 3, 4, 4)).case())
+    strict, wider = case_bounds.under("strict"), case_bounds.under(tolerance)
     for name, bound in strict.items():
         assert (bound.allowed <= wider[name].allowed).all()
         assert (wider[name].allowed < 10 * bound.allowed).all()

@@ -7,8 +7,8 @@ import pytest
 
 import nbnorm
 from nbnorm.kernels.tensor.array import cupy_stream
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import forget_plans, python, varied
 

@@ -15,7 +15,7 @@ from nbnorm.kernels.cpu.threads.pool import run_shared
 from nbnorm.kernels.dtypes import FLOAT32
 from nbnorm.kernels.formulas.batch_norm import differentiate_frozen
 from nbnorm.kernels.formulas.structs import StatsPtr
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import assert_same_bits, assert_within_tolerance, forget_plans, python, varied
 
@@ -142,16 +142,17 @@ def test_working_in_place_gives_the_same_bits(shape):
     assert_same_bits({"y": x, "dx": dy}, {"y": y, "dx": dx})
 
 
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages"
+)
+@pytest.mark.optional
 def test_a_big_output_for_pytorch_asks_for_huge_pages(torch):
     y, _ = nbnorm.batch_norm(torch.rand(8, 4, 512, 512))
     middle = y.data_ptr() + y.nbytes // 2
-    maps = Path("/proc/self/smaps")
-    mappings = re.findall(
-        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps.read_text() if maps.exists() else "", re.M | re.S
-    )
+    maps = Path("/proc/self/smaps").read_text()
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
     advised = [(int(low, 16), int(high, 16)) for low, high, flags in mappings if " hg" in flags]
-    has_huge_pages = Path("/sys/kernel/mm/transparent_hugepage").exists()
-    assert any(low <= middle < high for low, high in advised) or not has_huge_pages
+    assert any(low <= middle < high for low, high in advised)
 
 
 def test_a_bad_thread_count_is_named():

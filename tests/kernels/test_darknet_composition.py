@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import nbnorm
 from nbnorm import kernels
 from nbnorm.backends.darknet import DarknetBackend
-from nbnorm.testing.cases import Case
-from nbnorm.testing.tolerances import ErrorBound
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.oracle.cases import Case
+from nbnorm.testing.oracle.tolerances import ErrorBound
 
 from ..simulator import Simulator, standing_in
 from ..support import DTYPES, Runner, varied

@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import shutil
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,51 +10,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbnorm import kernels
-from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.testing.transfer import LAYOUTS, to_device, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
 
 from ..simulator import Simulator, standing_in
 from ..support import DTYPES, ROOT, normal, python, unaligned, varied
+from ..support.darknet_calls import arguments, run
 from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
+from ..support.plans import FORCED
 
 REDUCTIONS = [kernel for kernel in ARGUMENTS if written_by(kernel) is None]
 PLACES = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 HOST_AND_GPU = [PLACES[0], PLACES[2]]
 # The most values per filter. The larger ones reach many blocks, and the CPU's threads.
 MOST_VALUES = {"simulator": 400, "cpu": 40_000, "cuda": 40_000}
-FORCED = Policy(threads=32, blocks=4)  # so that the simulator's small inputs take several blocks
-
-
-def arguments(shape=(5, 3, 4, 6), dtype="float32", parameters="float32", offset=0, seed=1):
-    random = np.random.default_rng(seed)
-    x = (varied(shape, "float64", seed) + offset).astype(dtype)
-    arrays = {
-        "x": x,
-        "x_norm": normal(shape, dtype, seed + 1),
-        "delta": varied(shape, dtype, seed + 2),
-    }
-    for kernel in ARGUMENTS:
-        for name in argument_names(kernel):
-            arrays.setdefault(name, random.standard_normal(shape[1]).astype(parameters))
-    arrays["variance"] = random.uniform(0.01, 9, shape[1]).astype(parameters)
-    arrays["mean"] = (offset + random.standard_normal(shape[1])).astype(parameters)
-    return arrays
-
-
-def run(place, kernel, arrays, **options):
-    """What the kernel wrote, on the host. It must have left its other arguments alone."""
-    names, target = argument_names(kernel), written_by(kernel)
-    before = {name: arrays[name].tobytes() for name in names}
-    move = to_device if place == "cuda" else lambda array: array
-    moved = {name: move(arrays[name]) for name in names}
-    if "out" in options:
-        options["out"] = move(options["out"])
-    with standing_in(Simulator(FORCED)) if place == "simulator" else nullcontext():
-        result = getattr(kernels, kernel)(*moved.values(), **options)
-    assert not [n for n in names if n != target and to_host(moved[n]).tobytes() != before[n]]
-    assert (result is None) == (target is not None)
-    assert options.get("out", result) is result
-    return to_host(result if target is None else moved[target])
 
 
 def check(place, kernel, arrays, **options):

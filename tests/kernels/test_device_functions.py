@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from nbnorm.testing.tolerances import TOLERANCE
+from nbnorm.testing.oracle.tolerances import TOLERANCE
 
 from ..support import normal, python
 

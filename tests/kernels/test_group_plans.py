@@ -6,63 +6,38 @@ import numpy as np
 import pytest
 
 from nbnorm.backends import CudaBackend
-from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS
+from nbnorm.testing.arrays.transfer import LAYOUTS
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator
 from ..support import DTYPES, Runner, assert_same_bits, combinations, varied
-
-PIECES = Policy(threads=32, blocks=48)
-ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, tiles=2, cached=1)
-PASSES = Policy("nchw_multipass", threads=32, blocks=6)
-SCALAR = Policy(scalar=True, threads=32)
-PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout
-    "nchw_persistent vector, planes share a warp": (Policy(blocks=2), (3, 20, 8, 8), 2, "nchw"),
-    "nchw_persistent vector, exchanges": (PIECES, (2, 6, 40, 56), 2, "nchw"),
-    "nchw_persistent vector, instances": (Policy(blocks=4), (3, 3, 16, 16), 3, "nchw"),
-    "nchw_persistent ragged, exchanges": (PIECES, (3, 90, 7, 7), 2, "nchw"),
-    "nchw_persistent ragged, rank 2": (Policy(), (5, 30), 3, "nchw"),
-    "nchw_persistent ragged, stacked instances": (Policy(blocks=2), (7, 3, 3, 3), 3, "nchw"),
-    "nchw_persistent vector, stacked": (Policy(blocks=2), (7, 9, 4, 4), 3, "nchw"),
-    "nchw_persistent ragged, one channel": (Policy(), (3, 1, 9, 9), 1, "nhwc"),
-    "nchw_multipass vector": (PASSES, (2, 6, 24, 24), 2, "nchw"),
-    "nchw_multipass ragged": (PASSES, (3, 20, 5, 5), 1, "nchw"),
-    "nchw_multipass scalar": (SCALAR, (2, 3, 5, 5), 3, "nchw"),
-    "nhwc_persistent vector, instances": (Policy(threads=32), (7, 16, 3, 3), 16, "nhwc"),
-    "nhwc_persistent vector, exchanges": (ROWS, (2, 48, 15, 15), 8, "nhwc"),
-    "nhwc_persistent vector, a short last tile": (ROWS, (2, 40, 3, 3), 10, "nhwc"),
-    "nhwc_persistent vector, odd rows": (Policy(), (3, 6, 4, 9), 2, "nhwc"),
-    "nhwc_multipass vector": (PASSES, (3, 24, 7, 7), 4, "nhwc"),
-    "nhwc_multipass vector, a wide group": (Policy(), (2, 264, 2, 1), 1, "nhwc"),
-    "nhwc_multipass scalar, odd samples": (Policy(threads=32), (3, 9, 5, 7), 3, "nhwc"),
-}
+from ..support.plans import GROUP_PLANS
 
 
 @pytest.fixture(params=[Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])
 def forced(request):
-    return lambda plan: Runner(request.param(PLANS[plan][0]))
+    return lambda plan: Runner(request.param(GROUP_PLANS[plan][0]))
 
 
 def case_for(plan, dtype="float32", change=lambda x: x, **options):
-    _, shape, groups, layout = PLANS[plan]
+    _, shape, groups, layout = GROUP_PLANS[plan]
     x = varied((1, shape[0] * shape[1], *shape[2:]), dtype).reshape(shape)  # samples differ too
     return Case.around(LAYOUTS[layout](change(x)), num_groups=groups, **options)
 
 
-@pytest.mark.parametrize(("plan", "dtype"), combinations(PLANS, DTYPES))
+@pytest.mark.parametrize(("plan", "dtype"), combinations(GROUP_PLANS, DTYPES))
 def test_training(forced, plan, dtype):
     forced(plan).check(case_for(plan, dtype))
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", GROUP_PLANS)
 def test_each_plan_is_reached_and_no_order_changes_a_bit(plan):
-    simulators = [Simulator(PLANS[plan][0], seed=seed) for seed in (1, 2)]
+    simulators = [Simulator(GROUP_PLANS[plan][0], seed=seed) for seed in (1, 2)]
     assert_same_bits(*(Runner(each).check(case_for(plan, "float16")) for each in simulators))
     first = simulators[0].launches[0]
     family = first.variant.kernel.name.rpartition("_")[0]
     assert plan.startswith(f"{family} {first.variant.access}")
-    assert "stacked" not in plan or first.arguments[-1].stack > 1
+    assert "share a block" not in plan or first.arguments[-1].groups_per_block > 1
     assert first.cooperative == ("exchanges" in plan)
 
 
@@ -75,13 +50,13 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize(("plan", "fusion"), combinations([*PLANS, *PLANS], FUSIONS))
+@pytest.mark.parametrize(("plan", "fusion"), combinations([*GROUP_PLANS, *GROUP_PLANS], FUSIONS))
 def test_fusion(forced, plan, fusion):
     dtype, options = FUSIONS[fusion]
     forced(plan).check(case_for(plan, dtype, **options))
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", GROUP_PLANS)
 def test_a_large_offset_a_nan_and_a_weight_of_zero(forced, plan):
     def harden(x):
         x += 1e6
@@ -93,13 +68,13 @@ def test_a_large_offset_a_nan_and_a_weight_of_zero(forced, plan):
     forced(plan).check(case)
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", GROUP_PLANS)
 def test_a_constant_group_gives_exactly_the_bias(forced, plan):
     case = case_for(plan, change=lambda x: np.full_like(x, 12345.678))
     assert (np.moveaxis(forced(plan).run(case)["y"], 1, -1) == case.bias).all()
 
 
-@pytest.mark.parametrize("plan", [plan for plan in PLANS if "instances" in plan])
+@pytest.mark.parametrize("plan", [plan for plan in GROUP_PLANS if "instances" in plan])
 def test_no_weights(forced, plan):
     forced(plan).check(replace(case_for(plan), weight=None, bias=None))
 

@@ -8,8 +8,8 @@ import pytest
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.runtime import launcher
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS
+from nbnorm.testing.arrays.transfer import LAYOUTS
+from nbnorm.testing.oracle.cases import Case
 
 from ..support import Runner, varied
 from ..support.cards import CARDS

@@ -9,23 +9,23 @@ import nbnorm
 from nbnorm.backends import CudaBackend
 from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels.gpu.runtime.launch import COOPERATIVE_LAUNCH_TOO_LARGE
-from nbnorm.kernels.pipeline.problem import Problem
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_host
+from nbnorm.kernels.pipeline.request import Request
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator, standing_in
 from ..stress.workload import TwinRanks
 from ..support import Runner, unaligned, varied
 from ..support.allocations import before_each_allocation
-from .test_plans import NCHW_GROUPS, PLANS
+from ..support.plans import NCHW_GROUPS, PLANS
 
 
 @pytest.fixture
 def planned(monkeypatch, no_plans):
-    """Each problem that reaches a planner."""
-    problems, plan = [], Problem.plan
-    monkeypatch.setattr(Problem, "plan", lambda self: problems.append(self) or plan(self))
-    return problems
+    """Each request that reaches a planner."""
+    requests, plan = [], Request.plan
+    monkeypatch.setattr(Request, "plan", lambda self: requests.append(self) or plan(self))
+    return requests
 
 
 @pytest.fixture(params=[Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])
@@ -58,7 +58,7 @@ def test_pointers_into_the_middle_of_a_buffer_move_with_it(backend_with, planned
     assert len(planned) == 1
 
 
-def test_another_alignment_is_another_problem():
+def test_another_alignment_is_another_request():
     simulator, case = Simulator(), Case.around(varied((4, 8, 4, 4)))
     for x in (case.x, unaligned(case.x), case.x):
         Runner(simulator).check(replace(case, x=x))
@@ -110,7 +110,7 @@ def test_cooperative_launches_can_be_turned_off(backend_with, planned, monkeypat
     for allowed in (True, False, True):
         monkeypatch.setenv("NBNORM_COOPERATIVE", str(int(allowed)))
         runner.check(case)
-    plans = [problem.plan() for problem in planned.copy()]
+    plans = [request.plan() for request in planned.copy()]
     waits = [any(getattr(step, "cooperative", False) for step in plan.steps) for plan in plans]
     assert waits == [True, True, False, False]
 

@@ -15,18 +15,18 @@ from hypothesis import strategies as st
 import nbnorm
 from nbnorm.backends import CpuBackend
 from nbnorm.testing import Report, problems
-from nbnorm.testing.implementations import Implementation, present
-from nbnorm.testing.parity import Parity
-from nbnorm.testing.scope import Scope
-from nbnorm.testing.strategies import draw_problems
-from nbnorm.testing.tolerances import ErrorBound
-from nbnorm.testing.transfer import to_device, to_host
+from nbnorm.testing.arrays.transfer import to_device, to_host
+from nbnorm.testing.generate.scope import Scope
+from nbnorm.testing.generate.strategies import draw_problems
+from nbnorm.testing.judges.implementations import Implementation, present
+from nbnorm.testing.judges.parity import Parity
+from nbnorm.testing.oracle.tolerances import ErrorBound
 
 from ..simulator.plain import PlainMachine, SimulatedPlain
 from ..support import ROOT, python, varied
+from ..support.darknet_calls import arguments
+from ..support.darknet_calls import run as run_tuned
 from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
-from .test_darknet_functions import arguments
-from .test_darknet_functions import run as run_tuned
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*under-utilization")]
 SOURCE = ROOT / "kernels/plain.py"

@@ -24,10 +24,9 @@ from nbnorm.kernels.gpu.codegen.variants import ACTIVATION_KINDS, all_variants
 from nbnorm.kernels.gpu.plan import plan_finalize, plan_pass, plan_persistent
 from nbnorm.kernels.gpu.policy import AUTOMATIC, ProblemShape
 
-from ..support.cards import CARDS, blocks_that_fit
+from ..support.cards import CARDS, H100, RTX_5090, T4, blocks_that_fit
+from ..support.plans import PASS_NAMES
 
-H100, T4, RTX_5090 = (CARDS[name] for name in ("H100", "T4", "RTX 5090"))
-PASSES = ["moments", "gradient_sums", "normalize", "input_gradient"]
 VARIANTS = set(all_variants())
 
 lengths = st.integers(0, 26).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
@@ -68,7 +67,7 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
     ]
     for planned in [
         *filter(None, persistent),
-        *(plan_pass(k, shape, props, AUTOMATIC) for k in PASSES),
+        *(plan_pass(k, shape, props, AUTOMATIC) for k in PASS_NAMES),
     ]:
         (grid_x, grid_y), threads = planned.grid, planned.block[0] * planned.block[1]
         variant, geometry = planned.variant, planned.geometry
@@ -81,8 +80,8 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
         if isinstance(geometry, Planes) and geometry.lanes:
             assert geometry.lanes * variant.vectors >= geometry.slots
             assert geometry.lanes % 32 == 0 or 32 % geometry.lanes == 0
-            assert grid_x * threads >= geometry.stack * shape.group_size * geometry.lanes
-            assert geometry.stack == 1 or (grid_x, threads) == (1, 32)
+            assert grid_x * threads >= geometry.groups_per_block * shape.group_size * geometry.lanes
+            assert geometry.groups_per_block == 1 or (grid_x, threads) == (1, 32)
         elif isinstance(geometry, Planes):
             last = geometry.pieces * threads * variant.vectors - 1
             assert geometry.channel_slots - 1 <= last < 2**31

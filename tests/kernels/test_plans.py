@@ -8,60 +8,12 @@ import pytest
 
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS
+from nbnorm.testing.arrays.transfer import LAYOUTS
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import SMALL_CARD, Simulator
 from ..support import DTYPES, Runner, assert_same_bits, combinations, normal, unaligned, varied
-
-NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
-NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, tiles=2, cached=1)
-PLANS = {  # by the family and access that it must reach: policy, shape and layout
-    "nchw_persistent vector, one block": (
-        Policy("nchw_persistent", blocks=2),
-        (5, 3, 8, 8),
-        "nchw",
-    ),
-    "nchw_persistent vector, groups": (NCHW_GROUPS, (33, 5, 16, 16), "nchw"),
-    "nchw_persistent ragged, groups": (NCHW_GROUPS, (157, 5, 7, 7), "nchw"),
-    "nchw_persistent ragged, tiny planes": (NCHW_GROUPS, (9, 5, 3), "nchw"),
-    "nchw_multipass vector": (
-        Policy("nchw_multipass", threads=64, blocks=4),
-        (21, 2, 16, 16),
-        "nchw",
-    ),
-    "nchw_multipass ragged": (
-        Policy("nchw_multipass", threads=32, blocks=2),
-        (9, 5, 13, 13),
-        "nchw",
-    ),
-    "nchw_multipass scalar": (
-        Policy("nchw_multipass", scalar=True, threads=32, blocks=6),
-        (7, 3, 9, 9),
-        "nchw",
-    ),
-    "nhwc_multipass vector": (
-        Policy("nhwc_multipass", threads=32, blocks=6, tile_vectors=2),
-        (7, 24, 7, 7),
-        "nhwc",
-    ),
-    "nhwc_multipass ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
-    "nhwc_multipass ragged, one short row": (Policy(), (3, 5), "nchw"),
-    "nhwc_multipass ragged, planes": (
-        Policy("nhwc_multipass", blocks=4, threads=32),
-        (67, 5, 3),
-        "nchw",
-    ),
-    "nhwc_persistent vector, one block": (Policy("nhwc_persistent"), (5, 16), "nchw"),
-    "nhwc_persistent vector, groups": (NHWC_GROUPS, (12, 40, 7, 7), "nhwc"),
-    "nhwc_persistent vector, odd groups": (NHWC_GROUPS, (16, 3, 13, 13), "nhwc"),
-    "nhwc_persistent vector, groups on planes": (NHWC_GROUPS, (100, 16, 3), "nchw"),
-    "nhwc_multipass scalar": (
-        Policy(scalar=True, threads=32, tile_vectors=4),
-        (11, 7, 3, 3),
-        "nhwc",
-    ),
-}
+from ..support.plans import NCHW_GROUPS, NHWC_GROUPS, PLANS
 
 
 @pytest.fixture(params=[Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])

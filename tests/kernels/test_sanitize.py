@@ -9,7 +9,7 @@ from ..simulator import Simulator
 from ..stress.sanitize import LAUNCHED, PLANTED, STARTED, Outcome
 from ..stress.workload import trials
 from ..support import DTYPES, Runner
-from .test_planner import H100, T4
+from ..support.cards import H100, T4
 
 CLEAN = "========= ERROR SUMMARY: 0 errors\n"
 EVERY_KERNEL = "".join(f"{LAUNCHED} {variant.name}\n" for variant in all_variants())

@@ -3,7 +3,7 @@
 import pytest
 
 from nbnorm.kernels.gpu.policy import Policy
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Fault, Simulator
 from ..support import Runner, varied

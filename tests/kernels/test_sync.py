@@ -6,7 +6,7 @@ from greenlet import getcurrent, greenlet
 
 import nbnorm
 from nbnorm.backends.sync import SyncBackend
-from nbnorm.testing.cases import Case
+from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator, standing_in
 from ..support import varied

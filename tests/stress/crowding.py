@@ -19,7 +19,7 @@ import numpy as np
 import nbnorm
 from nbnorm.kernels.tensor.array import as_array
 from nbnorm.kernels.tensor.context import context_of
-from nbnorm.testing.transfer import LAYOUTS, to_device
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
 
 from ..support import ROOT, normal
 

@@ -19,7 +19,7 @@ import numpy as np
 
 import nbnorm
 from nbnorm.kernels.tensor.array import import_cupy
-from nbnorm.testing.transfer import to_device
+from nbnorm.testing.arrays.transfer import to_device
 
 from ..support import forget_plans, normal
 

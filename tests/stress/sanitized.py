@@ -9,7 +9,7 @@ import numpy as np
 
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels.gpu.runtime.launcher import gpu
-from nbnorm.testing.transfer import context_is_lost, to_device
+from nbnorm.testing.arrays.transfer import context_is_lost, to_device
 
 from ..support import Runner
 from .sanitize import LAUNCHED, PASSED, STARTED

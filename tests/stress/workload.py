@@ -13,15 +13,14 @@ import nbnorm
 from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels.formulas.activations import NAMES
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import LAYOUTS, to_host
+from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
+from nbnorm.testing.oracle.cases import Case
 
-from ..kernels.test_darknet_functions import FORCED, arguments
-from ..kernels.test_group_plans import PLANS as GROUP_PLANS
-from ..kernels.test_plans import NCHW_GROUPS, NHWC_GROUPS, PLANS
 from ..simulator import standing_in
 from ..support import assert_within_tolerance, unaligned, varied
+from ..support.darknet_calls import arguments
 from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
+from ..support.plans import FORCED, GROUP_PLANS, NCHW_GROUPS, NHWC_GROUPS, PLANS
 from ..support.sync_cases import assert_make_up_the_whole
 
 # Races need several warps in a block. Groups stay small, since instrumented blocks need more room.

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.kernels.pipeline import runner
-from nbnorm.testing.transfer import to_device
+from nbnorm.testing.arrays.transfer import to_device
 
 ROOT = Path(__file__).parents[2]
 DTYPES = list(FLOATS)
@@ -85,8 +85,8 @@ def unaligned(x):
 def forget_plans():
     """So that this thread's next calls are checked and planned afresh."""
     runner._CACHE.plans.clear()
-    if fast_path := sys.modules.get("nbnorm.torch.fast_path"):
-        fast_path._CACHE.plans.clear()
+    if launches := sys.modules.get("nbnorm.torch.ops.launches"):
+        launches._CACHE.plans.clear()
 
 
 def python(*arguments, cwd=ROOT, **environment):

@@ -1,10 +1,12 @@
-"""Batch norms for the fuzzer to judge: one honest, in float32 NumPy, and many broken."""
+"""Batch norms for the fuzzer to judge: ours, an honest one in float32 NumPy, and many broken."""
 
 import os
 import signal
 import threading
 
 import numpy as np
+
+import nbnorm
 
 
 def others(x):
@@ -277,3 +279,12 @@ def chatters(x, weight, bias, eps):
     print("from Python")
     os.write(1, b"from C\n")
     return forward(x, weight, bias, eps)
+
+
+def nbnorm_forward(x, weight, bias, eps):
+    return nbnorm.batch_norm(x, weight, bias, eps=eps)[0]
+
+
+def nbnorm_backward(dy, x, weight, eps):
+    grads = nbnorm.batch_norm_backward(dy, nbnorm.batch_norm(x, weight, weight, eps=eps)[1])
+    return grads.dx, grads.dweight, grads.dbias

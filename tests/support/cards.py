@@ -12,6 +12,7 @@ CARDS = {
     "B200": DeviceProps(100, 148, 2048, 32, 65536, 227 * KIB, 126 * MIB, True),
     "RTX 5090": DeviceProps(120, 170, 1536, 24, 65536, 99 * KIB, 96 * MIB, True),
 }
+H100, T4, RTX_5090 = (CARDS[name] for name in ("H100", "T4", "RTX 5090"))
 
 
 def blocks_that_fit(card, threads, registers, shared_bytes):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from nbnorm.testing.oracle.tolerances import TOLERANCE, ErrorBound
 from nbnorm.testing.reference import total
-from nbnorm.testing.tolerances import TOLERANCE, ErrorBound
 
 TENSORS = ("x", "x_norm", "delta")
 ARGUMENTS = {  # in Darknet's order; the star marks what is written, if not the result

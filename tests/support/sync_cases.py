@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbnorm.testing.cases import Case
-from nbnorm.testing.transfer import channels_last
+from nbnorm.testing.arrays.transfer import channels_last
+from nbnorm.testing.oracle.cases import Case
 
 from . import DTYPES, normal, varied, worst_shares
 

@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nbnorm.torch as ours
-from nbnorm.torch import sync
+from nbnorm.torch.ops import launches
 
-from ..torch.test_layers import step
+from .layers import step
 from .sync_cases import assert_make_up_the_whole, hard_cases, share
 
 SHAPE = (8, 6, 5, 3)
@@ -152,7 +152,7 @@ def options_over_several_steps(world):
         models = world.pair(eps=0.5, **options)
         for sizes in [*world.splits, None]:
             y, _ = world.assert_same_step(*models, sizes)
-            assert y.grad_fn.name() == "NbnormSyncBatchNormBackward"
+            assert y.grad_fn.name() == "NbnormBatchNormBackward"
     layer, exact = world.pair()
     layer.track_running_stats = exact.track_running_stats = False
     world.assert_same_step(layer, exact)
@@ -261,13 +261,13 @@ def compiling(world):
 @check
 def a_compiled_step_does_not_trace_our_backward(world):
     model, _ = world.pair(nn.Sequential(nn.BatchNorm2d(6)))
-    backward, traced = sync.batch_norm_backward, []
+    backward, traced = launches.run_backward, []
 
     def watched(*arguments):
         traced.append(torch.compiler.is_compiling())
         return backward(*arguments)
 
-    with mock.patch.object(sync, "batch_norm_backward", watched):
+    with mock.patch.object(launches, "run_backward", watched):
         compiled = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
         compiled(world.own(torch.randn(SHAPE)))
     assert traced == [False]
@@ -342,7 +342,7 @@ def the_host_never_waits(world):
             got = step(layer, x[:size], dy[:size])[:4]
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert got[0].grad_fn.name() == "NbnormSyncBatchNormBackward"
+        assert got[0].grad_fn.name() == "NbnormBatchNormBackward"
         assert_close(got, expected, rtol=0, atol=0)
 
 

@@ -3,26 +3,33 @@
 import ast
 import importlib.util
 import re
+import shutil
 import sys
 from functools import reduce
 
 import pytest
 
 from ..support import ROOT
-from .test_checkpoints import OBSERVERS, gradients
-from .test_fusion import Block
-from .test_layers import SHAPE, assert_same_step, on_our_kernels, ours, pair
+from ..support.blocks import Block
+from ..support.layers import SHAPE, assert_same_step, on_our_kernels, ours, pair
+from ..support.observers import OBSERVERS, checkpointed_gradients
 
 torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 PRIVATE = ROOT / "nbnorm/torch/_private.py"
 NAMES = [
     *re.findall(r'_find\(\s*"([\w.]+)"', PRIVATE.read_text()),
     "autograd.forward_ad._current_level",
     "compiler._is_exporting_flag",
-    "nn.Module._replicate_for_data_parallel",
     "nn.modules.module._global_forward_hooks",
 ]
+HOOKS = "_C._autograd._top_saved_tensors_default_hooks"
+NO_PUBLIC_WAY = {  # without these we cannot tell that nothing is watching, so torch's code runs
+    "_C._len_torch_dispatch_stack",
+    "_C._are_functorch_transforms_active",
+    "autograd.forward_ad._current_level",
+}
 
 
 class Without:
@@ -43,7 +50,7 @@ class Without:
 
 def load_without(names, monkeypatch):
     """A second copy of `nbnorm.torch`, whose `_private` does not find the names."""
-    from nbnorm.torch import fused_operator, operators
+    from nbnorm.torch.ops import library
 
     def module(name, path):
         spec = importlib.util.spec_from_file_location(name, path)
@@ -52,13 +59,13 @@ def load_without(names, monkeypatch):
 
     package = module("nbnorm.newer", PRIVATE.with_name("__init__.py"))
     private = module("nbnorm.newer._private", PRIVATE)
-    monkeypatch.setitem(sys.modules, "nbnorm.newer.operators", operators)  # they register once
-    monkeypatch.setitem(sys.modules, "nbnorm.newer.fused_operator", fused_operator)
+    monkeypatch.setitem(sys.modules, "nbnorm.newer.ops.library", library)  # it registers once
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
     newer = Without(torch, [name.split(".") for name in names])
     tree = ast.parse(PRIVATE.read_text())
     tree.body = [n for n in tree.body if not re.match("(import|from) torch", ast.unparse(n))]
     vars(private).update(torch=newer, nn=newer.nn, Tensor=torch.Tensor)
-    vars(private).update(forward_ad=newer.autograd.forward_ad)
+    vars(private).update(forward_ad=newer.autograd.forward_ad, checkpoint=checkpoint)
     exec(compile(tree, PRIVATE, "exec"), vars(private))
     package.__spec__.loader.exec_module(package)
     return package
@@ -68,7 +75,7 @@ def load_without(names, monkeypatch):
 def without(monkeypatch):
     yield lambda *names: load_without(names, monkeypatch)
     for name in [name for name in sys.modules if name.startswith("nbnorm.newer.")]:
-        if not name.endswith(("._private", ".operators", ".fused_operator")):
+        if not name.endswith(("._private", ".library")):
             del sys.modules[name]
 
 
@@ -89,15 +96,15 @@ def test_results_stay_right(device, without, names):
     (model, exact), x = blocks(), torch.randn(SHAPE, device=device)
     for _ in range(3):
         y, *_ = assert_same_step(model, exact, x)
-    assert ("Nbnorm" in model.bn1(x).grad_fn.name()) != ("_C._len_torch_dispatch_stack" in names)
-    assert on_our_kernels(y) == bool(
-        without_names.fusions(model) and "_C._len_torch_dispatch_stack" not in names
-    )
+    runs = not NO_PUBLIC_WAY.intersection(names)
+    assert on_our_kernels(model.bn1(x)) == runs
+    fuses = without_names.fusions(model) and HOOKS not in names
+    assert on_our_kernels(y) == bool(runs and fuses)
 
     (model, exact), x = blocks(), x.double()
     model, exact = model.double().eval(), exact.to(device).eval()
     for use in (
-        lambda model: gradients(model, x, False, OBSERVERS["dispatch mode"], [0]),
+        lambda model: checkpointed_gradients(model, x, False, OBSERVERS["dispatch mode"], [0]),
         lambda model: torch.vmap(lambda gain: model(x) * gain)(x[0, 0, 0]),
         lambda model: torch.func.jvp(model, (x,), (x,)),
         lambda model: torch.autograd.grad(
@@ -156,17 +163,19 @@ def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):
     package = without("compiler._is_exporting_flag")
     vars(sys.modules["nbnorm.newer._private"]).update(torch=torch)  # dynamo must know it
     # In older ones is_exporting() is true when compiling, so the layer steps aside.
-    assert compiled_targets(package) or torch.__version__ < "2.13"
+    answer = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
+    assert len(compiled_targets(package)) == 1 - answer(torch.zeros(()))
 
 
 def test_a_compiled_operators_name_changes_with_its_source(tmp_path):
-    from nbnorm.torch.operators import digest
+    from nbnorm.torch.ops.library import digest
 
-    (target,), source = compiled_targets(ours), PRIVATE.with_name("fused_operator.py")
-    edited = tmp_path / source.name
-    edited.write_text(source.read_text() + "# edited\n")
-    assert digest(source, PRIVATE.with_name("layouts.py")) in target
-    assert digest(edited, PRIVATE.with_name("layouts.py")) not in target
+    (target,) = compiled_targets(ours)
+    folder = shutil.copytree(PRIVATE.with_name("ops"), tmp_path / "ops")
+    assert digest(folder) in target
+    with (folder / "layouts.py").open("a") as source:
+        source.write("# edited\n")
+    assert digest(folder) not in target
 
 
 def test_a_patch_reaches_a_layer_that_is_kept_when_compiled(monkeypatch):

@@ -1,15 +1,15 @@
 """`report` says what ran and why, and leaves no trace."""
 
 import copy
+import cProfile
 import random
 import warnings
 
 import numpy as np
 import pytest
 
-from .test_conversion import Doubled
-from .test_fusion import Block, with_forward
-from .test_layers import SHAPE, ours
+from ..support.blocks import Block, with_forward
+from ..support.layers import SHAPE, Doubled, ours
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -94,3 +94,26 @@ def test_convert_warns_only_if_it_takes_none():
     with warnings.catch_warnings(action="error"):
         ours.convert(nn.Sequential(Doubled(6), nn.BatchNorm2d(6)))
         assert str(ours.report(ours.convert(nn.ReLU()), torch.ones(1))).endswith("no norm layers.")
+
+
+def test_a_meta_parameter_and_plain_tensors_stay():
+    class Keeping(nn.Module):
+        def forward(self, x):
+            self.total += 1
+            self.history[0].add_(1)
+            self.history.append(x)
+            return x
+
+    keeping = Keeping()
+    keeping.total, keeping.history = torch.zeros(()), [torch.zeros(())]
+    keeping.offloaded = nn.Parameter(torch.empty(4, device="meta"))
+    model = ours.convert(nn.Sequential(keeping, Block()), fuse=True)
+    assert ours.report(model, torch.randn(SHAPE)).layers["1.bn1"].fused == "relu"
+    assert (keeping.total, keeping.history, model[1].bn1.num_batches_tracked) == (0, [0], 0)
+
+
+def test_under_a_profiler():
+    model = ours.convert(Block(), fuse=True)
+    with cProfile.Profile():
+        report = ours.report(model, torch.randn(SHAPE))
+    assert report.layers["bn2"].fused == "add+relu"

@@ -34,7 +34,7 @@ class Planes(NamedTuple):
     groups: int  # in the tensor; to batch norm, each channel is one
     group_size: int = 1
     lanes: int = 0  # a power of two within a warp, or whole warps
-    stack: int = 1  # small groups that a block of one warp takes at once: a power of two
+    groups_per_block: int = 1  # a power of two: a block of one warp takes several small groups
 
 
 class Rows(NamedTuple):

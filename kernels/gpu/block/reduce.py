@@ -93,7 +93,7 @@ def block_reduce(record: Any, combine: Combine, empty: Any, threads: int) -> Any
     return total[0]
 
 
-def team_reduce(record: Any, combine: Combine, threads: int) -> Any:
+def segment_reduce(record: Any, combine: Combine, threads: int) -> Any:
     """`block_reduce` for each `threads` neighbours, a power of two, in a block of one warp."""
     totals = shared(WARP, record)
     totals[cuda.threadIdx.x] = warp_reduce(record, combine, threads)

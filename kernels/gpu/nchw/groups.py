@@ -3,7 +3,7 @@
 In batch norm that is a channel, which tiling.py cuts up. In group and instance norm it is some
 neighbouring planes of a sample, each with its own weight. Each plane gets `lanes` neighbouring
 threads, counted through the blocks, so that all of a thread's tile is still of one channel.
-Groups that need half a warp or less are stacked: a block of one warp takes several at once.
+If a group needs half a warp or less, a block of one warp takes several groups at once.
 """
 
 from typing import Any, NamedTuple
@@ -24,11 +24,11 @@ from ..block.intrinsics import (
     unrolled,
     vector_index,
 )
-from ..block.reduce import Combine, team_reduce, warp_reduce
+from ..block.reduce import Combine, segment_reduce, warp_reduce
 from .tiling import locate_in_plane, locate_tile
 
 
-class Seat(NamedTuple):
+class Position(NamedTuple):
     """What a thread works on. Groups and planes are numbered through the samples."""
 
     group: int
@@ -38,63 +38,63 @@ class Seat(NamedTuple):
     leads_group: bool
 
 
-def seat_at(first_group: int, planes: Planes) -> Seat:
-    """While its block works on `first_group`, and any that are stacked on it."""
+def locate_thread(first_group: int, planes: Planes) -> Position:
+    """While its block works on `first_group`, and on any others that share the block."""
     thread = i32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
     if not GROUPED:
-        return Seat(first_group, first_group, first_group, thread, thread == 0)
+        return Position(first_group, first_group, first_group, thread, thread == 0)
     group, size = first_group, i32(planes.group_size)
-    if planes.stack > 1:
-        above, thread = divmod_u32(thread, team_size(planes))
-        group = i32(first_group + above)
-    member, lane = divmod_u32(thread, planes.lanes)
-    works = (member < size) & (group < i32(planes.groups))
+    if planes.groups_per_block > 1:
+        offset, thread = divmod_u32(thread, threads_per_group(planes))
+        group = i32(first_group + offset)
+    plane_in_group, lane = divmod_u32(thread, planes.lanes)
+    works = (plane_in_group < size) & (group < i32(planes.groups))
     group = min(group, i32(planes.groups - 1))
-    plane = i32(group * size + min(member, i32(size - 1)))
+    plane = i32(group * size + min(plane_in_group, i32(size - 1)))
     _, channel = divmod_u32(plane, planes.channels)
-    return Seat(group, channel, plane, lane if works else i32(-1), works & (thread == 0))
+    return Position(group, channel, plane, lane if works else i32(-1), works & (thread == 0))
 
 
-def team_size(planes: Planes) -> int:
-    """The threads for each of a stack of groups."""
-    return divmod_u32(WARP, planes.stack)[0]
+def threads_per_group(planes: Planes) -> int:
+    """Where several groups share a block."""
+    return divmod_u32(WARP, planes.groups_per_block)[0]
 
 
-def stack_size(planes: Planes) -> int:
-    return i32(planes.stack) if GROUPED else i32(1)
+def groups_in_block(planes: Planes) -> int:
+    return i32(planes.groups_per_block) if GROUPED else i32(1)
 
 
-def leads_channel(seat: Seat) -> bool:
+def leads_channel(position: Position) -> bool:
     """True of one thread for each channel, in the first sample."""
-    return (seat.lane == 0) & (seat.plane == seat.channel)
+    return (position.lane == 0) & (position.plane == position.channel)
 
 
 def first_plane(group: int, planes: Planes) -> int:
     return i32(group * planes.group_size) if GROUPED else group
 
 
-def locate_share(refs: Registers, planes: Planes, seat: Seat) -> None:
+def locate_share(refs: Registers, planes: Planes, position: Position) -> None:
     """This thread's tile of its group."""
     if not GROUPED:
-        locate_tile(refs, planes, seat.channel, cuda.blockIdx.x)
+        locate_tile(refs, planes, position.channel, cuda.blockIdx.x)
         return
     for k in unrolled(VECS_PER_THREAD):
-        slot = i32(max(seat.lane, i32(0)) + k * i32(planes.lanes))
-        exists = (seat.lane >= 0) & (slot < i32(planes.slots))
-        refs[k] = locate_in_plane(planes, vector_index(seat.plane), slot, exists)
+        slot = i32(max(position.lane, i32(0)) + k * i32(planes.lanes))
+        exists = (position.lane >= 0) & (slot < i32(planes.slots))
+        refs[k] = locate_in_plane(planes, vector_index(position.plane), slot, exists)
 
 
 def publish_share(
-    own: Any, combine: Combine, empty: Any, partials: Address, planes: Planes, seat: Seat
+    own: Any, combine: Combine, empty: Any, partials: Address, planes: Planes, position: Position
 ) -> Any:
-    """`publish_total`. Each of a stack of groups gets its own, and needs no other block's."""
-    if stack_size(planes) > 1:
-        return team_reduce(own, combine, team_size(planes))
-    return publish_total(own, combine, empty, partials, seat.group)
+    """`publish_total`. Groups that share a block each get their own total, with no exchange."""
+    if groups_in_block(planes) > 1:
+        return segment_reduce(own, combine, threads_per_group(planes))
+    return publish_total(own, combine, empty, partials, position.group)
 
 
 def weigh_sums(
-    own: Sums, statistics: ChannelStats, seat: Seat, planes: Planes, params: BackwardParams
+    own: Sums, statistics: ChannelStats, position: Position, planes: Planes, params: BackwardParams
 ) -> Sums:
     """What this thread adds to its group's total. All call.
 
@@ -102,8 +102,8 @@ def weigh_sums(
     (samples, warps to a plane, channels).
     """
     in_warp = warp_reduce(own, add_sums, min(i32(planes.lanes), i32(WARP)))
-    if seat.lane >= 0 and seat.lane % WARP == 0:
-        sample, channel = divmod_u32(seat.plane, planes.channels)
-        part = sample * ((planes.lanes + WARP - 1) // WARP) + seat.lane // WARP
+    if position.lane >= 0 and position.lane % WARP == 0:
+        sample, channel = divmod_u32(position.plane, planes.channels)
+        part = sample * ((planes.lanes + WARP - 1) // WARP) + position.lane // WARP
         keep_terms(part * planes.channels + channel, in_warp, statistics, params)
     return weighted(own, statistics)

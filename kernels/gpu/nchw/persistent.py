@@ -53,11 +53,11 @@ from ..block.pdl import pdl_wait_then_release
 from ..kernel import kernel
 from .groups import (
     first_plane,
+    groups_in_block,
     leads_channel,
     locate_share,
+    locate_thread,
     publish_share,
-    seat_at,
-    stack_size,
     weigh_sums,
 )
 from .tiling import first_value, tile_moments, tile_sums
@@ -84,28 +84,28 @@ def forward(
     cleared.
     """
     refs, xs = registers(VECS_PER_THREAD, masked_out()), registers(VECS_PER_THREAD, no_vector())
-    first, step = i32(cuda.blockIdx.y * stack_size(planes)), groups_at_once(planes)
-    locate_share(refs, planes, seat_at(first, planes))
+    first, step = i32(cuda.blockIdx.y * groups_in_block(planes)), groups_at_once(planes)
+    locate_share(refs, planes, locate_thread(first, planes))
     prefetch_tile(x, refs)
     pdl_wait_then_release()
     for first_group in range32(first, planes.groups, step):
-        seat = seat_at(first_group, planes)
-        locate_share(refs, planes, seat)
+        position = locate_thread(first_group, planes)
+        locate_share(refs, planes, position)
         load_tile(xs, x, refs, ld_cs)
-        anchor = first_value(x, planes, first_plane(seat.group, planes))
-        weight, bias = affine_parameters(seat.channel, params)
+        anchor = first_value(x, planes, first_plane(position.group, planes))
+        weight, bias = affine_parameters(position.channel, params)
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
             prefetch_tile(fusion.residual, refs)
-        own = publish_share(own, merge_moments, no_moments(), partials, planes, seat)
-        prefetch_next(x, planes, refs, seat.group)
-        total = gather_totals(own, merge_moments, no_moments(), partials, seat.group)
+        own = publish_share(own, merge_moments, no_moments(), partials, planes, position)
+        prefetch_next(x, planes, refs, position.group)
+        total = gather_totals(own, merge_moments, no_moments(), partials, position.group)
         statistics = batch_statistics(total, weight, bias, params)
-        if seat.leads_group:
-            prefetch_parameters(params.running, seat.channel)
-            save_moments(seat.group, params.saved, statistics, total)
-        if leads_channel(seat):
-            save_parameters(seat.channel, params.saved, statistics)
+        if position.leads_group:
+            prefetch_parameters(params.running, position.channel)
+            save_moments(position.group, params.saved, statistics, total)
+        if leads_channel(position):
+            save_parameters(position.channel, params.saved, statistics)
         store_outputs(y, xs, refs, registers(VEC_SIZE, forward_coefficients(statistics)), fusion)
     if not GROUPED and cuda.blockIdx.x == 0:
         update_own_running(planes, params)
@@ -138,28 +138,28 @@ def backward(
     """
     refs = registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
-    first, step = i32(cuda.blockIdx.y * stack_size(planes)), groups_at_once(planes)
-    locate_share(refs, planes, seat_at(first, planes))
+    first, step = i32(cuda.blockIdx.y * groups_in_block(planes)), groups_at_once(planes)
+    locate_share(refs, planes, locate_thread(first, planes))
     prefetch_tile(x, refs)
     prefetch_tile(dy, refs)
     pdl_wait_then_release()
     for first_group in range32(first, planes.groups, step):
-        seat = seat_at(first_group, planes)
-        locate_share(refs, planes, seat)
+        position = locate_thread(first_group, planes)
+        locate_share(refs, planes, position)
         load_tile(xs, x, refs, ld_cs)
         load_tile(dys, dy, refs, ld_cs)
-        statistics = saved_instance(seat.group, seat.channel, params.saved)
+        statistics = saved_instance(position.group, position.channel, params.saved)
         fwd_coeffs = registers(VEC_SIZE, forward_coefficients(statistics))
         dzs = registers(TILE_ELEMENTS, acc_t(0))
         own = tile_sums(dzs, xs, dys, refs, fwd_coeffs[0], fusion)
         if GROUPED:
-            own = weigh_sums(own, statistics, seat, planes, params)
-        own = publish_share(own, add_sums, no_sums(), partials, planes, seat)
-        prefetch_next(x, planes, refs, seat.group)
-        prefetch_next(dy, planes, refs, seat.group)
-        total = gather_totals(own, add_sums, no_sums(), partials, seat.group)
-        if not GROUPED and seat.leads_group:
-            write_parameter_gradients(seat.channel, total, statistics, params)
+            own = weigh_sums(own, statistics, position, planes, params)
+        own = publish_share(own, add_sums, no_sums(), partials, planes, position)
+        prefetch_next(x, planes, refs, position.group)
+        prefetch_next(dy, planes, refs, position.group)
+        total = gather_totals(own, add_sums, no_sums(), partials, position.group)
+        if not GROUPED and position.leads_group:
+            write_parameter_gradients(position.channel, total, statistics, params)
         coeffs = registers(VEC_SIZE, gradient_coefficients(total, statistics, params))
         if KEEPS_DZ:  # the activation's derivative is worth keeping
             store_kept_gradients(dx, xs, dzs, refs, coeffs, fwd_coeffs, fusion)
@@ -168,7 +168,7 @@ def backward(
 
 
 def groups_at_once(planes: Planes) -> int:
-    return i32(cuda.gridDim.y * stack_size(planes))
+    return i32(cuda.gridDim.y * groups_in_block(planes))
 
 
 def prefetch_next(tensor: Address, planes: Planes, refs: Registers, group: int) -> None:

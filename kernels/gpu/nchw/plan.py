@@ -51,10 +51,10 @@ def plan_nchw_persistent(
     resident, sharers = resident_blocks(variant, threads, props, policy), planes.pieces
     if sharers > resident:
         return None
-    stacks = ceil_div(planes.groups, planes.stack)
-    at_once = even_share(stacks, min(resident // sharers, GRID_Y_LIMIT))
+    group_sets = ceil_div(planes.groups, planes.groups_per_block)
+    at_once = even_share(group_sets, min(resident // sharers, GRID_Y_LIMIT))
     if shape.grouped and sharers == 1 and not policy.blocks:  # no block waits for another
-        at_once = min(stacks if stacks <= FEW_WAVES * resident else resident, GRID_Y_LIMIT)
+        at_once = min(group_sets if group_sets <= FEW_WAVES * resident else resident, GRID_Y_LIMIT)
     records = sharers * planes.groups if sharers > 1 else 0
     if records >= INDEX_LIMIT:
         return None
@@ -128,7 +128,11 @@ def _cut_groups(
     if not (policy.threads or most_threads < LONE_BLOCK < lanes * size <= most_threads**2):
         most_threads = LONE_BLOCK
     pieces = ceil_div(lanes * size, most_threads)
-    stack = max(WARP >> (lanes * size - 1).bit_length(), 1)
+    per_block = max(WARP >> (lanes * size - 1).bit_length(), 1)
     return WARP * ceil_div(lanes * size, pieces * WARP), planes._replace(
-        pieces=pieces, groups=shape.instances // size, group_size=size, lanes=lanes, stack=stack
+        pieces=pieces,
+        groups=shape.instances // size,
+        group_size=size,
+        lanes=lanes,
+        groups_per_block=per_block,
     )

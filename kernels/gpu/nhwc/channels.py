@@ -83,9 +83,9 @@ def group_total(own: Any, total_of: TotalOf, empty: Any, tiling: ChannelTiles) -
     """From each `own_instance`'s total to its group's. All call."""
     smem, size = shared(TILE_CHANNELS, empty), i32(tiling.group_size)
     groups, _ = divmod_u32(tiling.channels_per_tile, size)
-    group, member = divmod_u32(thread_in_block(), size)
+    group, channel_in_group = divmod_u32(thread_in_block(), size)
     if group < groups:
-        smem[swizzle(member * groups + group)] = own
+        smem[swizzle(channel_in_group * groups + group)] = own
     reduce_columns(smem, size, i32(groups), total_of, empty)
     return smem[swizzle(group)] if group < groups else empty
 

@@ -32,6 +32,7 @@ from ...formulas.structs import (
     STATISTICS_ROWS,
     Address,
     BackwardParams,
+    ChannelStats,
     Coefficients,
     Fusion,
     Moments,
@@ -63,7 +64,14 @@ from ..block.reduce import (
     total_sums,
 )
 from ..kernel import kernel
-from .channels import channel_total, group_total, instance_of, own_instance, share_coefficients
+from .channels import (
+    Instance,
+    channel_total,
+    group_total,
+    instance_of,
+    own_instance,
+    share_coefficients,
+)
 from .on_chip import DY, X, read_row_tile, reread_row_tile, start_copy
 from .tiling import (
     add_tile_moments,
@@ -109,11 +117,11 @@ def forward(
     pdl_wait_then_release()
     for channel_tile in range32(cuda.blockIdx.x, tiling.tile_count, cuda.gridDim.x):
         # Load the parameters first: a later load would queue behind the tensor's.
-        (number, group, channel), mine = own_instance(tiling, channel_tile)
+        instance, mine = own_instance(tiling, channel_tile)
         saves, old = mine and cuda.blockIdx.y == 0, OldRunning(0.0, 0.0, 0.0)
         if saves and not GROUPED:
-            old = start_running(channel, params.running)
-        weight, bias = affine_parameters(channel, params)
+            old = start_running(instance.channel, params.running)
+        weight, bias = affine_parameters(instance.channel, params)
 
         # Reduce.
         own_rows, held_xs = locate_rows(rows, channel_tile), registers(HELD_VECS, no_vector())
@@ -139,12 +147,7 @@ def forward(
         statistics = batch_statistics(total, weight, bias, params)
         coeffs = registers(VEC_SIZE, no_coefficients())
         share_coefficients(coeffs, forward_coefficients(statistics), tiling)
-        if saves and (not GROUPED or number == group * tiling.group_size):
-            save_moments(group, params.saved, statistics, total)
-        if saves and number == channel:
-            save_parameters(channel, params.saved, statistics)
-        if saves and not GROUPED:
-            finish_running(channel, total, params.running, old)
+        save_statistics(saves, instance, statistics, total, old, params, tiling)
 
         # Write.
         for tiles_above in range32(0, rows.row_tiles, 1):
@@ -240,6 +243,29 @@ def backward(
             reread_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
             reread_row_tile(dys, held_dys, dy, own_rows, row_tile, tiling, DY)
             store_gradients(dx, xs, dys, refs, coeffs, fwd_coeffs, fusion)
+
+
+def save_statistics(
+    saves: bool,
+    instance: Instance,
+    statistics: ChannelStats,
+    total: Moments,
+    old: OldRunning,
+    params: TrainParams,
+    tiling: ChannelTiles,
+) -> None:
+    """For the backward, and in batch norm into the running statistics too.
+
+    One thread `saves` for each instance. A group's first instance stores the group's moments, and
+    a channel's first stores the channel's weight and bias.
+    """
+    number, group, channel = instance
+    if saves and (not GROUPED or number == group * tiling.group_size):
+        save_moments(group, params.saved, statistics, total)
+    if saves and number == channel:
+        save_parameters(channel, params.saved, statistics)
+    if saves and not GROUPED:
+        finish_running(channel, total, params.running, old)
 
 
 def prefetch_channel_tile(

@@ -81,7 +81,7 @@ class CudnnBackend(Backend):
         if self.mode == "graph":
             fusion = self._setting(job, job.dresidual).fusion
             if (
-                graph.problem(job.view, "backward", fusion).masked
+                graph.computation(job.view, "backward", fusion).masked
                 and "cudnn_mask" not in job.reserve
             ):
                 raise BackendError("this backward needs the ReLU mask of graph mode's own forward")
@@ -164,7 +164,7 @@ def _graph_fusion(job: Forward | Backward, residual: Array | None) -> int:
     if job.activation == (PIECEWISE_LINEAR, 0):
         fusion = binding.ADD_RELU if residual else binding.RELU
         # cuDNN 9.19 takes such a mask in float32, and its gradients are then wrong.
-        if view.channels % 8 and graph.problem(view, "forward", fusion).masked:
+        if view.channels % 8 and graph.computation(view, "forward", fusion).masked:
             raise BackendError(
                 "cuDNN's graph API needs a multiple of 8 channels for its ReLU mask, "
                 f"got {view.channels}; use 'cuda'"

@@ -10,14 +10,14 @@ from ...kernels.tensor.layout import ReductionView, row_major
 from ..graph.autotune import execute
 from ..graph.engines import Addresses, Rules
 from .binding import ADD_RELU, GRAPH, PLAIN, four_axes
-from .operations import Direction, Id, Problem
+from .operations import Direction, Id, NormComputation
 
 # The heuristic's first choice: timing the engines would update the running statistics each time.
 RULES = Rules(autotune=False, deterministic=False, tensor_cores=True, workspace_limit=sys.maxsize)
 
 
 class GraphNormalization:
-    """One problem, ready to be called on the call's stream. cuDNN compiles on the first call."""
+    """One norm, ready to be called on the call's stream. cuDNN compiles on the first call."""
 
     def __init__(self, ctx: ExecutionContext, view: ReductionView, fused: int = PLAIN) -> None:
         self._ctx, self._view, self._fused = ctx, view, fused
@@ -40,7 +40,7 @@ class GraphNormalization:
             scalars[Id.MOMENTUM] = c_float(momentum)
             addresses[Id.OLD_MEAN], addresses[Id.OLD_VAR] = running
             addresses[Id.NEW_MEAN], addresses[Id.NEW_VAR] = running
-        stated = problem(self._view, "forward", self._fused, tracks)
+        stated = computation(self._view, "forward", self._fused, tracks)
         if self._fused == ADD_RELU:
             addresses[Id.RESIDUAL] = residual
         if stated.masked:
@@ -67,7 +67,7 @@ class GraphNormalization:
         """`reserve` is the mask. It reads neither eps nor y."""
         addresses = _common(x, affine, saved) | {Id.DY: dy, Id.DX: dx}
         addresses[Id.DWEIGHT], addresses[Id.DBIAS] = gradients
-        stated = problem(self._view, "backward", self._fused)
+        stated = computation(self._view, "backward", self._fused)
         if self._fused == PLAIN or stated.masked:
             del addresses[Id.BIAS]
         if stated.masked and reserve is not None:
@@ -76,14 +76,14 @@ class GraphNormalization:
             addresses[Id.DRESIDUAL] = dresidual
         self._launch(stated, addresses)
 
-    def _launch(self, problem: Problem, addresses: Addresses) -> None:
-        execute(self._ctx, problem, RULES, addresses)
+    def _launch(self, computation: NormComputation, addresses: Addresses) -> None:
+        execute(self._ctx, computation, RULES, addresses)
 
 
-def problem(
+def computation(
     view: ReductionView, direction: Direction, fused: int = PLAIN, tracks: bool = False
-) -> Problem:
-    return Problem(direction, *four_axes(view, GRAPH), view.working.dtype, fused, tracks)
+) -> NormComputation:
+    return NormComputation(direction, *four_axes(view, GRAPH), view.working.dtype, fused, tracks)
 
 
 def _common(x: int, affine: tuple[int, int], statistics: tuple[int, int]) -> dict[int, int]:

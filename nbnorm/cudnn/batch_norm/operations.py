@@ -84,7 +84,7 @@ _BACKWARD = {
 }
 
 
-class Problem(NamedTuple):
+class NormComputation(NamedTuple):
     direction: Direction
     shape: tuple[int, int, int, int]  # (N, C, H, W), in either order
     order: int

@@ -14,7 +14,7 @@ from ..buffers import readable, usable, zeroed
 from ..graph.autotune import execute
 from ..graph.engines import Rules
 from ..library import load
-from .operation import IDS, Problem
+from .operation import IDS, ConvComputation
 from .shapes import geometry_of, is_channels_last, layout_in_order, shape_argument
 
 
@@ -53,7 +53,7 @@ def convolution_forward(
         out: receives the result, and is returned. It may not overlap another argument.
         stride, padding, dilation: an integer, or one for each spatial axis; 1, 0 and 1 by default.
         groups: each of this many sets of filters sees its own share of the channels.
-        autotune: the first call for a problem times the algorithms, and waits for the device.
+        autotune: the first call for a computation times the algorithms, and waits for the device.
         deterministic: the same bits on every run. It overrides `autotune`.
         tensor_cores: "auto" allows them, and so TF32 for float32; "never" does not.
         workspace_limit: the most bytes of scratch that an algorithm may ask for; 2 GiB by default.
@@ -148,9 +148,9 @@ def _compute(
     channels_last = is_channels_last(
         *(array.layout for array in (*given.values(), target) if array)
     )
-    problem = Problem(written, geometry, dtype, channels_last)
+    computation = ConvComputation(written, geometry, dtype, channels_last)
     inputs = {name.removeprefix("d"): array for name, array in given.items()}
-    result = _run(problem, rules, inputs, target)
+    result = _run(computation, rules, inputs, target)
     if bias is not None and result.layout.size:
         # `out` may be of another library, whose stream does not wait for the convolution.
         foreign = result.foreign or result.library != leader.library
@@ -158,12 +158,16 @@ def _compute(
     return result.native if out is None else out
 
 
-def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | None) -> Array:
+def _run(
+    computation: ConvComputation, rules: Rules, inputs: dict[str, Array], out: Array | None
+) -> Array:
     layouts = {
-        name: layout_in_order(getattr(problem.geometry, name), problem.dtype, problem.channels_last)
+        name: layout_in_order(
+            getattr(computation.geometry, name), computation.dtype, computation.channels_last
+        )
         for name in "xwy"
     }
-    layout = layouts[problem.written]
+    layout = layouts[computation.written]
     uses = *inputs.values(), out
     with context_of(next(iter(inputs.values())), uses, {"out": out}) as ctx:
         result = out or ctx.empty(layout)
@@ -174,9 +178,9 @@ def _run(problem: Problem, rules: Rules, inputs: dict[str, Array], out: Array | 
             zeroed(ctx, target)
         else:
             arrays = {name: readable(ctx, array, layouts[name]) for name, array in inputs.items()}
-            arrays[problem.written] = target
+            arrays[computation.written] = target
             addresses = (arrays[name].address for name in layouts)
-            execute(ctx, problem, rules, dict(zip(IDS, addresses, strict=True)))
+            execute(ctx, computation, rules, dict(zip(IDS, addresses, strict=True)))
         if target is not result:
             ctx.copy(result, target)
     return result

@@ -35,7 +35,7 @@ DIRECTIONS = {  # by the tensor that is written
 }
 
 
-class Problem(NamedTuple):
+class ConvComputation(NamedTuple):
     written: str
     geometry: Geometry
     dtype: Dtype

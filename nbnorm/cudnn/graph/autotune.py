@@ -1,4 +1,4 @@
-"""Chooses a problem's plan, by the heuristic or by timing, and remembers the choice."""
+"""Chooses a computation's plan, by the heuristic or by timing, and remembers the choice."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from ...kernels.tensor.array import import_cupy
 from ...kernels.tensor.capture import hold_for_graph
 from ...kernels.tensor.context import ExecutionContext
 from ..library import load
-from .engines import FALLBACK, RECOMMENDED, Addresses, Plan, Problem, Rules, plans
+from .engines import FALLBACK, RECOMMENDED, Addresses, Computation, ExecutionPlan, Rules, plans
 
 MOST_REMEMBERED = 1024
 MOST_TIMED = 10  # of each list
@@ -22,35 +22,39 @@ class _Chosen(threading.local):
     """For each thread, since cuDNN does not promise that two can run one plan at once."""
 
     def __init__(self) -> None:
-        self.plans: OrderedDict[tuple[int, Problem, Rules], Plan] = OrderedDict()
+        self.plans: OrderedDict[tuple[int, Computation, Rules], ExecutionPlan] = OrderedDict()
 
 
 _CHOSEN = _Chosen()
 
 
-def execute(ctx: ExecutionContext, problem: Problem, rules: Rules, addresses: Addresses) -> None:
-    """Launch on tensors that are dense, aligned and in the problem's order."""
-    handle, key, chosen = load().handle(ctx), (ctx.device, problem, rules), _CHOSEN.plans
+def execute(
+    ctx: ExecutionContext, computation: Computation, rules: Rules, addresses: Addresses
+) -> None:
+    """Launch on tensors that are dense, aligned and in the computation's order."""
+    handle, key, chosen = load().handle(ctx), (ctx.device, computation, rules), _CHOSEN.plans
     if key in chosen:
         chosen.move_to_end(key)
         _launch(ctx, handle, chosen[key], addresses)
     else:
-        chosen[key] = _choose_and_launch(ctx, handle, problem, rules, addresses)
+        chosen[key] = _choose_and_launch(ctx, handle, computation, rules, addresses)
         if len(chosen) > MOST_REMEMBERED:
             chosen.popitem(last=False)
 
 
-def _launch(ctx: ExecutionContext, handle: int, plan: Plan, addresses: Addresses) -> None:
+def _launch(ctx: ExecutionContext, handle: int, plan: ExecutionPlan, addresses: Addresses) -> None:
     plan.bind(handle, addresses, ctx.scratch(plan.workspace_bytes))()
     if ctx.capturing():
         hold_for_graph(ctx.stream.ptr, [plan])  # it may own the code of its kernels
 
 
 def _choose_and_launch(
-    ctx: ExecutionContext, handle: int, problem: Problem, rules: Rules, addresses: Addresses
-) -> Plan:
+    ctx: ExecutionContext, handle: int, computation: Computation, rules: Rules, addresses: Addresses
+) -> ExecutionPlan:
     refusals: list[str] = []  # not the errors, whose tracebacks would tie the tensors into a cycle
-    lists = [plans(handle, problem, rules, source, refusals) for source in (RECOMMENDED, FALLBACK)]
+    lists = [
+        plans(handle, computation, rules, source, refusals) for source in (RECOMMENDED, FALLBACK)
+    ]
     candidates = chain(*lists)
     if rules.autotune:
         if ctx.capturing():
@@ -72,7 +76,7 @@ def _choose_and_launch(
         else:
             return plan
     reason = f". The last refusal: {refusals[-1]}" if refusals else ""
-    raise BackendError(problem.refusal(rules) + reason)
+    raise BackendError(computation.refusal(rules) + reason)
 
 
 def _trial(ctx: ExecutionContext) -> ExecutionContext:
@@ -81,8 +85,8 @@ def _trial(ctx: ExecutionContext) -> ExecutionContext:
 
 
 def _fastest_first(
-    ctx: ExecutionContext, handle: int, candidates: list[Plan], addresses: Addresses
-) -> list[Plan]:
+    ctx: ExecutionContext, handle: int, candidates: list[ExecutionPlan], addresses: Addresses
+) -> list[ExecutionPlan]:
     workspace = ctx.scratch(max((plan.workspace_bytes for plan in candidates), default=0))
     times = {}
     for plan in candidates:

@@ -41,7 +41,7 @@ class Rules(NamedTuple):
         return notes | (set() if self.tensor_cores else {TENSOR_CORES, NARROWS_SUMS})
 
 
-class Problem(Hashable, Protocol):
+class Computation(Hashable, Protocol):
     """What is to be computed, with no addresses."""
 
     def operations(self) -> list[Node]: ...
@@ -50,8 +50,8 @@ class Problem(Hashable, Protocol):
         """What to tell the caller if no engine takes it."""
 
 
-class Plan:
-    """An engine with its settings, built for one problem. It serves one thread."""
+class ExecutionPlan:
+    """An engine with its settings, built for one computation. It serves one thread."""
 
     def __init__(self, handle: int, config: Node) -> None:
         self._node = Node(PLAN).set(PLAN_HANDLE, nodes.HANDLE, handle).link(PLAN_CONFIG, config)
@@ -69,24 +69,24 @@ class Plan:
         return lambda: load().call("cudnnBackendExecute", handle, self._node.pointer, pack.pointer)
 
 
-def offered(handle: int, problem: Problem, source: int) -> list[Node]:
+def offered(handle: int, computation: Computation, source: int) -> list[Node]:
     """One of the heuristic's lists of engines with their settings, best first."""
-    graph = Node(GRAPH).link(GRAPH_OPERATIONS, *problem.operations())
+    graph = Node(GRAPH).link(GRAPH_OPERATIONS, *computation.operations())
     graph.set(GRAPH_HANDLE, nodes.HANDLE, handle).finalize()
     heuristic = Node(HEURISTIC).set(HEURISTIC_MODE, nodes.HEURISTIC_MODE, source)
     return heuristic.link(HEURISTIC_GRAPH, graph).finalize().children(HEURISTIC_RESULTS, CONFIG)
 
 
 def plans(
-    handle: int, problem: Problem, rules: Rules, source: int, refusals: list[str]
-) -> Iterator[Plan]:
+    handle: int, computation: Computation, rules: Rules, source: int, refusals: list[str]
+) -> Iterator[ExecutionPlan]:
     """Those of one list that keep the rules, best first. Each is built when it is asked for.
 
     cuDNN's reasons for refusing the list, or a plan, are added to `refusals`.
     """
     forbidden = rules.forbidden_notes()
     try:
-        configs = offered(handle, problem, source)
+        configs = offered(handle, computation, source)
     except BackendError as error:
         refusals.append(str(error))
         return
@@ -95,7 +95,7 @@ def plans(
         if forbidden.intersection(engine.get(ENGINE_NOTES, nodes.NUMERICAL_NOTE, MOST_NOTES)):
             continue
         try:
-            plan = Plan(handle, config)
+            plan = ExecutionPlan(handle, config)
         except (BackendError, CudnnError) as error:  # the lists include engines that do not fit
             refusals.append(str(error))
             continue

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from .._private import Inductor
-from .patterns import rewrite
+from .rewrite import rewrite
 
 __all__ = ["backend"]
 

@@ -1,8 +1,9 @@
 """What Dynamo's graph knows of its tensors."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import fx
+from torch import SymFloat, SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._private import is_plain_fake
@@ -13,6 +14,22 @@ EXAMPLE = "example_value"
 def example(node: Any) -> Any:
     """The fake tensor that Dynamo has for it, if any."""
     return node.meta.get(EXAMPLE) if isinstance(node, fx.Node) else None
+
+
+def add_node(create: Callable[..., fx.Node], target: Any, args: Any, like: Any) -> fx.Node:
+    node = create(target, args)
+    node.meta[EXAMPLE] = like
+    return node
+
+
+def storages(nodes: Iterable[Any]) -> list[Any]:
+    """The memory of those that are plain tensors."""
+    return [value.untyped_storage() for value in map(example, nodes) if is_plain_fake(value)]
+
+
+def switches_mode(node: fx.Node) -> bool:
+    """The nodes that switch gradients, autocast or streams are among those with no value."""
+    return not isinstance(example(node), Tensor | SymInt | SymFloat | tuple | list)
 
 
 def are_alike(a: Any, b: Any) -> bool:

@@ -4,7 +4,6 @@ It cannot if every path from the result ends in a layer that loses the differenc
 through calls that are known not to mind it. Any other call, and the graph's output, might.
 """
 
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +11,9 @@ from torch import fx
 from torch.nn import functional
 
 from .._private import is_plain_fake
-from ..spellings import spelling_of
+from ..patterns import ADDS, activation_call
 from .examples import are_laid_out_alike, example
 
-ADDS = {operator.add: False, torch.add: False, "add": False, operator.iadd: True, "add_": True}
 LINEAR_MAPS = (
     *(torch.conv1d, torch.conv2d, torch.conv3d),
     *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
@@ -69,8 +67,8 @@ def _loses(reader: fx.Node, value: fx.Node, difference: Difference) -> bool:
 
 def _passes_on(reader: fx.Node, difference: Difference) -> bool:
     exact = difference.rounded_to is None
-    if spelling := spelling_of(reader.target, reader.args, reader.kwargs):
-        return exact or spelling.activation.name in (None, "relu")
+    if call := activation_call(reader.target, reader.args, reader.kwargs):
+        return exact or call.name in (None, "relu")
     if reader.target in _MAXIMA:
         return exact or not example(reader).requires_grad
     return reader.target in _SELECTIONS or (exact and reader.target in (*ADDS, *_AVERAGES))

@@ -1,7 +1,7 @@
 """Which code may be traced, judged by its instructions. One that is not listed is refused.
 
 Each listed instruction either moves values about or asks the value itself what to do, so a
-stand-in can record or refuse it. `is` asks nobody, so its operand is checked here.
+proxy can record or refuse it. `is` asks nobody, so its operand is checked here.
 """
 
 import dis
@@ -39,18 +39,18 @@ class _Step(NamedTuple):
     is_target: bool  # of a jump, so the step before it may not have run
 
 
-class Reads(NamedTuple):
+class NamesRead(NamedTuple):
     global_names: set[str]
     compared: set[str]  # the parameters that `is` looks at
 
 
-def check(code: CodeType) -> Reads:
-    """Raises `Untraceable` unless stand-ins would notice all that this method does with them."""
+def check(code: CodeType) -> NamesRead:
+    """Raises `Untraceable` unless proxies would notice all that this method does with them."""
     if code.co_freevars or code.co_cellvars:
         raise Untraceable("it uses a closure, a decorator or super()")
     if code.co_exceptiontable:
         raise Untraceable("it uses `with`, `try`, `yield` or a comprehension")
-    steps, reads = _steps(code), Reads(set(), set())
+    steps, reads = _steps(code), NamesRead(set(), set())
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     parameters -= {name for step in steps for name in _stored(step)}
     this = parameters & set(code.co_varnames[: min(code.co_argcount, 1)])

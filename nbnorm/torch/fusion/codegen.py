@@ -7,17 +7,15 @@ fx's own source does not always mean the same as the graph: `b = a; b += 1` chan
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx, nn
-
-from .._private import CHILDREN
+from torch import fx
 
 
 class _Name(str):
     __repr__ = str.__str__  # so a nest of names prints as source
 
 
-def function_of(graph: fx.Graph, parent: nn.Module) -> Callable[..., Any]:
-    """It takes the graph's inputs, and calls the children that `parent` has now."""
+def function_of(graph: fx.Graph, callees: dict[str, Any], title: str) -> Callable[..., Any]:
+    """It takes the graph's inputs. `callees` has what each `call_module` node names."""
     variables = {node: _Name(f"v{index}") for index, node in enumerate(graph.nodes)}
     last_users = {used: node for node in graph.nodes for used in (node, *node.all_input_nodes)}
     constants: dict[str, Any] = {}
@@ -36,16 +34,11 @@ def function_of(graph: fx.Graph, parent: nn.Module) -> Callable[..., Any]:
         elif node.op == "output":
             lines.append(f"return {args[0]!r}")
         else:
-            if node.op == "call_method":
-                callee, args = f"{args[0]}.{node.target}", args[1:]
-            elif node.op == "call_module":
-                callee = name_of(getattr(parent, CHILDREN)[node.target])
-            else:
-                callee = name_of(node.target)
+            callee = name_of(callees[node.target] if node.op == "call_module" else node.target)
             arguments = [*map(repr, args), *([f"**{kwargs!r}"] if kwargs else [])]
             lines.append(f"{variable} = {callee}({', '.join(arguments)})")
             finished = [used for used in (node, *node.all_input_nodes) if last_users[used] is node]
             lines += [f"del {variables[used]}" for used in finished]
     source = "\n    ".join([f"def forward({', '.join(inputs)}):", *lines])
-    exec(compile(source, f"<fused {type(parent).__name__}>", "exec"), constants)
+    exec(compile(source, f"<fused {title}>", "exec"), constants)
     return constants.pop("forward")

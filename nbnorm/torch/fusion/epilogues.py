@@ -3,74 +3,62 @@
 import torch
 from torch import fx, nn
 
-from .._private import CALL_METHODS, CALL_OVERRIDES, CHILDREN, HOOKS
-from ..guards import Guards
-from ..spellings import IDENTITY, Activation, spelling_of
-from ..stock import stays_stock
+from .._private import CALL_METHODS, CHILDREN
+from ..patterns import IDENTITY, ActivationCall, activation_call
 from .bytecode import Untraceable
+from .guards import Guards, TraceGuards
 from .tracing import trace
 
 
-class Epilogues:
-    """The guards are a plan's: see `trace` and `Fuser`."""
+def activation_of_node(
+    node: fx.Node, parent: nn.Module, guards: TraceGuards
+) -> ActivationCall | None:
+    """What a node in the parent's graph does to its first argument.
 
-    def __init__(self, guards: Guards, late: Guards, observers: Guards) -> None:
-        self._guards, self._late, self._observers = guards, late, observers
+    It never counts as in place, since a chain that runs unfused keeps only the last step's result.
+    """
+    if node.op == "call_module":
+        child = getattr(parent, CHILDREN)[node.target]
+        return _of_child(child, guards) if len(node.args) == 1 and not node.kwargs else None
+    call = activation_call(node.target, node.args, node.kwargs)
+    if node.op != "call_function" or not call:
+        return None
+    name = call.function.removesuffix("_")
+    underneath = [each for each in (name, f"{name}_") if each in vars(torch)]
+    stock = guards.traced.stays_stock(nn.functional, call.function)
+    stock = stock and guards.traced.stays_stock(torch, *underneath)
+    return call._replace(in_place=False) if stock else None
 
-    def of_call(self, node: fx.Node, parent: nn.Module) -> Activation | None:
-        """What a node in the parent's graph does to its first argument."""
-        if node.op == "call_module":
-            if len(node.args) != 1 or node.kwargs:
-                return None
-            return self._of_child(getattr(parent, CHILDREN)[node.target])
-        spelling = node.op == "call_function" and spelling_of(node.target, node.args, node.kwargs)
-        if not spelling:
+
+def activation_of_method(
+    module: nn.Module, method: str, guards: TraceGuards
+) -> ActivationCall | None:
+    """What it does to its one argument."""
+    # A module that turns out to do more is called as it is, so it may change.
+    own = TraceGuards(guards.traced, Guards(guards.late.root), Guards(guards.late.root))
+    try:
+        graph = trace(module, own, method, after_a_call=True)
+    except Untraceable:
+        return None
+    value, *calls, output = graph.nodes
+    found = IDENTITY
+    for node in calls:
+        step = activation_of_node(node, module, own) if node.args[:1] == (value,) else None
+        if step is None or (step.name and found.name):
             return None
-        name = spelling.function.removesuffix("_")
-        underneath = [each for each in (name, f"{name}_") if each in vars(torch)]
-        stock = stays_stock(self._guards, nn.functional, spelling.function)
-        return (
-            spelling.activation if stock and stays_stock(self._guards, torch, *underneath) else None
-        )
-
-    def of_method(self, module: nn.Module, method: str) -> Activation | None:
-        """What it does to its one argument."""
-        own = Epilogues(self._guards, Guards(), Guards())  # one that is not fused may change
-        try:
-            graph = trace(module, own._guards, own._late, method, after_a_call=True)
-        except Untraceable:
-            return None
-        value, *calls, output = graph.nodes
-        found = IDENTITY
-        for node in calls:
-            step = own.of_call(node, module) if node.args[:1] == (value,) else None
-            if step is None or (step.name and found.name):
-                return None
-            value, found = node, step if step.name else found
-        if output.args[0] is not value:
-            return None
-        self._late.extend(own._late)
-        self._observers.extend(own._observers)
-        return found
-
-    def _of_child(self, module: nn.Module) -> Activation | None:
-        if next(module.parameters(), None) is not None:  # each call would test its guards in vain
-            return None
-        if (found := self.of_method(module, "forward")) is None:
-            return None
-        require_no_hooks(self._observers, module)
-        require_no_overrides(self._observers, module)
-        return found if stays_stock(self._guards, type(module), *CALL_METHODS) else None
+        value, found = node, step if step.name else found
+    if output.args[0] is not value:
+        return None
+    guards.late.extend(own.late)
+    guards.observers.extend(own.observers)
+    return found
 
 
-def require_no_hooks(observers: Guards, module: nn.Module) -> None:
-    _require_each(observers, module, "not state[{!r}]", HOOKS)
-
-
-def require_no_overrides(observers: Guards, module: nn.Module) -> None:
-    _require_each(observers, module, "state.get({!r}) is None", CALL_OVERRIDES)
-
-
-def _require_each(guards: Guards, module: nn.Module, test: str, names: tuple[str, ...]) -> None:
-    """A module's attributes are quicker to read from its `__dict__`."""
-    guards.require(" and ".join(["(state := {}.__dict__)", *map(test.format, names)]), module)
+def _of_child(module: nn.Module, guards: TraceGuards) -> ActivationCall | None:
+    if next(module.parameters(), None) is not None:  # each call would test its guards in vain
+        return None
+    if (found := activation_of_method(module, "forward", guards)) is None:
+        return None
+    guards.observers.no_hooks(module)
+    guards.observers.no_overrides(module)
+    return found if guards.traced.stays_stock(type(module), *CALL_METHODS) else None

@@ -1,6 +1,6 @@
 """What a traced forward holds in place of tensors, modules and functions.
 
-A stand-in never answers a question, since the real thing might answer otherwise. It records what
+A proxy never answers a question, since the real thing might answer otherwise. It records what
 is done with it, or raises.
 """
 
@@ -23,7 +23,7 @@ _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rsh
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos invert"
 
 
-class StandIn:
+class Proxy:
     """Its attributes are the traced code's to ask for, so its own state is behind `inside`."""
 
     def __init__(self, *state: Any) -> None:
@@ -33,8 +33,8 @@ class StandIn:
         raise Untraceable(f"it reads the {name} of a child or a function")
 
 
-def inside(stand_in: StandIn) -> tuple[Any, ...]:
-    return object.__getattribute__(stand_in, "state")
+def inside(proxy: Proxy) -> tuple[Any, ...]:
+    return object.__getattribute__(proxy, "state")
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -42,17 +42,17 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 for _name in ("bool", "hash", "eq", "ne", "iter", "contains", "str", "repr", "format"):
-    setattr(StandIn, f"__{_name}__", _refuse)
+    setattr(Proxy, f"__{_name}__", _refuse)
 
 
-class Callee(StandIn):
+class Callee(Proxy):
     """It can be called, and nothing else."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return inside(self)[0](*args, **kwargs)
 
 
-class Namespace(StandIn):
+class Namespace(Proxy):
     """Made of a function that gives its attributes, and perhaps one that gives its items."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -63,7 +63,7 @@ class Namespace(StandIn):
         return iter(items[0]()) if items else _refuse()
 
 
-class Value(StandIn):
+class Value(Proxy):
     """The result of a node. It need not be a tensor."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -112,13 +112,7 @@ for _name in _OTHER_OPERATORS.split():
     setattr(Value, f"__{_name}__", _recorder(_name))
 
 
-def record(
-    graph: fx.Graph,
-    target: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    only_reads: bool = False,
-) -> Value:
+def record(graph: fx.Graph, target: Any, args: Any, kwargs: Any, only_reads: bool = False) -> Value:
     """A call to a function, or to the child that `target` names.
 
     A list or a dict goes only to what `only_reads` it: the trace would not see a change.
@@ -129,7 +123,7 @@ def record(
 
 
 def argument(value: Any, may_be_mutable: bool) -> Any:
-    """A copy with nodes in place of their stand-ins."""
+    """A copy with nodes in place of their proxies."""
     kind = type(value)
     if kind is Value:
         return inside(value)[0]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..fingerprints import fingerprint
-from ..guards import MISSING, Guards
+from .guards import MISSING, Guards
 
 DENSE_LAYER = "b796d55a830aff03"
 

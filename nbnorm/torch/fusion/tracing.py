@@ -6,7 +6,7 @@ scalar attributes. Each is read without running any code and leaves a guard. Any
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,39 +14,37 @@ import torch
 from torch import fx, nn
 
 from .._private import CHILDREN, REGISTRIES
-from ..guards import MISSING, Guards
-from ..spellings import spelling_of
-from ..stock import is_stock, stays_stock
+from ..patches import is_stock
+from ..patterns import activation_call
 from . import bytecode
 from .bytecode import Untraceable
+from .guards import MISSING, Guards, TraceGuards
 from .proxies import SCALARS, Callee, Namespace, Value, argument, inside, record
 
 
 def trace(
     module: nn.Module,
-    guards: Guards,
-    late: Guards,
+    guards: TraceGuards,
     method: str | Callable[..., Any] = "forward",
     after_a_call: bool = False,
 ) -> fx.Graph:
-    """The graph of `module.forward(x)`, or another method, which is right while the guards hold.
-
-    `late` gets those for the attributes that are read after a call, which might change them.
-    """
+    """The graph of `module.forward(x)`, or another method, which is right while the guards hold."""
     if isinstance(module, fx.GraphModule):
         raise Untraceable("it is written anew whenever its graph is edited")
-    tracer = _Tracer(module, guards, late, after_a_call)
+    tracer = _Tracer(module, guards.traced, guards.late, after_a_call)
     try:
-        function = guards.member(tracer.kind, method) if isinstance(method, str) else method
+        function = guards.traced.member(tracer.kind, method) if isinstance(method, str) else method
         y = tracer.method(function)(Value(tracer.input))
         tracer.graph.output(argument(y, may_be_mutable=True))
+        return tracer.graph
     except Untraceable:
         raise
     except NameError as error:
         raise Untraceable(f"it uses `{error.name}`") from error
-    except Exception as error:  # the user's code can fail on a stand-in in any way
+    except Exception as error:  # the user's code can fail on a proxy in any way
         raise Untraceable(f"{type(error).__name__}: {error}") from error
-    return tracer.graph
+    finally:
+        vars(tracer).clear()  # it is in a reference cycle, and would keep the module alive
 
 
 class _Tracer:
@@ -57,7 +55,7 @@ class _Tracer:
         self.input = self.graph.placeholder("x")
 
     def method(self, function: Any) -> Callee:
-        """The function with no builtins, and no globals but stand-ins for torch's modules."""
+        """The function with no builtins, and no globals but proxies for torch's modules."""
         if type(function) is not FunctionType:
             raise Untraceable("it uses a property, or a method that is not a plain function")
         reads = bytecode.check(self._guards.attribute(function, "__code__"))
@@ -107,7 +105,7 @@ class _Tracer:
         if self._guards.attribute(self.kind, "__getattribute__") is not object.__getattribute__:
             raise Untraceable("it has a __getattribute__ of its own")
         value = shared = self._guards.member(self.kind, name)
-        if len(self.graph.nodes) > 1:
+        if self._is_late():
             self._late.member(self.kind, name)
         if shared is not MISSING and type(shared) not in (*SCALARS, FunctionType):
             raise Untraceable(f"it reads self.{name}, a {type(shared).__name__}")
@@ -115,13 +113,13 @@ class _Tracer:
             value = own
         elif type(shared) is FunctionType:
             return self.method(shared)
-        elif shared is MISSING and stays_stock(self._guards, self.kind, "__getattr__"):
+        elif shared is MISSING and self._guards.stays_stock(self.kind, "__getattr__"):
             for registry in REGISTRIES:
                 if (value := self._entry(registry, name)) is not MISSING:
                     if registry == CHILDREN and value is not None:
                         return self._recorded(name)
                     break
-        if spelling_of(value, (self.input,), {}) and type(value) is not str and value is own:
+        if activation_call(value, (self.input,), {}) and type(value) is not str and value is own:
             return self._recorded(value)
         if type(value) not in SCALARS:
             raise Untraceable(f"it reads self.{name}, which is not a scalar, a child or a method")
@@ -129,21 +127,25 @@ class _Tracer:
 
     def _entry(self, table: str, name: str) -> Any:
         place = f"{{}}.{table}", self._module, getattr(self._module, table), name
-        if self._called or len(self.graph.nodes) > 1:
+        if self._is_late() or self._called:
             self._late.entry(*place)
         return self._guards.entry(*place)
 
-    def _children(self) -> list[Callee]:
+    def _is_late(self) -> bool:
+        """Has the forward made a call? The late guards now go before its next one."""
+        self._late.position = len(self.graph.nodes)
+        return self._late.position > 1
+
+    def _children(self) -> Iterator[Callee]:
         iterate = self._guards.attribute(self.kind, "__iter__")
         if iterate is not nn.Sequential.__iter__ or not is_stock(nn.Sequential, "__iter__"):
             raise Untraceable("it iterates over self")
-        names = list(children := getattr(self._module, CHILDREN))
+        names = list(getattr(self._module, CHILDREN))
         self._guards.require(f"list({{}}.{CHILDREN}) == {{}}", self._module, names)
-        for guards in self._guards, self._late:
-            for name in names:
-                if guards.entry(f"{{}}.{CHILDREN}", self._module, children, name) is None:
-                    raise Untraceable(f"its child {name} is None")
-        return list(map(self._recorded, names))
+        for name in names:
+            if self._entry(CHILDREN, name) is None:
+                raise Untraceable(f"its child {name} is None")
+            yield self._recorded(name)
 
 
 def _is_torchs(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The implementations that are timed, ours among them, behind the same calls."""

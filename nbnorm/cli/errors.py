@@ -1,2 +1,0 @@
-class UsageError(Exception):
-    """The command cannot be carried out. Its message is for the user, and needs no traceback."""

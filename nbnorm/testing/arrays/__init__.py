@@ -1,0 +1,1 @@
+"""Moves arrays between the host, the GPU and other libraries."""

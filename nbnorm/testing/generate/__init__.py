@@ -1,0 +1,1 @@
+"""Draws problems, and shrinks one that fails."""

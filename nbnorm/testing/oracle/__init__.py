@@ -1,0 +1,1 @@
+"""A case's exact results, and how far from those an implementation may be."""

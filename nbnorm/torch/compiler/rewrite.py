@@ -1,0 +1,140 @@
+"""Replaces each norm in Dynamo's graph, with its add and activation, by one of our operators.
+
+The operator stays where the norm was, so it reads what the norm read.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from ...spec import NormSpec, Operands
+from .._private import DUAL_LEVEL_NODE, is_checkpoint_node, was_written
+from ..ops.library import AS_OURS, NORM, pack, unpack
+from ..patterns import ADDS, Match, activation_call, fusion_name, match
+from . import writes
+from .calls import LeftToInductor, is_torchs_norm, parse
+from .examples import add_node, are_alike, are_laid_out_alike, example, storages, switches_mode
+from .readers import LINEAR_MAPS, Difference, goes_unnoticed
+
+
+def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> Counter[str]:
+    """Changes the module in place, and counts what became of its norms."""
+    graph, written = module.graph, []
+    outcomes: Counter[str] = Counter()
+    if any(getattr(node.target, "__name__", None) == DUAL_LEVEL_NODE for node in graph.nodes):
+        return outcomes  # the operator has no forward-mode derivative
+    for node in list(graph.nodes):
+        if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
+            outcomes += rewrite(getattr(module, node.args[0].target), in_checkpoint=True)
+        elif node.target is NORM:  # a layer with `keep_when_compiled`, which stores its own
+            outcomes[_fuse(node, _match(min(node.users)))] += 1
+        elif is_torchs_norm(node):
+            try:
+                spec, operands = _standing_in(node, *parse(node))
+            except LeftToInductor as which:
+                outcomes[f"left to Inductor: those {which}"] += 1
+                continue
+            found = _match(node)
+            written += _replace(node, spec, operands)
+            outcomes[_fuse(node.args[0], found)] += 1
+    if not in_checkpoint:  # its graph does not show what else uses a buffer
+        writes.gather(graph, written)
+    module.recompile()
+    return outcomes
+
+
+def _standing_in(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[NormSpec, Operands]:
+    """The call, once it is sure that its result will do for the node's."""
+    if [(each.target, each.args) for each in node.users] == [(AS_OURS, (node, operands.x))]:
+        return spec, operands._replace(x=_input_of_a_converted_layer(node, operands.x))
+    torchs, ours = example(node), torch.empty_like(example(operands.x))
+    rounded_to = None if ours.dtype is torchs.dtype else ours.dtype
+    difference = Difference(rounded_to, layout=not are_laid_out_alike(torchs, ours))
+    if rounded_to is None and not difference.layout:
+        return spec, operands
+    if spec.norm == "batch":
+        raise LeftToInductor("whose result torch lays out unlike their input")
+    if torchs.requires_grad and was_written(example(operands.x)):  # torch's backward has a copy
+        raise LeftToInductor("whose input is changed in place")
+    found = _match(node)  # an activation that will be fused comes before the rounding
+    in_line = not found.add and all(len(each.users) == 1 for each in found.nodes[:-1])
+    if not goes_unnoticed(found.nodes[-1] if in_line else node, difference):
+        raise LeftToInductor("whose dtype or layout the program might notice; convert them")
+    return spec, operands
+
+
+def _input_of_a_converted_layer(node: fx.Node, x: fx.Node) -> fx.Node:
+    """Our layer has asked for our dtype and layout, which the operator gives by itself."""
+    (asking,) = node.users
+    node.meta.update(asking.meta)
+    asking.replace_all_uses_with(node)
+    node.graph.erase_node(asking)
+    if are_laid_out_alike(example(node), torch.empty_like(example(x))):
+        return x
+    with node.graph.inserting_before(node):
+        return add_node(node.graph.call_method, "contiguous", (x,), example(x).contiguous())
+
+
+def _replace(node: fx.Node, spec: NormSpec, operands: Operands) -> list[writes.Write]:
+    """Puts our operator before the node, which becomes its first result."""
+    written, graph = writes.count_before(node), node.graph
+    buffers = [each for each in (operands.running_mean, operands.running_var) if each is not None]
+    with graph.inserting_before(node):
+        results = list(map(example, (node, *buffers)))
+        call = add_node(graph.call_function, NORM, pack(spec, operands), results)
+        for index, buffer in enumerate(buffers, start=1):
+            new = add_node(graph.call_function, operator.getitem, (call, index), example(buffer))
+            written.append(writes.store(buffer, new))
+    node.target, node.args, node.kwargs = operator.getitem, (call, 0), {}
+    return written
+
+
+def _fuse(call: fx.Node, found: Match) -> str:
+    """Has the operator do all that was found."""
+    (spec, operands), (y, *steps), activation = unpack(call.args), found.nodes, found.activation
+    spec = spec._replace(activation=activation.name, negative_slope=activation.slope)
+    call.args = pack(spec, operands._replace(residual=found.residual))
+    for step in steps:
+        step.replace_all_uses_with(y)
+        y.graph.erase_node(step)
+    fused = fusion_name(bool(found.add), activation.name)
+    return f"on nbnorm's kernels, fused with {fused or 'nothing'}"
+
+
+def _match(y: fx.Node) -> Match:
+    return match(y, lambda node: activation_call(node.target, node.args, node.kwargs), _allows)
+
+
+def _allows(found: Match) -> bool:
+    y, last = found.nodes[0], found.nodes[-1]
+    if not are_alike(example(last), example(y)) or any(map(switches_mode, _between(y, last))):
+        return False
+    if last is not found.add:
+        # The backward after an add takes the sign of the activation's input from its output.
+        return not found.add or found.activation.slope >= 0
+    other = found.residual  # of two norms that meet in an add, the later takes it
+    if not are_alike(example(other), example(y)) or other > _producer(y):
+        return False
+    (memory,) = storages([other])
+    for node in _between(_producer(y), last):
+        if node.target is not NORM and memory in storages(node.all_input_nodes):
+            return False  # it may have changed the residual
+    if ADDS[last.target] and last.args[0] is other:  # which will no longer be changed
+        fresh = _producer(other).target in (NORM, *LINEAR_MAPS) or is_torchs_norm(other)
+        if not fresh or len(other.users) > 1:
+            return False
+    return are_laid_out_alike(example(last), example(y))
+
+
+def _producer(y: fx.Node) -> fx.Node:
+    """Our operator, if y is its result. Otherwise y itself."""
+    is_ours = y.target is operator.getitem and getattr(y.args[0], "target", None) is NORM
+    return y.args[0] if is_ours else y
+
+
+def _between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    while (first := first.next) is not last:
+        yield first

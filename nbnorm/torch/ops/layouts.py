@@ -1,0 +1,60 @@
+"""How tensors lie in memory, and how our results do.
+
+Our group and instance norm's result has x's dtype, under autocast too. It is channels-last if x
+is, and else contiguous.
+"""
+
+import torch
+from torch import Tensor
+
+
+def bytes_needed(tensor: Tensor) -> int:
+    """Of its storage, up to the end of its last element."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.storage_offset() + last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Of any rank. torch's own test knows two, and does not work under vmap."""
+    return not _is_contiguous(x) and _is_contiguous(x.movedim(1, -1))
+
+
+def _is_contiguous(x: Tensor) -> bool:
+    """A tracer cannot ask if a length that depends on the data is 1, so it is taken not to be."""
+    if not torch.compiler.is_compiling():
+        return x.is_contiguous()
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    dense = 1
+    for length, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
+        if not (guard_or_false(stride == dense) or guard_or_false(length == 1)):
+            return False
+        dense = dense * torch.sym_max(length, 1)
+    return True
+
+
+def laid_out_like(x: Tensor, result: Tensor) -> Tensor:
+    """The compiler was promised `empty_like`'s strides, which as a rule are the pipeline's."""
+    if result.stride() == x.stride():
+        return result
+    like = torch.empty_like(x)
+    strides = zip(x.shape, like.stride(), result.stride(), strict=True)
+    return result if all(n == 1 or a == b for n, a, b in strides) else like.copy_(result)
+
+
+def in_a_usual_layout(x: Tensor) -> Tensor:
+    return x if is_channels_last(x) else x.contiguous()
+
+
+def as_ours(y: Tensor, x: Tensor) -> Tensor:
+    """torch's norm of x, as our kernels would give it."""
+    y = y.to(x.dtype)
+    if not is_channels_last(x):
+        return y.contiguous()
+    if is_channels_last(y):
+        return y
+    if y.is_cpu:  # torch 2.14 traces its channels-last group norm as contiguous
+        y = y.clone(memory_format=torch.contiguous_format)
+    # This makes dy contiguous. torch's instance norm misreads a channels-last one of one sample.
+    y = y.flatten().view(y.shape)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,0 +1,219 @@
+"""The norms as torch operators, for a compiled graph. None of them writes to an argument.
+
+Inductor treats a buffer that such an operator has written as the operator's result: it drops later
+copies of it, and saves it for a recomputation. So `NORM` returns the new running statistics, and
+the graph stores them with torch's own operators.
+
+Inductor lays tensors out as its convolutions like, and would copy round an operator that asked for
+the traced strides. These take any, so no layout may be assumed from the forward to the backward.
+The sign mask does assume one, and is not used: Inductor takes an add's activation back, in the
+kernel that sums the gradients which meet there. That moves no more bytes.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...calls import view_of
+from ...kernels.formulas.activations import activations
+from ...kernels.formulas.structs import INVSTD, M2, MEAN, STATISTICS_ROWS
+from ...kernels.jobs import statistics_pitch
+from ...kernels.tensor.array import as_array
+from ...kernels.tensor.layout import row_major
+from ...results import Settings
+from ...spec import NormSpec, Operands
+from .double_backward import differentiable_backward
+from .launches import ForwardInfo, first_backward, first_forward, replay
+from .layouts import as_ours, laid_out_like
+
+# The first fields of `Operands` and of `NormSpec`, in their order.
+_OPERANDS = (
+    "Tensor x",  # (N, C, ...)
+    "Tensor? weight",  # (C,)
+    "Tensor? bias",  # (C,)
+    "Tensor? running_mean",  # (C,)
+    "Tensor? running_var",  # (C,)
+    "Tensor? residual",  # like x
+)
+_SPEC = (
+    *("str norm", "bool training", "float momentum", "float eps"),
+    *("str? activation", "float negative_slope", "int? num_groups"),
+)
+_GRADIENT_OPERANDS = (
+    "Tensor dy",  # like x
+    "Tensor x",
+    "Tensor table",  # (STATISTICS_ROWS, a column for each channel or group), from the forward
+)
+
+
+def pack(spec: NormSpec, operands: Operands) -> tuple[Any, ...]:
+    """The arguments of `NORM`."""
+    return *operands[: len(_OPERANDS)], *spec[: len(_SPEC)]
+
+
+def unpack(arguments: Sequence[Any]) -> tuple[NormSpec, Operands]:
+    return NormSpec(*arguments[len(_OPERANDS) :]), Operands(*arguments[: len(_OPERANDS)])
+
+
+def _norm(*arguments: Any) -> list[Tensor]:
+    """y, and if this call updates the running mean and variance, their new values."""
+    spec, operands = unpack(arguments)
+    read = operands._replace(running_mean=None, running_var=None) if spec.training else operands
+    y, table = NbnormCompiledNorm.apply(*pack(spec._replace(momentum=0.0), read))
+    if not spec.training or operands.running_mean is None:
+        return [y]
+    x, momentum = operands.x, spec.momentum or 0.0
+    # Instance norm tracks the average of its samples' statistics.
+    samples, channels = x.shape[0] if spec.norm == "instance" else 1, x.shape[1]
+    rows = (table[row][: samples * channels].view(samples, channels) for row in (MEAN, M2))
+    mean, m2 = (row.mean(0) for row in rows)
+    variance = m2 / (x.numel() // (samples * channels) - 1)
+    pairs = (operands.running_mean, mean), (operands.running_var, variance)
+    return [y, *((1 - momentum) * old.to(new.dtype) + momentum * new for old, new in pairs)]
+
+
+class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
+    """The compiler traces it away, and leaves the forward's and the backward's operators."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        spec, operands = unpack(arguments)
+        y, table = _FORWARD(*arguments)
+        below = y <= 0 if operands.residual is not None and spec.activation else None
+        ctx.spec = spec
+        ctx.save_for_backward(operands.x, operands.weight, operands.bias, table, below)
+        ctx.mark_non_differentiable(table)
+        return y, table
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bias, table, below), spec = ctx.saved_tensors, ctx.spec
+        if below is not None:
+            dy = torch.where(below, dy * spec.negative_slope if spec.negative_slope else 0, dy)
+            spec = spec._replace(activation=None, negative_slope=0.0)
+        if torch.is_grad_enabled():
+            gradients = differentiable_backward(spec, Operands(x, weight, bias), table, dy)
+        else:
+            gradients = _BACKWARD(dy, x, table, *spec[: len(_SPEC)])
+        return _wanted(ctx, pack(spec, Operands(*gradients, residual=dy)))
+
+
+def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    pairs = zip(gradients, ctx.needs_input_grad, strict=True)
+    return tuple(gradient if needed else None for gradient, needed in pairs)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """y, and the table of statistics."""
+    spec, operands = unpack(arguments)
+    y, table, _, _ = replay((spec, operands.x.shape), operands) or first_forward(spec, operands)
+    return laid_out_like(operands.x, y), table
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    spec, operands = unpack(arguments)
+    samples, columns = (x := operands.x).shape[:2]
+    if spec.training and spec.norm != "batch":
+        columns = torch.sym_max(columns, samples * (spec.num_groups or columns))
+    return torch.empty_like(x), _empty_table(x, statistics_pitch(columns))
+
+
+def _backward(dy: Tensor, x: Tensor, table: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    """dx, dweight and dbias. The last two have the table's dtype, which autograd rounds."""
+    table = table.to(torch.promote_types(dy.dtype, torch.float32)).contiguous()  # after any hook
+    key = settings, x.shape, table.shape
+    if not (gradients := replay(key, (x, table.data_ptr(), None, dy))):
+        spec = NormSpec(*settings)
+        _, view = view_of(as_array(x := x.to(dy.dtype), "x"), spec)
+        row = row_major((view.channels,), view.working.dtype.acc)
+        activation = activations(spec.negative_slope)[spec.activation]
+        info = ForwardInfo(spec, Settings(view, row, row, spec.training, 0, activation=activation))
+        gradients = first_backward(key, info, x, table, None, dy)
+    dx, dweight, dbias, _, _ = gradients
+    return laid_out_like(x, dx), dweight, dbias
+
+
+def _fake_backward(dy: Tensor, x: Tensor, table: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(x), table.new_empty(x.shape[1]), table.new_empty(x.shape[1])
+
+
+def _empty_table(x: Tensor, columns: int) -> Tensor:
+    real = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty((STATISTICS_ROWS, columns), dtype=real)
+
+
+def digest(folder: Path) -> str:
+    """Of all that a compiled graph takes in: this folder's source, and the layout of the table."""
+    layout = repr((MEAN, INVSTD, M2, STATISTICS_ROWS, statistics_pitch(1))).encode()
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("[!.]*.py")))
+    return hashlib.sha256(sources + layout).hexdigest()[:12]
+
+
+def _define(
+    name: str, arguments: Sequence[str], results: str, function: Any, fake: Any = None
+) -> Any:
+    """By `Library`, since `custom_op` costs the host 5 to 12 microseconds more on each call.
+
+    Inductor's cache knows an operator only by its name, and would outlive a change to its fake or
+    its backward. So the name changes with them.
+    """
+    name = f"{name}_{_DIGEST}"
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> {results}", tags=torch.Tag.flexible_layout)
+    _LIBRARY.impl(name, function, f"Composite{'Explicit' if fake else 'Implicit'}Autograd")
+    if fake:
+        torch.library.register_fake(f"nbnorm::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.nbnorm, name).default
+
+
+_LIBRARY, _DIGEST = torch.library.Library("nbnorm", "FRAGMENT"), digest(Path(__file__).parent)
+_FORWARD = _define("forward", _OPERANDS + _SPEC, "(Tensor, Tensor)", _forward, _fake_forward)
+_BACKWARD = _define(
+    "backward", _GRADIENT_OPERANDS + _SPEC, "(Tensor, Tensor, Tensor)", _backward, _fake_backward
+)
+NORM = _define("norm", _OPERANDS + _SPEC, "Tensor[]", _norm)
+# One node, by which our back end knows a converted layer. Any other traces it away.
+AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
+
+
+# Plain batch norm on the same two, under the fixed names that the manual shows.
+_Maybe: TypeAlias = Tensor | None
+
+
+@torch.library.custom_op("nbnorm::batch_norm", mutates_args=())  # type: ignore[untyped-decorator]
+def _batch_norm(
+    x: Tensor, weight: _Maybe, bias: _Maybe, mean: _Maybe, var: _Maybe, eps: float
+) -> tuple[Tensor, Tensor]:
+    spec = NormSpec("batch", mean is None, 0.0, eps)
+    y, padded = _forward(*pack(spec, Operands(x, weight, bias, mean, var)))
+    table = _empty_table(x, x.shape[1]).copy_(padded[:, : x.shape[1]])
+    if not spec.training:  # nothing has written that row
+        table[M2] = 0
+    return y, table
+
+
+@torch.library.custom_op("nbnorm::batch_norm_backward", mutates_args=())  # type: ignore[untyped-decorator]
+def _batch_norm_backward(
+    dy: Tensor, x: Tensor, table: Tensor, training: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _backward(dy, x, table, *NormSpec("batch", training, 0.0, 0.0))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    (x, _, _, mean, _, _), (_, table) = inputs, output
+    ctx.training = mean is None
+    ctx.mark_non_differentiable(table)
+    ctx.save_for_backward(x, table)
+
+
+def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _batch_norm_backward(dy, *ctx.saved_tensors, ctx.training)
+    return _wanted(ctx, (*gradients, None, None, None))
+
+
+_batch_norm.register_fake(lambda x, *_: (torch.empty_like(x), _empty_table(x, x.shape[1])))
+_batch_norm.register_autograd(_differentiate, setup_context=_save)
+_batch_norm_backward.register_fake(_fake_backward)

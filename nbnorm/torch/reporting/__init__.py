@@ -1,0 +1,1 @@
+"""What nbnorm does for a given model, found out by running it."""

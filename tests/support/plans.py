@@ -1,0 +1,81 @@
+"""Forced plans, with which small inputs reach every GPU kernel."""
+
+from nbnorm.kernels.gpu.policy import Policy
+
+PASS_NAMES = ["moments", "gradient_sums", "normalize", "input_gradient"]
+FORCED = Policy(threads=32, blocks=4)  # so that the simulator's small inputs take several blocks
+
+NCHW_GROUPS = Policy("nchw_persistent", threads=32, blocks=16)
+NHWC_GROUPS = Policy("nhwc_persistent", threads=16, tile_vectors=2, tiles=2, cached=1)
+PLANS = {  # by the family and access that it must reach: policy, shape and layout
+    "nchw_persistent vector, one block": (
+        Policy("nchw_persistent", blocks=2),
+        (5, 3, 8, 8),
+        "nchw",
+    ),
+    "nchw_persistent vector, groups": (NCHW_GROUPS, (33, 5, 16, 16), "nchw"),
+    "nchw_persistent ragged, groups": (NCHW_GROUPS, (157, 5, 7, 7), "nchw"),
+    "nchw_persistent ragged, tiny planes": (NCHW_GROUPS, (9, 5, 3), "nchw"),
+    "nchw_multipass vector": (
+        Policy("nchw_multipass", threads=64, blocks=4),
+        (21, 2, 16, 16),
+        "nchw",
+    ),
+    "nchw_multipass ragged": (
+        Policy("nchw_multipass", threads=32, blocks=2),
+        (9, 5, 13, 13),
+        "nchw",
+    ),
+    "nchw_multipass scalar": (
+        Policy("nchw_multipass", scalar=True, threads=32, blocks=6),
+        (7, 3, 9, 9),
+        "nchw",
+    ),
+    "nhwc_multipass vector": (
+        Policy("nhwc_multipass", threads=32, blocks=6, tile_vectors=2),
+        (7, 24, 7, 7),
+        "nhwc",
+    ),
+    "nhwc_multipass ragged, odd": (Policy(threads=30, blocks=3), (13, 3, 11, 13), "nhwc"),
+    "nhwc_multipass ragged, one short row": (Policy(), (3, 5), "nchw"),
+    "nhwc_multipass ragged, planes": (
+        Policy("nhwc_multipass", blocks=4, threads=32),
+        (67, 5, 3),
+        "nchw",
+    ),
+    "nhwc_persistent vector, one block": (Policy("nhwc_persistent"), (5, 16), "nchw"),
+    "nhwc_persistent vector, groups": (NHWC_GROUPS, (12, 40, 7, 7), "nhwc"),
+    "nhwc_persistent vector, odd groups": (NHWC_GROUPS, (16, 3, 13, 13), "nhwc"),
+    "nhwc_persistent vector, groups on planes": (NHWC_GROUPS, (100, 16, 3), "nchw"),
+    "nhwc_multipass scalar": (
+        Policy(scalar=True, threads=32, tile_vectors=4),
+        (11, 7, 3, 3),
+        "nhwc",
+    ),
+}
+
+# For group and instance norm.
+PIECES = Policy(threads=32, blocks=48)
+ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, tiles=2, cached=1)
+PASSES = Policy("nchw_multipass", threads=32, blocks=6)
+SCALAR = Policy(scalar=True, threads=32)
+GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout
+    "nchw_persistent vector, planes share a warp": (Policy(blocks=2), (3, 20, 8, 8), 2, "nchw"),
+    "nchw_persistent vector, exchanges": (PIECES, (2, 6, 40, 56), 2, "nchw"),
+    "nchw_persistent vector, instances": (Policy(blocks=4), (3, 3, 16, 16), 3, "nchw"),
+    "nchw_persistent ragged, exchanges": (PIECES, (3, 90, 7, 7), 2, "nchw"),
+    "nchw_persistent ragged, rank 2": (Policy(), (5, 30), 3, "nchw"),
+    "nchw_persistent ragged, instances share a block": (Policy(blocks=2), (7, 3, 3, 3), 3, "nchw"),
+    "nchw_persistent vector, groups share a block": (Policy(blocks=2), (7, 9, 4, 4), 3, "nchw"),
+    "nchw_persistent ragged, one channel": (Policy(), (3, 1, 9, 9), 1, "nhwc"),
+    "nchw_multipass vector": (PASSES, (2, 6, 24, 24), 2, "nchw"),
+    "nchw_multipass ragged": (PASSES, (3, 20, 5, 5), 1, "nchw"),
+    "nchw_multipass scalar": (SCALAR, (2, 3, 5, 5), 3, "nchw"),
+    "nhwc_persistent vector, instances": (Policy(threads=32), (7, 16, 3, 3), 16, "nhwc"),
+    "nhwc_persistent vector, exchanges": (ROWS, (2, 48, 15, 15), 8, "nhwc"),
+    "nhwc_persistent vector, a short last tile": (ROWS, (2, 40, 3, 3), 10, "nhwc"),
+    "nhwc_persistent vector, odd rows": (Policy(), (3, 6, 4, 9), 2, "nhwc"),
+    "nhwc_multipass vector": (PASSES, (3, 24, 7, 7), 4, "nhwc"),
+    "nhwc_multipass vector, a wide group": (Policy(), (2, 264, 2, 1), 1, "nhwc"),
+    "nhwc_multipass scalar, odd samples": (Policy(threads=32), (3, 9, 5, 7), 3, "nhwc"),
+}

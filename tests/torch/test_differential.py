@@ -1,0 +1,84 @@
+"""Whichever way a random program gets to our kernels, it gives stock eager PyTorch's results."""
+
+from functools import partial
+
+import hypothesis
+import pytest
+
+import nbnorm
+
+from ..support import long_run
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._pytree import tree_map_only  # noqa: E402
+
+from nbnorm.torch.compiler import backend  # noqa: E402
+
+from ..support.compiling import without_code_generation  # noqa: E402
+from ..support.programs import programs  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error:torch's .* norm ran", "ignore:None of the inputs")
+CHANGED_INPUT = "modified by an inplace operation"
+
+
+def examples(quick, long):
+    checks = list(hypothesis.HealthCheck)
+    return hypothesis.settings(
+        max_examples=long if long_run() else quick, suppress_health_check=checks
+    )
+
+
+def stock_results(program, device, checkpoints=True):
+    """Hooks and checkpoints switch off torch's check of saved tensors, so it first runs without."""
+    try:
+        plain = program.run(program.network(device, checkpoints=False), hooks=False)
+        return program.run(program.network(device)) if checkpoints else plain
+    except RuntimeError:
+        hypothesis.reject()
+
+
+def assert_alike(program, got, expected):
+    def comparable(tensor):  # a NaN will do for an infinity
+        tensor = tensor.detach().nan_to_num(1e30, 1e30, 1e30)
+        return torch.zeros_like(tensor) if program.autocast else tensor
+
+    got, expected = tree_map_only(torch.Tensor, comparable, (got, expected))
+    tolerance = 2e-3 if program.hooks == "floats in single" else 1e-6
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@examples(quick=150, long=5000)
+@hypothesis.given(program=programs())
+def test_converted(device, fuse, program):
+    expected = stock_results(program, device)
+    network = nbnorm.torch.convert(program.network(device), norms="all", fuse=fuse)
+    got = program.run(network)
+    assert_alike(program, got, expected)
+    if not any(norm in program.source for norm in ("GroupNorm", "InstanceNorm", ".mT")):
+        assert strides_of(got) == strides_of(expected)
+
+
+def strides_of(results):
+    ys = [y for step in results.values() for y in step["y"]]
+    return [[step for n, step in zip(y.shape, y.stride(), strict=True) if n > 1] for y in ys]
+
+
+CONVERSIONS = {
+    "stock": lambda network: network,
+    "converted": partial(nbnorm.torch.convert, norms="all", fuse=True),
+    "kept": partial(nbnorm.torch.convert, keep_when_compiled=True),
+}
+
+
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+@examples(quick=8, long=150)
+@hypothesis.given(program=programs(compiled=True))
+def test_compiled(device, conversion, program):
+    # A compiled checkpoint updates the running statistics once, as if it were not there.
+    expected = stock_results(program, device, checkpoints=False)
+    torch.compiler.reset()
+    network = CONVERSIONS[conversion](program.network(device))
+    network.compile(backend=backend if long_run() else without_code_generation)
+    assert_alike(program, program.run(network), expected)
