@@ -68,13 +68,19 @@ def batch_norm(
         eps,
         activation,
         negative_slope,
-        None,
-        channel_axis,
-        ddof,
-        running_ddof,
+        channel_axis=channel_axis,
+        ddof=ddof,
+        running_ddof=running_ddof,
     )
     operands = Operands(
-        x, weight, bias, running_mean, running_var, residual, num_batches_tracked, out
+        x,
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        residual,
+        num_batches_tracked=num_batches_tracked,
+        out=out,
     )
     y, saved, _ = run_forward(spec, operands, backend)
     return y, saved
@@ -126,7 +132,16 @@ def group_norm(
         >>> y.tolist(), saved.mean.tolist()
         ([[-1.0, 1.0, -1.0, 1.0]], [[2.0, 20.0]])
     """
-    spec = NormSpec("group", True, 0.0, eps, activation, negative_slope, num_groups, channel_axis)
+    spec = NormSpec(
+        "group",
+        True,
+        0.0,
+        eps,
+        activation,
+        negative_slope,
+        num_groups=num_groups,
+        channel_axis=channel_axis,
+    )
     y, saved, _ = run_forward(spec, Operands(x, weight, bias, residual=residual, out=out), backend)
     return y, saved
 
@@ -176,7 +191,7 @@ def instance_norm(
     if momentum is None:  # there is no count of batches to average over
         raise TypeError("momentum must be a number for instance norm, got None")
     spec = NormSpec(
-        "instance", training, momentum, eps, activation, negative_slope, None, channel_axis
+        "instance", training, momentum, eps, activation, negative_slope, channel_axis=channel_axis
     )
     operands = Operands(x, weight, bias, running_mean, running_var, residual, out=out)
     y, saved, _ = run_forward(spec, operands, backend)

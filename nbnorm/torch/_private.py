@@ -190,7 +190,7 @@ INSTANCE_NORM_METHODS = (
 _CHECKS_RANK = hasattr(BatchNormBase, "_check_input_dim")
 
 
-def registered_tensors(layer: nn.Module) -> tuple[Any, ...] | None:
+def registered(layer: nn.Module) -> tuple[Any, ...] | None:
     """Weight, bias and `BUFFERS` without the slow `Module.__getattr__`, if that can be done."""
     try:
         parameters, buffers = layer._parameters, layer._buffers

@@ -14,7 +14,7 @@ from . import classes, copies
 from ._private import BatchNormBase
 from .classes import check_model
 from .foreign import Activating
-from .fusion.forward import FusedForward, Fusion, fusion_of
+from .fusion.forward import FusedForward, FusedTrace, fusion_of
 from .modules import STOCK_CLASSES
 from .sync import SyncBatchNorm
 
@@ -166,7 +166,7 @@ def _fuse(module: nn.Module, name: str) -> None:
     has_a_layer = any(type(child) in STOCK_CLASSES for child in module.children())
     if "forward" in vars(module) or not (has_a_layer or isinstance(module, Activating)):
         return
-    fusion = Fusion(module)
+    fusion = FusedTrace(module)
     if fusion.fused:
         copies.release(module)  # in case its `forward` was deleted
         FusedForward(module)

@@ -52,9 +52,9 @@ class NormAct(Activating):
             return self._activate(OnOurKernels.forward(self, x))
         return super().forward(x)
 
-    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | str:
+    def _on_our_kernels(self, x: Tensor, **fused: Any) -> Tensor | str:
         if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
-            return OnOurKernels._on_our_kernels(self, x, *fusion)
+            return OnOurKernels._on_our_kernels(self, x, **fused)
         return "for an input with these strides torch's result is contiguous, and ours is not"
 
 
@@ -70,8 +70,8 @@ class TimmGroupNorm(Foreign):
         y = GroupNorm.forward(self, x)
         return self._activate(y) if isinstance(self, Activating) else y
 
-    def _on_our_kernels(self, x: Tensor, *fusion: Any) -> Tensor | str:
-        return PATCHED if self._fast_norm else GroupNorm._on_our_kernels(self, x, *fusion)
+    def _on_our_kernels(self, x: Tensor, **fused: Any) -> Tensor | str:
+        return PATCHED if self._fast_norm else GroupNorm._on_our_kernels(self, x, **fused)
 
 
 class GroupNormAct(TimmGroupNorm, Activating):
@@ -97,7 +97,7 @@ class Frozen(Foreign):
         return self.eps
 
     def _on_our_kernels(
-        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
     ) -> Tensor | str:
         state = weight, _, _, var = self.weight, self.bias, self.running_mean, self.running_var
         if in_checkpoint():  # its other run may be watched, and must save the same tensors
@@ -114,7 +114,7 @@ class Frozen(Foreign):
         if records and activation not in (None, "relu"):
             return "that activation's backward would need x, which a frozen layer does not keep"
         with torch.no_grad():
-            spec = NormSpec("batch", False, 0.0, self._eps(), activation, negative_slope)
+            spec = NormSpec("batch", False, 0.0, self._eps(), activation, slope)
             y = normalize(spec, Operands(x, *state, residual))
         if isinstance(y, str) or not records:
             return y

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from ..spec import NormSpec, Operands
-from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered_tensors
+from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered
 from .copies import blank_layer
 from .eligibility import PATCHED
 from .functional import by_torch, ours_or_torchs
@@ -20,11 +20,11 @@ from .patches import batch_norm_is_stock, group_norm_is_stock, instance_norm_lay
 class StandIn(nn.Module):  # type: ignore[misc]
     """What all our layers share. It goes before a class of torch's among the bases.
 
-    A layer has two methods. `_on_our_kernels(x, residual, activation, negative_slope)` gives y, or
+    A layer has two methods. `_on_our_kernels(x, residual, activation, slope)` gives y, or
     the reason why the call is one for torch. `_on_torchs_kernels(x)` then makes that call.
     """
 
-    NORM: str
+    NORM_NAME: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # the same, but faster
@@ -37,7 +37,7 @@ class StandIn(nn.Module):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        return ours_or_torchs(self.NORM, input, self._on_our_kernels, self._on_torchs_kernels)
+        return ours_or_torchs(self.NORM_NAME, input, self._on_our_kernels, self._on_torchs_kernels)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
@@ -56,51 +56,49 @@ def _record_call(tracer: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
 class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
     """Batch norm of any rank."""
 
-    NORM = "batch"
+    NORM_NAME = "batch"
 
     keep_when_compiled = False
     """Under `torch.compile`, run our kernels as a custom operator rather than step aside."""
 
     def _on_our_kernels(
-        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
     ) -> Tensor | str:
         if not (batch_norm_is_stock() and check_rank(self, x)):
             return PATCHED
-        # A subclass may hide the registered tensors behind properties.
-        registered = type(self) in STOCK_CLASSES and registered_tensors(self)
-        weight, bias, mean, var, counter = registered or self._tensors()
-        mean, var, counter, training, momentum = self._in_use(mean, var, counter)
-        return normalize(
-            NormSpec("batch", training, momentum, self.eps, activation, negative_slope),
-            Operands(x, weight, bias, mean, var, residual, counter),
-        )
+        return normalize(*self._records(x, residual, activation, slope))
 
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
         if is_compiling() and batch_norm_is_stock() and check_rank(self, x):
             return self._compiled_forward(x)
         operands = Operands(x, self.weight, self.bias)
-        return by_torch(self.NORM, operands, partial(self._torchs_forward, x))
+        return by_torch(self.NORM_NAME, operands, partial(self._torchs_forward, x))
 
-    def _tensors(self) -> tuple[Any, ...]:
-        return self.weight, self.bias, *[getattr(self, name, None) for name in BUFFERS]
-
-    def _in_use(self, mean: Any, var: Any, counter: Any) -> tuple[Any, Any, Any, bool, Any]:
-        """These, or None where unused; whether to use the batch's statistics; the momentum."""
+    def _records(
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
+    ) -> tuple[NormSpec, Operands]:
+        """The call that torch's forward would make, with None for a buffer that it does not use."""
+        # A subclass may hide the registered tensors behind properties.
+        if not (tensors := not is_compiling() and type(self) in STOCK_CLASSES and registered(self)):
+            tensors = self.weight, self.bias, *[getattr(self, name, None) for name in BUFFERS]
+        weight, bias, mean, var, counter = tensors
         training, momentum = self.training, self.momentum
         if not training:
-            counter = None
+            counter, training = None, mean is None and var is None
         elif not self.track_running_stats:
             mean = var = counter = None
         if momentum is None and counter is None:
             momentum = 0.0
-        return mean, var, counter, training or (mean is None and var is None), momentum
+        spec = NormSpec("batch", training, momentum, self.eps, activation, slope)
+        return spec, Operands(x, weight, bias, mean, var, residual, num_batches_tracked=counter)
 
     def _compiled_forward(self, x: Tensor) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
-        weight, bias, mean, var, counter = self._tensors()
-        mean, var, counter, training, momentum = self._in_use(mean, var, counter)
+        spec, operands = self._records(x)
+        weight, bias, counter = operands.weight, operands.bias, operands.num_batches_tracked
+        mean, var, momentum = operands.running_mean, operands.running_var, spec.momentum
         kept = self.keep_when_compiled and not is_exporting() and x.numel()
-        updates = training and mean is not None and var is not None
+        updates = spec.training and mean is not None and var is not None
         if not (kept or (updates and momentum is None)):
             return self._torchs_forward(x)
         batch = [mean, var]
@@ -108,7 +106,7 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
             real = promote_types(x.dtype, float32) if kept else mean.dtype
             batch = [zeros_like(mean, dtype=real), ones_like(var, dtype=real)]
         if kept:
-            spec = NormSpec("batch", training, 1.0, self.eps)
+            spec = NormSpec("batch", spec.training, 1.0, self.eps)
             y, *batch = NORM(*pack(spec, Operands(x, weight, bias, *batch)))
         else:
             y = nn.functional.batch_norm(x, *batch, weight, bias, True, 1.0, self.eps)
@@ -136,31 +134,31 @@ class BatchNorm3d(OnOurKernels, nn.BatchNorm3d):  # type: ignore[misc]
 class GroupNorm(StandIn, nn.GroupNorm):  # type: ignore[misc]
     """`torch.nn.GroupNorm` on nbnorm's kernels. The result has x's dtype and layout."""
 
-    NORM = "group"
+    NORM_NAME = "group"
 
     def _on_our_kernels(
-        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
     ) -> Tensor | str:
         if not group_norm_is_stock():
             return PATCHED
         return normalize(
-            NormSpec("group", True, 0.0, self.eps, activation, negative_slope, self.num_groups),
+            NormSpec("group", True, 0.0, self.eps, activation, slope, self.num_groups),
             Operands(x, self.weight, self.bias, None, None, residual),
         )
 
     def _on_torchs_kernels(self, x: Tensor) -> Tensor:
         run, operands = partial(self._torchs_forward, x), Operands(x, self.weight, self.bias)
-        return by_torch(self.NORM, operands, run) if group_norm_is_stock() else run()
+        return by_torch(self.NORM_NAME, operands, run) if group_norm_is_stock() else run()
 
 
 class InstanceNorm(StandIn):
     """Instance norm of x with `RANK` axes. With one fewer, x is a single sample."""
 
-    NORM = "instance"
+    NORM_NAME = "instance"
     RANK: int
 
     def _on_our_kernels(
-        self, x: Tensor, residual: Any = None, activation: Any = None, negative_slope: float = 0.0
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
     ) -> Tensor | str:
         batch = self._as_a_batch(x)
         if batch is None or (batch is not x and residual is not None):
@@ -168,7 +166,7 @@ class InstanceNorm(StandIn):
         training = self.training or not self.track_running_stats
         momentum = 0.0 if self.momentum is None else self.momentum
         y = normalize(
-            NormSpec("instance", training, momentum, self.eps, activation, negative_slope),
+            NormSpec("instance", training, momentum, self.eps, activation, slope),
             Operands(batch, self.weight, self.bias, self.running_mean, self.running_var, residual),
         )
         return y if batch is x or isinstance(y, str) else y.squeeze(0)
@@ -181,7 +179,8 @@ class InstanceNorm(StandIn):
             y = self._torchs_forward(x)
             return y if batch is x else y.unsqueeze(0)
 
-        y = by_torch(self.NORM, Operands(batch, self.weight, self.bias, self.running_mean), run)
+        operands = Operands(batch, self.weight, self.bias, self.running_mean)
+        y = by_torch(self.NORM_NAME, operands, run)
         return y if batch is x else y.squeeze(0)
 
     def _as_a_batch(self, x: Any) -> Tensor | None:

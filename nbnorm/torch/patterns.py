@@ -3,6 +3,7 @@
 The eager tracer and the compile back end both find it with `match`, in their torch.fx graphs.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Match(NamedTuple):
     """A norm, and as much as can be fused of what follows it."""
 
     nodes: tuple[fx.Node, ...]  # the norm's result first
+    last_step: str = "norm"  # or "add" or "activation": what the last node is
     add: Any = None  # its node
     residual: Any = None  # the node of the other addend
     activation: ActivationCall = IDENTITY
@@ -53,9 +55,10 @@ def match(
         reads_first, longer = reader.args[0] in found.nodes, None
         if reads_first and (call := activation_of(reader)):
             if not found.add or activations(call.slope)[call.name].takes_residual:
-                longer, in_place = found._replace(activation=call), call.in_place
+                longer = found._replace(last_step="activation", activation=call)
+                in_place = call.in_place
         elif not found.add and (residual := _other_addend(reader, found.nodes)):
-            longer = found._replace(add=reader, residual=residual)
+            longer = found._replace(last_step="add", add=reader, residual=residual)
             in_place = ADDS[reader.target] and reads_first
         # Only after a step in place do the other readers see its result too.
         if longer is None or (len(readers) > 1 and not in_place):
@@ -78,13 +81,14 @@ def _other_addend(node: fx.Node, fused: tuple[fx.Node, ...]) -> fx.Node | None:
     return others[0] if len(others) == 1 and isinstance(others[0], fx.Node) else None
 
 
-def _simply(name: str) -> Callable[..., ActivationCall]:
+def _without_options(name: str) -> Callable[..., ActivationCall]:
     return lambda inplace=False: ActivationCall(name, inplace)
 
 
 def _leaky_relu(negative_slope: Any = 0.01, inplace: Any = False) -> ActivationCall | None:
     """With a slope of 0 the kernels do ReLU, which unlike this stops an infinite gradient."""
-    return ActivationCall("leaky_relu", inplace, float(negative_slope)) if negative_slope else None
+    fits = math.isfinite(negative_slope) and negative_slope != 0
+    return ActivationCall("leaky_relu", inplace, float(negative_slope)) if fits else None
 
 
 def _hardtanh(min_val: Any = -1, max_val: Any = 1, inplace: Any = False) -> ActivationCall | None:
@@ -95,9 +99,10 @@ def _dropout(p: Any = 0.5, training: Any = True, inplace: Any = False) -> Activa
     return ActivationCall(None, inplace) if p == 0 or (training is False and 0 <= p <= 1) else None
 
 
-# By their names in `torch.nn.functional`. Each takes that function's arguments, after the input.
+# By their names in `torch.nn.functional`. Each takes that function's arguments after the input,
+# and gives None for values that the kernels do not compute.
 _FUNCTIONS: dict[str, Callable[..., ActivationCall | None]] = {
-    **{name: _simply(name) for name in ("relu", "relu6", "hardswish", "silu", "mish")},
+    **{name: _without_options(name) for name in ("relu", "relu6", "hardswish", "silu", "mish")},
     "relu_": lambda: ActivationCall("relu", True),
     "leaky_relu": _leaky_relu,
     "leaky_relu_": lambda negative_slope=0.01: _leaky_relu(negative_slope, True),

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from ..spec import NormSpec, Operands
 from ._private import BatchNormBase, check_rank, constant_when_compiled, never_compiled
 from .eligibility import readable
 from .modules import OnOurKernels
@@ -43,11 +42,9 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
     @never_compiled
     def _synchronised(self, x: Tensor, group: Any) -> Tensor:
         ranks = _Ranks(weakref.ref(group), dist.get_world_size(group))
-        weight, bias, mean, var, counter = self._tensors()
-        mean, var, counter, training, momentum = self._in_use(mean, var, counter)
-        operands = Operands(x := readable(x, "input"), weight, bias, mean, var, None, counter)
-        spec = NormSpec("batch", training, momentum, self.eps, ranks=ranks)
-        y = attach(x, weight, bias, None, first_forward(spec, operands))
+        spec, operands = self._records(x := readable(x, "input"))
+        results = first_forward(spec._replace(ranks=ranks), operands)
+        y = attach(x, operands.weight, operands.bias, None, results)
         if y.grad_fn:
             y.grad_fn.group = group  # the backward needs it too
         return y

@@ -30,10 +30,10 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> Counter[str]
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
             outcomes += rewrite(getattr(module, node.args[0].target), in_checkpoint=True)
         elif node.target is NORM:  # a layer with `keep_when_compiled`, which stores its own
-            outcomes[_fuse(node, _match(min(node.users)))] += 1
+            outcomes.update(_fuse(node, _match(y)) for y in [*node.users] if y.args == (node, 0))
         elif is_torchs_norm(node):
             try:
-                spec, operands = _standing_in(node, *parse(node))
+                spec, operands = _if_unnoticed(node, *parse(node))
             except LeftToInductor as which:
                 outcomes[f"left to Inductor: those {which}"] += 1
                 continue
@@ -46,7 +46,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> Counter[str]
     return outcomes
 
 
-def _standing_in(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[NormSpec, Operands]:
+def _if_unnoticed(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[NormSpec, Operands]:
     """The call, once it is sure that its result will do for the node's."""
     if [(each.target, each.args) for each in node.users] == [(AS_OURS, (node, operands.x))]:
         return spec, operands._replace(x=_input_of_a_converted_layer(node, operands.x))
@@ -112,11 +112,12 @@ def _allows(found: Match) -> bool:
     y, last = found.nodes[0], found.nodes[-1]
     if not are_alike(example(last), example(y)) or any(map(switches_mode, _between(y, last))):
         return False
-    if last is not found.add:
+    if found.last_step == "activation":
         # The backward after an add takes the sign of the activation's input from its output.
         return not found.add or found.activation.slope >= 0
     other = found.residual  # of two norms that meet in an add, the later takes it
-    if not are_alike(example(other), example(y)) or other > _producer(y):
+    is_add = found.last_step == "add" and are_alike(example(other), example(y))
+    if not is_add or other > _producer(y):
         return False
     (memory,) = storages([other])
     for node in _between(_producer(y), last):

@@ -40,7 +40,8 @@ class Chain:
     def run(self, x: Any, residual: Any = None) -> Any:
         # The parent's code may have begun to watch.
         if not torch_is_watching() and (not self.adds or self._can_add(x, residual)):
-            y = self.layer._on_our_kernels(x, residual, self.activation.name, self.activation.slope)
+            name, slope = self.activation.name, self.activation.slope
+            y = self.layer._on_our_kernels(x, residual=residual, activation=name, slope=slope)
             if not isinstance(y, str):
                 return y
         for step in self.unfused:
@@ -55,7 +56,7 @@ class Chain:
 
 def _run_own(activation: ActivationCall, layer: nn.Module, x: Any) -> Any:
     """The chain of a layer that ends with its own activation."""
-    y = layer._on_our_kernels(x, None, activation.name, activation.slope)
+    y = layer._on_our_kernels(x, activation=activation.name, slope=activation.slope)
     return type(layer).forward(layer, x) if isinstance(y, str) else y
 
 
@@ -145,10 +146,11 @@ class Fuser:
 
     def _allows(self, found: Match) -> bool:
         *_, previous, last = found.nodes
-        if last is not found.add:
+        if found.last_step == "activation":
             return not found.add or last.prev is previous  # or the residual might change meanwhile
-        if last.target is operator.iadd and last.args[0] is found.residual:
-            return False  # it changes the residual, which may go by other names
+        changes_residual = last.target is operator.iadd and last.args[0] is found.residual
+        if found.last_step != "add" or changes_residual:  # which may go by other names
+            return False
         stays_stock = self._traced.stays_stock
         return stays_stock(torch, "add") and stays_stock(Tensor, *_ADD_METHODS)
 

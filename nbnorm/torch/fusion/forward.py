@@ -17,7 +17,7 @@ from .guards import Guards, TraceGuards
 from .restated import restated
 
 
-class Fusion:
+class FusedTrace:
     """One trace of a module's forward, and the function that was made of it.
 
     `run(module, x)` is right while `holds(module)`, and may be called while `unobserved(module)`.
@@ -41,16 +41,16 @@ class Fusion:
         self.holds, self.unobserved = guards.traced.compile(), guards.observers.compile()
 
 
-def fusion_of(module: nn.Module) -> Fusion | None:
+def fusion_of(module: nn.Module) -> FusedTrace | None:
     """An up-to-date one, or None if the module is not to be fused."""
     if type(state := module.__dict__) is not Attributes:
         return None
     if (fusion := state.fusion) is None or not fusion.holds(module):
-        fusion = state.fusion = Fusion(module)
+        fusion = state.fusion = FusedTrace(module)
     return fusion
 
 
-def _fusion_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fusion | None:
+def _fusion_for(module: nn.Module, args: Any, kwargs: Any) -> FusedTrace | None:
     """None if this call must go to the stock forward."""
     # A checkpoint's two runs must save the same tensors in one order, and one may be observed.
     if torch_is_watching() or len(args) != 1 or kwargs or saved_tensor_hooks():

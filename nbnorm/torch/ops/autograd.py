@@ -12,7 +12,7 @@ from .._private import increment_versions, saved_tensor_hooks
 from ..eligibility import Refusal, in_memory, obstacle, readable, torch_is_watching
 from .double_backward import differentiable_backward, without_a_derivative
 from .hooks import as_torch_saves, obstacle_under_hooks
-from .launches import ForwardInfo, first_backward, first_forward, replay
+from .launches import GRADIENTS, ForwardInfo, first_backward, first_forward, replay
 from .layouts import bytes_needed, in_a_usual_layout
 
 
@@ -21,7 +21,7 @@ def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
 
     Call it only if not `torch_is_watching()`.
     """
-    x, weight, bias, running_mean, running_var, residual, counter, _ = operands
+    x, counter = operands.x, operands.num_batches_tracked
     if (hooks := saved_tensor_hooks()) and (reason := obstacle_under_hooks(spec, operands)):
         return reason
     try:
@@ -32,8 +32,8 @@ def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
         if results := replay(key, operands):
             if counter is not None:  # torch's batch norm does not count its other writes
                 increment_versions((counter,))
-            elif running_mean is not None and spec.training and spec.norm == "instance":
-                increment_versions((running_mean, running_var))
+            elif spec.norm == "instance" and spec.training and operands.running_mean is not None:
+                increment_versions((operands.running_mean, operands.running_var))
         elif reason := obstacle(spec, operands):
             return reason
         elif spec.norm != "batch" and (usual := in_a_usual_layout(x)) is not x:
@@ -45,7 +45,8 @@ def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
         return Refusal(error)
     if not is_grad_enabled():
         return results[0]
-    return attach(as_torch_saves(spec.norm, x) if hooks else x, weight, bias, residual, results)
+    x = as_torch_saves(spec.norm, x) if hooks else x
+    return attach(x, operands.weight, operands.bias, operands.residual, results)
 
 
 def _refuse_freed(operands: Operands) -> None:
@@ -93,7 +94,8 @@ def _backward(
         return first_backward(info, info, x, table, mask, dy)
     dresidual = None
     if settings.had_residual:  # only the kernels can read their mask
-        *_, slope, _ = first_backward(info, info, x, table, mask, torch.ones_like(x))
+        gradients = first_backward(info, info, x, table, mask, torch.ones_like(x))
+        slope = gradients[GRADIENTS.index("dresidual")]
         dy = dresidual = torch.where(slope == 0, 0, dy) * slope
         spec = spec._replace(activation=None)
     dx, dweight, dbias = differentiable_backward(spec, Operands(x, weight, bias), table, dy)

@@ -36,7 +36,7 @@ _CACHE = PlanCache()
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, for speed
 class ForwardInfo:
-    """What a backward needs to know of its forward. Its plans are cached under this."""
+    """A forward as it was asked for and as it was planned. It keys the backward's plans."""
 
     spec: NormSpec
     settings: Settings
@@ -51,7 +51,7 @@ Results = tuple[Tensor, Tensor, Tensor | None, ForwardInfo]
 
 
 def replay(key: Any, arguments: Arguments) -> Any:
-    """What the first call like this one returned, or None if there was none and nothing ran.
+    """Launches again as an earlier call like this one did. If there was none, it returns None.
 
     `key` is all that the plan depends on but the arguments. It should also tell shapes apart.
     """

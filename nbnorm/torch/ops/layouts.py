@@ -29,7 +29,7 @@ def _is_contiguous(x: Tensor) -> bool:
     for length, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
         if not (guard_or_false(stride == dense) or guard_or_false(length == 1)):
             return False
-        dense = dense * torch.sym_max(length, 1)
+        dense = dense * (length if isinstance(length, int) else torch.sym_max(length, 1))
     return True
 
 

@@ -30,7 +30,7 @@ from .double_backward import differentiable_backward
 from .launches import ForwardInfo, first_backward, first_forward, replay
 from .layouts import as_ours, laid_out_like
 
-# The first fields of `Operands` and of `NormSpec`, in their order.
+# The first fields of `Operands` and of `NormSpec`, in their order. A test holds them to that.
 _OPERANDS = (
     "Tensor x",  # (N, C, ...)
     "Tensor? weight",  # (C,)
@@ -99,12 +99,12 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
             gradients = differentiable_backward(spec, Operands(x, weight, bias), table, dy)
         else:
             gradients = _BACKWARD(dy, x, table, *spec[: len(_SPEC)])
-        return _wanted(ctx, pack(spec, Operands(*gradients, residual=dy)))
+        return _wanted(ctx, Operands(*gradients, residual=dy))
 
 
 def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    pairs = zip(gradients, ctx.needs_input_grad, strict=True)
-    return tuple(gradient if needed else None for gradient, needed in pairs)
+    """One for each argument. `gradients` has those of the first few."""
+    return tuple(gradients[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -122,17 +122,17 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), _empty_table(x, statistics_pitch(columns))
 
 
-def _backward(dy: Tensor, x: Tensor, table: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+def _backward(dy: Tensor, x: Tensor, table: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     """dx, dweight and dbias. The last two have the table's dtype, which autograd rounds."""
     table = table.to(torch.promote_types(dy.dtype, torch.float32)).contiguous()  # after any hook
-    key = settings, x.shape, table.shape
+    key = fields, x.shape, table.shape
     if not (gradients := replay(key, (x, table.data_ptr(), None, dy))):
-        spec = NormSpec(*settings)
+        spec = NormSpec(*fields)
         _, view = view_of(as_array(x := x.to(dy.dtype), "x"), spec)
         row = row_major((view.channels,), view.working.dtype.acc)
         activation = activations(spec.negative_slope)[spec.activation]
-        info = ForwardInfo(spec, Settings(view, row, row, spec.training, 0, activation=activation))
-        gradients = first_backward(key, info, x, table, None, dy)
+        planned = Settings(view, row, row, training=spec.training, ddof=0, activation=activation)
+        gradients = first_backward(key, ForwardInfo(spec, planned), x, table, None, dy)
     dx, dweight, dbias, _, _ = gradients
     return laid_out_like(x, dx), dweight, dbias
 
@@ -211,7 +211,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     gradients = _batch_norm_backward(dy, *ctx.saved_tensors, ctx.training)
-    return _wanted(ctx, (*gradients, None, None, None))
+    return _wanted(ctx, Operands(*gradients))
 
 
 _batch_norm.register_fake(lambda x, *_: (torch.empty_like(x), _empty_table(x, x.shape[1])))

@@ -37,11 +37,11 @@ def dry_run(
         runs.setdefault(layer, Run(False, ""))
         return method(*args, **kwargs)
 
-    def tried(layer: nn.Module, method: Any, x: Any, *fusion: Any) -> Any:
-        y, (residual, activation, _) = method(x, *fusion), fusion or (None, None, 0.0)
+    def tried(layer: nn.Module, method: Any, x: Any, **fused: Any) -> Any:
+        y = method(x, **fused)
         if not (layer in runs and runs[layer].ours):
-            fused = fusion_name(residual is not None, activation)
-            runs[layer] = Run(False, y) if isinstance(y, str) else Run(True, fused)
+            name = fusion_name(fused.get("residual") is not None, fused.get("activation"))
+            runs[layer] = Run(False, y) if isinstance(y, str) else Run(True, name)
         return y
 
     def ran(layer: nn.Module, method: Any, *arguments: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import classes
 from ..foreign import Activating
-from ..fusion.forward import Fusion, fusion_of
+from ..fusion.forward import FusedTrace, fusion_of
 from .dry_run import Run, dry_run
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
@@ -109,7 +109,7 @@ def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
     if isinstance(parent, nn.ModuleList | nn.ModuleDict):
         return f"it is called out of a {type(parent).__name__}", COMPILE
     in_use = fusion_of(parent)
-    fusion = in_use or Fusion(parent)
+    fusion = in_use or FusedTrace(parent)
     if fusion.obstacle:
         return f"{forward} cannot be traced, as {fusion.obstacle}", COMPILE
     if own_name not in fusion.fused:

@@ -28,6 +28,7 @@ FORWARDS = {
     "return torch.relu(x + self.bn1(x))": "add+relu",
     "return F.leaky_relu(self.bn1(x) + x, 0.2)": "add+leaky_relu",
     "return F.leaky_relu(self.bn1(x) + x, -0.2)": "add",
+    "return F.leaky_relu(self.bn1(x), 0.0)": "nothing",
     "return F.silu(self.bn1(x) + x)": "add",
     "y = self.bn1(x)\ny += self.bn2(x * x)\nreturn self.act(y)": "add+relu nothing",
     "a, b = self.bn1(x), self.bn2(x)\nreturn F.relu(a) * F.mish(b)": "mish relu",

@@ -53,3 +53,22 @@ def test_a_momentum_that_changes_on_every_step():
     for count in range(12):  # more than Dynamo would recompile for
         layer.momentum = exact.momentum = 1 / (count + 2)
         assert_same_step(model, exact, torch.randn(SHAPE))
+
+
+def test_the_operators_arguments_are_the_first_fields_of_the_records():
+    from nbnorm.spec import NormSpec, Operands
+    from nbnorm.torch.ops.library import NORM, pack, unpack
+
+    names = tuple(argument.name for argument in NORM._schema.arguments)
+    assert pack(NormSpec(*NormSpec._fields), Operands(*Operands._fields)) == names
+    assert pack(*unpack(names)) == names
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_kept_layer_whose_result_is_unused(training):
+    from ...support.compiling import Traced, block_with
+
+    model = ours.convert(block_with("self.bn1(x)\nreturn x + 1"), keep_when_compiled=True)
+    x = torch.randn(SHAPE)
+    assert torch.equal(torch.compile(model.train(training), backend=Traced())(x), x + 1)
+    assert model.bn1.num_batches_tracked == training

@@ -391,3 +391,9 @@ def test_no_gradient_passes_a_unit_that_is_off(device, norm, activation, bad, cr
     dy = torch.randn_like(y).masked_fill(expected == 0, bad)
     got = torch.autograd.grad(y, [x, weight], dy, create_graph=create_graph)
     assert_close(got, torch.autograd.grad(expected, [x, weight], dy))
+
+
+@pytest.mark.parametrize("slope", ["1e-2", float("inf"), 0.0])
+def test_a_slope_that_the_kernels_do_not_take(slope):
+    model = nn.Sequential(nn.BatchNorm2d(6), nn.LeakyReLU(slope))
+    assert ours.fusions(ours.convert(model, fuse=True)) == {}

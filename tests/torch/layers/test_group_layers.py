@@ -69,7 +69,7 @@ def test_a_repeated_call_is_replayed(name):
     inputs = [lay_out(torch.randn(SHAPE).cuda()) for lay_out in (torch.clone, channels_last)]
     for x in inputs:
         assert_same_step(model.cuda(), exact, x, 1e-4)
-    with mock.patch.multiple("nbnorm.torch.autograd", run_forward=None, served=None):
+    with mock.patch.multiple("nbnorm.torch.ops.launches", run_forward=None, run_backward=None):
         for x in inputs:
             y, *_ = assert_same_step(model, exact, x, 1e-4)
             assert on_our_kernels(y)
