@@ -98,7 +98,7 @@ def counter(value: Any, name: str, x: Array) -> Array:
         raise TypeError(f"{name} must be an int64 array, got {array.layout.dtype.name}")
     if array.layout.size != 1:
         raise ValueError(f"{name} must hold one value, got shape {array.layout.shape}")
-    if not array.aligned_to(INT64.itemsize):
+    if array.device != HOST and not array.aligned_to(INT64.itemsize):
         raise ValueError(f"{name} must be aligned to 8 bytes, got an unaligned array")
     return array if array.device == HOST else beside(array, name, x, "x")
 

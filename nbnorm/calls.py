@@ -38,7 +38,7 @@ def run_forward(
     counter = arrays.get(COUNTER)
     if counter is not None and counter.device == HOST:  # a planner cannot read it
         seen = checks.count(counter, COUNTER, x)
-        if spec.momentum is None and x.device != HOST:
+        if spec.momentum is None and _is_counted_apart(counter, x):
             spec = spec._replace(momentum=_Once(1 / (seen + 1)))
     backend, results, executable = backends.run(choice, plan_forward, arrays, spec)
     reserve = {}
@@ -118,7 +118,7 @@ def plan_forward(
     if _nothing_to_do(view, backend):
         plan.fill(statistics.array, math.nan)
         return settings
-    counts_on_host = counter is not None and counter.device != x.device
+    counts_on_host = counter is not None and _is_counted_apart(counter, x)
     if counts_on_host:
         plan.call(_refuse_capture)
     elif counter is not None:
@@ -213,6 +213,11 @@ def _accept(backend: Backend, x: Array, view: ReductionView) -> None:
 
 def _nothing_to_do(view: ReductionView, backend: Backend) -> bool:
     return not view.working.size and not backend.spans_ranks
+
+
+def _is_counted_apart(counter: Array, x: Array) -> bool:
+    """By NumPy, if the kernels cannot reach it. One in a safetensors file can start at any byte."""
+    return counter.device != x.device or not counter.aligned_to(counter.layout.dtype.itemsize)
 
 
 def _refuse_capture(ctx: ExecutionContext) -> None:

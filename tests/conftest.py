@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import sys
 from functools import cache
 
 import hypothesis
@@ -12,6 +13,8 @@ from nbnorm.cli.info import missing_backends
 from .support import Runner, forget_plans
 
 REQUIRE_GPU = os.environ.get("NBNORM_REQUIRE_GPU") == "1"
+
+sys.modules["kernels"] = None  # transformers would take the checkout's folder for Hugging Face's
 
 # Most of the time goes into Numba's compiler, whose many small objects keep the collector busy.
 gc.set_threshold(50_000)

@@ -10,6 +10,8 @@ except ModuleNotFoundError as _error:
         name="torch",
     ) from _error
 
+from . import exact_classes as _exact_classes
+from .compiler.patch import patch_inductor
 from .conversion import convert, fusions, revert
 from .functional import batch_norm, group_norm, instance_norm
 from .modules import (
@@ -21,7 +23,7 @@ from .modules import (
     InstanceNorm2d,
     InstanceNorm3d,
 )
-from .opacus import register_with_opacus as _register_with_opacus
+from .reporting.comparison import compare
 from .reporting.outcomes import report
 from .sync import SyncBatchNorm
 
@@ -35,12 +37,15 @@ __all__ = [
     "InstanceNorm3d",
     "SyncBatchNorm",
     "batch_norm",
+    "compare",
     "convert",
     "fusions",
     "group_norm",
     "instance_norm",
+    "patch_inductor",
     "report",
     "revert",
 ]
 
-_register_with_opacus()
+_exact_classes.register_with_opacus()
+_exact_classes.register_with_quantization()

@@ -4,7 +4,9 @@ A fallback is slower, or answers so that torch's own code runs. It never changes
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -146,6 +148,48 @@ def _no_inductor(*_: Any) -> Any:
 Inductor = _find("_TorchCompileInductorWrapper", _no_inductor)  # of mode, options and dynamic
 copy_all = _find("_foreach_copy_")  # without it, each copy is a launch of its own
 DUAL_LEVEL_NODE = "_enter_dual_level"
+ENTRY_POINT = "compile_fx"  # of Inductor, which its callers look up on each compilation
+FUSER_METHODS = _find("ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD", {})
+leaves_of = _find("utils._pytree.tree_leaves", _no_inductor)
+map_tensors = partial(_find("utils._pytree.tree_map_only", _no_inductor), Tensor)
+
+
+def inductor_module() -> Any:
+    """The one that has the `ENTRY_POINT`."""
+    with suppress(ImportError):
+        if hasattr(module := import_module("torch._inductor.compile_fx"), ENTRY_POINT):
+            return module
+    raise RuntimeError(
+        f'patch_inductor does not know torch {torch.__version__}; use backend="nbnorm"'
+    )
+
+
+def in_ahead_of_time_compile() -> bool:
+    return import_module("torch._inductor.virtualized").V.aot_compilation is True
+
+
+def forget_compiled_code() -> None:
+    """What Dynamo keeps in this process. Inductor's caches stay."""
+    getattr(import_module("torch._dynamo"), "reset_code_caches", torch.compiler.reset)()
+
+
+def more_recompilations(factor: int) -> Any:
+    """Dynamo has one limit for a function, over all back ends."""
+    config = import_module("torch._dynamo.config")
+    names = "recompile_limit", "accumulated_recompile_limit"
+    return config.patch({name: factor * getattr(config, name) for name in names})
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def compiler_of(model: nn.Module) -> str | None:
+    """The back end: "inductor", "other", or None for a model that is not compiled."""
+    compiled = vars(model).get("_compiled_call_impl") or model
+    if not hasattr(compiled, "get_compiler_config"):
+        return None
+    return "other" if compiled.get_compiler_config() is None else "inductor"
 
 
 def is_plain_fake(value: Any) -> bool:
@@ -155,7 +199,7 @@ def is_plain_fake(value: Any) -> bool:
 
 
 def was_written(value: Any) -> bool:
-    """Does anything in Dynamo's graph change this tensor in place?"""
+    """Has this tensor been changed in place? For a fake one: anywhere in Dynamo's graph?"""
     return getattr(value, "_version", 1) > 0
 
 
@@ -170,7 +214,8 @@ CALL_IMPLEMENTATION = "_call_impl"
 CALL_METHODS = ("__call__", CALL_IMPLEMENTATION)  # between `module(x)` and its forward
 CHILDREN, BUFFER_TABLE = "_modules", "_buffers"
 REGISTRIES = (CHILDREN, "_parameters", BUFFER_TABLE)  # where `Module.__getattr__` looks
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+PRE_HOOKS = "_forward_pre_hooks"
+HOOKS = ("_forward_hooks", PRE_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)  # in `torch.nn.modules.module`
 CALL_OVERRIDES = ("forward", CALL_IMPLEMENTATION, "_compiled_call_impl")  # on an instance
 

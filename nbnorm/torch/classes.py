@@ -1,5 +1,6 @@
 """The class that a layer has once it is converted, and the one that it had before."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,7 @@ NORMS = {
 OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}  # by torch's
 _KNOWN = (*(kinds[0] for kinds in NORMS.values()), nn.SyncBatchNorm, StandIn, SyncBatchNorm)
 _ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
+_NORM_IN_A_NAME = re.compile(r"(?!_).*norm(?!al).*", re.IGNORECASE)
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
 
 
@@ -42,6 +44,16 @@ def apparent_norm(module: nn.Module) -> str | None:
     if "InstanceNorm" in type(module).__name__ and is_lazy(module):
         return "instance"
     return norm_of(module) or ("batch" if by_name else None)
+
+
+def is_another_norm(module: nn.Module) -> bool:
+    """Such as layer or RMS norm, which we do not have. It goes by the name, and is for messages."""
+    if apparent_norm(module) or not _NORM_IN_A_NAME.fullmatch(type(module).__name__):
+        return False
+    children = list(module.modules())[1:]  # a block with a norm in it may be named after that
+    return not any(
+        _NORM_IN_A_NAME.fullmatch(type(each).__name__) or [*each.parameters()] for each in children
+    )
 
 
 def is_ours(layer: nn.Module) -> bool:

@@ -74,6 +74,7 @@ def convert(
     for norm in asked:
         if not (sync and norm == "batch"):
             _warn_if_none_is_ours(model, norm)
+    _warn_if_none_was_asked_for(model, asked)
     if fuse:
         for name, module in model.named_modules():
             _fuse(module, name or "the model")
@@ -155,6 +156,16 @@ def _warn_if_none_is_ours(model: nn.Module, norm: str) -> None:
             "nbnorm.torch.report says what can be done",
             stacklevel=3,
         )
+
+
+def _warn_if_none_was_asked_for(model: nn.Module, asked: list[str]) -> None:
+    norms = {m: classes.apparent_norm(m) for m in model.modules()}
+    layers = [m for m, norm in norms.items() if norm or classes.is_another_norm(m)]
+    if layers and not any(classes.is_ours(m) or norms[m] in asked for m in layers):
+        kinds = ", ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
+        advice = 'pass norms="all"' if any(norms.values()) else "it has no such norm"
+        message = f"nbnorm converted none of this model's {len(layers)} norm layers ({kinds})"
+        warnings.warn(f"{message}: {advice}", stacklevel=3)
 
 
 def _unfuse(model: nn.Module) -> None:

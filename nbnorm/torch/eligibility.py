@@ -20,6 +20,7 @@ PARAMETER_DTYPES = {  # as in torch: those of x and of its arithmetic
     getattr(torch, name): (getattr(torch, name), getattr(torch, dtype.acc.name))
     for name, dtype in FLOATS.items()
 }
+SUBCLASS = "it is given a tensor subclass"  # which an `Interception` can bring to our kernels
 PATCHED = "torch's code for it is patched or overridden"
 
 
@@ -49,14 +50,25 @@ def in_memory(tensor: Any) -> bool:
     )
 
 
+def only_overrides_functions(value: Any) -> bool:
+    """Is it of a tensor subclass that leaves dispatch, and so its memory, to torch?"""
+    if type(value) in PLAIN or not isinstance(value, Tensor):
+        return False
+    return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def unwrapped(value: Any) -> Any:
+    """A plain alias of such a tensor. Any other value as it is."""
+    is_dense = only_overrides_functions(value) and _private.has_storage(value)
+    return Tensor.as_subclass(value, Tensor) if is_dense else value
+
+
 def readable(tensor: Tensor, name: str) -> Tensor:
     """The same values where our kernels can read them, for a call that cannot go to torch."""
-    if in_memory(tensor):
-        return tensor
-    kind = type(tensor)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and _private.has_storage(tensor):
-        lazy = tensor.is_neg() or _private.is_zero_tensor(tensor)
-        if in_memory(plain := (tensor.clone() if lazy else tensor).as_subclass(Tensor)):
+    plain, kind = unwrapped(tensor), type(tensor)
+    if type(plain) in PLAIN and _private.has_storage(plain):
+        lazy = plain.is_neg() or _private.is_zero_tensor(plain)
+        if in_memory(plain := plain.clone() if lazy else plain):
             return plain
     raise TypeError(
         f"{name} must be a strided tensor with memory of its own to be synchronised, got a "
@@ -71,6 +83,8 @@ def obstacle(spec: NormSpec, operands: Operands) -> str | None:
     per_channel = [t for t in (operands.weight, operands.bias) if t is not None] + statistics
     tensors = [x, *per_channel, *([] if residual is None else [residual])]
     if not all(map(in_memory, tensors)):
+        if all(in_memory(unwrapped(each)) for each in tensors):
+            return SUBCLASS
         return "it is given other than plain, dense tensors on the CPU or a CUDA device"
     if x.numel() == 0:
         return "its input is empty"

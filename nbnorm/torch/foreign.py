@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 
 from ..spec import NormSpec, Operands
 from ._private import constant_when_compiled, in_checkpoint
-from .eligibility import PATCHED, in_memory
+from .eligibility import PATCHED, in_memory, only_overrides_functions
 from .fingerprints import fingerprint
 from .functional import ours_or_torchs
-from .modules import STOCK_CLASSES, BatchNorm2d, GroupNorm, OnOurKernels
+from .modules import BatchNorm2d, GroupNorm, OnOurKernels, hand_back
 from .ops.autograd import normalize
 from .patches import batch_norm_is_stock, group_norm_is_stock, is_stock
 
@@ -27,10 +27,7 @@ class Foreign(nn.Module):  # type: ignore[misc]
     LAYERS: tuple[type, ...] = ()  # ours, which go after the library's class among the bases
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript can compile the library's class, and not ours."""
-        self.__dict__.pop("keep_when_compiled", None)
-        self.__class__ = STOCK_CLASSES[type(self)]
-        return self
+        return hand_back(self, "torch.jit.script")
 
 
 class Activating(Foreign):
@@ -102,7 +99,8 @@ class Frozen(Foreign):
         state = weight, _, _, var = self.weight, self.bias, self.running_mean, self.running_var
         if in_checkpoint():  # its other run may be watched, and must save the same tensors
             return "it is a frozen layer in a checkpoint"
-        if not (in_memory(x) and x.ndim == 4 and all(map(in_memory, state))):
+        plain = all(map(in_memory, (x, *state))) and not only_overrides_functions(residual)
+        if not plain or x.ndim != 4:
             return "it is given other than plain tensors, or an input without four axes"
         if any(each.dtype != weight.dtype or each.requires_grad for each in state):
             return "its buffers have two dtypes, or require a gradient"

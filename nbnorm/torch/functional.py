@@ -13,12 +13,14 @@ from torch.nn import functional
 from ..kernels import checks
 from ..spec import NormSpec, Operands
 from ._private import constant_when_compiled, in_func_transform, is_exporting
-from .eligibility import Refusal, torch_is_watching
+from .eligibility import SUBCLASS, Refusal, torch_is_watching
 from .ops.autograd import normalize
 from .ops.double_backward import activate
 from .ops.hooks import saving_like_ours
 from .ops.layouts import as_ours
 from .ops.library import AS_OURS
+from .patterns import ActivationCall
+from .subclasses import Interception
 
 
 def batch_norm(
@@ -107,29 +109,52 @@ def instance_norm(
 def _fused(spec: NormSpec, operands: Operands, torchs: Callable[[], Tensor]) -> Tensor:
     """In one kernel if it can be. `torchs` is torch's norm, with no add or activation."""
     residual, activation, slope = operands.residual, spec.activation, spec.negative_slope
+
+    def finish(y: Tensor) -> Tensor:
+        return activate(y if residual is None else y + residual, activation, slope)
+
     if activation is not None or residual is not None:
         kind = checks.activation(activation, slope, after_residual=False)
-        fuses = not torch_is_watching() and (residual is None or kind.takes_residual)
-        if fuses and not isinstance(y := normalize(spec, operands), str):
-            return y
+        if not torch_is_watching() and (residual is None or kind.takes_residual):
+            if (y := normalize(spec, operands)) is SUBCLASS:
+                call = ActivationCall(activation, slope=slope * (activation == "leaky_relu"))
+                with Interception(call, residual):
+                    return finish(torchs())
+            if not isinstance(y, str):
+                return y
         spec, operands = spec._replace(activation=None), operands._replace(residual=None)
+
+    def intercepted(_: Any, mode: Interception) -> Tensor:
+        with mode:
+            return torchs()
+
     y = ours_or_torchs(
         spec.norm,
         operands.x,
         lambda _: normalize(spec, operands),
         lambda _: by_torch(spec.norm, operands, torchs),
+        intercepted,
     )
-    return activate(y if residual is None else y + residual, activation, slope)
+    return finish(y)
 
 
 def ours_or_torchs(
-    norm: str, x: Any, ours: Callable[[Any], Tensor | str], torchs: Callable[[Any], Tensor]
+    norm: str,
+    x: Any,
+    ours: Callable[[Any], Tensor | str],
+    torchs: Callable[[Any], Tensor],
+    intercepted: Callable[[Any, Interception], Tensor] | None = None,
 ) -> Tensor:
-    """Every unfused call comes here. `ours` gives a reason in place of y to leave it to torch."""
+    """Every unfused call comes here. `ours` gives a reason in place of y to leave it to torch.
+
+    `intercepted` makes torch's call inside the mode that it is given, for a tensor subclass.
+    """
     if torch_is_watching():
         return torchs(x)
     if not isinstance(outcome := ours(x), str):
         return outcome
+    if outcome is SUBCLASS and intercepted:
+        return intercepted(x, Interception())
     y = torchs(x)  # it words the error for a bad argument
     if isinstance(outcome, Refusal):
         warnings.warn(f"torch's {norm} norm ran in place of nbnorm's: {outcome}", stacklevel=3)

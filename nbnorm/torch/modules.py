@@ -1,5 +1,6 @@
 """torch's norm layers, with our forward and no state of their own."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from .functional import by_torch, ours_or_torchs
 from .ops.autograd import normalize
 from .ops.library import NORM, pack
 from .patches import batch_norm_is_stock, group_norm_is_stock, instance_norm_layer_is_stock
+from .subclasses import Interception
 
 
 class StandIn(nn.Module):  # type: ignore[misc]
@@ -37,16 +39,40 @@ class StandIn(nn.Module):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
-        return ours_or_torchs(self.NORM_NAME, input, self._on_our_kernels, self._on_torchs_kernels)
+        ours, torchs = self._on_our_kernels, self._on_torchs_kernels
+        return ours_or_torchs(self.NORM_NAME, input, ours, torchs, self._intercepted)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
+
+    def _intercepted(self, x: Tensor, mode: Interception, finish: Any = lambda y: y) -> Tensor:
+        """For a tensor subclass. `finish` makes the calls that the mode is to fuse."""
+        with mode:
+            return finish(self._torchs_forward(x))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return hand_back(self, "torch.jit.script")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return blank_layer, (type(self),), self.__getstate__()
 
 
+def hand_back(layer: nn.Module, tool: str) -> nn.Module:
+    """Reverts the layer, for a tool that knows only the class which it had."""
+    if type(layer) not in STOCK_CLASSES:
+        kind = type(layer).__name__
+        raise RuntimeError(f"{tool} does not take nbnorm's {kind}; call nbnorm.torch.revert first")
+    message = f"{tool} does not take nbnorm's layers, so they get back their own classes"
+    warnings.warn(f"{message}, as after nbnorm.torch.revert", stacklevel=1)
+    vars(layer).pop("keep_when_compiled", None)
+    layer.__class__ = STOCK_CLASSES[type(layer)]
+    return layer
+
+
 def _record_call(tracer: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    if any(kind.__name__ == "QuantizationTracer" for kind in type(tracer).__mro__):
+        return hand_back(layer, "Quantization")(*args, **kwargs)
+
     def whole(*args: Any, **kwargs: Any) -> Any:
         return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)
 

@@ -61,6 +61,11 @@ group_norm_is_stock = _detector("group_norm", normalization, nn.GroupNorm)
 instance_norm_is_stock = _detector(
     "instance_norm", instancenorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 )
+IS_STOCK = {
+    "batch": batch_norm_is_stock,
+    "group": group_norm_is_stock,
+    "instance": instance_norm_is_stock,
+}
 _INSTANCE_NORM_CODES = {  # by id, since code is slow to hash
     id(code): code
     for kind in (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

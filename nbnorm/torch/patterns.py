@@ -1,8 +1,9 @@
-"""What can be fused into a norm: an add, and then an activation.
+"""The calls of torch's that we take: a norm, then an add, and then an activation.
 
-The eager tracer and the compile back end both find it with `match`, in their torch.fx graphs.
+The eager tracer and the compile back end both find them with `match`, in their torch.fx graphs.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +14,10 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from ..kernels.formulas.activations import activations
-from .patches import is_stock
+from ..spec import NormSpec, Operands
+from .patches import IS_STOCK, is_stock
 
+TORCHS_NORMS = {getattr(functional, f"{norm}_norm"): norm for norm in IS_STOCK}
 # The ways to write an add, and whether each works in place.
 ADDS = {operator.add: False, torch.add: False, "add": False, operator.iadd: True, "add_": True}
 
@@ -39,6 +42,17 @@ class Match(NamedTuple):
     add: Any = None  # its node
     residual: Any = None  # the node of the other addend
     activation: ActivationCall = IDENTITY
+
+
+def records_of(function: Any, args: Any, kwargs: Any) -> tuple[NormSpec, Operands]:
+    """A call to one of `TORCHS_NORMS`."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    training = given.get("training", given.get("use_input_stats", True))
+    spec = NormSpec(TORCHS_NORMS[function], training, given.get("momentum", 0.0), given["eps"])
+    names = "input", "weight", "bias", "running_mean", "running_var"
+    return spec._replace(num_groups=given.get("num_groups")), Operands(*map(given.get, names))
 
 
 def match(

@@ -93,6 +93,10 @@ HOOKS = {
 }
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
 @dataclass(frozen=True)
 class Program:
     source: str  # it defines `Net`
@@ -103,6 +107,7 @@ class Program:
     backward: str | None  # "plain", "twice" through a retained graph, or "penalty"
     non_finite: float | None  # dy, wherever y is exactly 0 or 6
     autocast: bool  # then only dtypes and shapes are compared
+    subclass: bool  # x is of a subclass of Tensor
 
     def __repr__(self):
         settings = {name: value for name, value in vars(self).items() if name != "source"}
@@ -139,7 +144,7 @@ class Program:
                 torch.set_grad_enabled(self.backward is not None),
                 torch.autocast(like.device.type, torch.bfloat16, enabled=self.autocast),
             ):
-                ys, kept = zip(*(network(leaf + 1) for leaf in leaves), strict=True)
+                ys, kept = zip(*(network(self._input(leaf)) for leaf in leaves), strict=True)
             network.zero_grad()
             if self.backward:
                 self._differentiate(ys, [self._dy(y, normal(shape)) for y in ys], leaves)
@@ -147,6 +152,9 @@ class Program:
             state = copy.deepcopy([*network.buffers()])
             seen[f"step {step}"] = {"y": ys, "kept": kept, "gradients": gradients, "buffers": state}
         return seen
+
+    def _input(self, leaf):
+        return (leaf + 1).as_subclass(Subclass) if self.subclass else leaf + 1
 
     def _gradient(self, tensor):
         """What only moves a fused ReLU's kink has no second derivative. torch gives it zeros."""
@@ -212,6 +220,7 @@ def programs(draw, compiled=False):
         backward=backward,
         non_finite=None if backward == "penalty" else pick((None, torch.inf, torch.nan)),
         autocast=autocast,
+        subclass=not compiled and pick((False,) * 5 + (True,)),
     )
 
 

@@ -53,3 +53,13 @@ def repeating(device, request):
     if device == "cpu":
         request.getfixturevalue("card")
     return device
+
+
+@pytest.fixture
+def counts(torch):
+    """Inductor generates no code. It counts our operators in each graph that it is given."""
+    from ..support.compiling import inductor_without_code_generation
+
+    torch.compiler.reset()
+    with inductor_without_code_generation() as counts:
+        yield counts

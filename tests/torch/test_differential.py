@@ -1,6 +1,7 @@
 """Whichever way a random program gets to our kernels, it gives stock eager PyTorch's results."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import hypothesis
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_map_only  # noqa: E402
 
 from nbnorm.torch.compiler import backend  # noqa: E402
 
-from ..support.compiling import without_code_generation  # noqa: E402
+from ..support.compiling import inductor_without_code_generation  # noqa: E402
 from ..support.programs import programs  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:torch's .* norm ran", "ignore:None of the inputs")
@@ -77,18 +78,24 @@ def strides_of(results):
 
 CONVERSIONS = {
     "stock": lambda network: network,
+    "patched Inductor": lambda network: network,
     "converted": partial(nbnorm.torch.convert, norms="all", fuse=True),
     "kept": partial(nbnorm.torch.convert, keep_when_compiled=True),
 }
 
 
 @pytest.mark.parametrize("conversion", CONVERSIONS)
-@examples(quick=8, long=150)
+@examples(quick=6, long=150)
 @hypothesis.given(program=programs(compiled=True))
 def test_compiled(device, conversion, program):
     # A compiled checkpoint updates the running statistics once, as if it were not there.
     expected = stock_results(program, device, checkpoints=False)
     torch.compiler.reset()
     network = CONVERSIONS[conversion](program.network(device))
-    network.compile(backend=backend if long_run() else without_code_generation)
-    assert_alike(program, our_results(program, network), expected)
+    patched = conversion == "patched Inductor"
+    with (
+        nullcontext() if long_run() else inductor_without_code_generation(),
+        nbnorm.torch.patch_inductor() if patched else nullcontext(),
+    ):
+        network.compile(backend="inductor" if patched else backend)
+        assert_alike(program, our_results(program, network), expected)

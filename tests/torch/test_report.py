@@ -117,3 +117,59 @@ def test_under_a_profiler():
     with cProfile.Profile():
         report = ours.report(model, torch.randn(SHAPE))
     assert report.layers["bn2"].fused == "add+relu"
+
+
+def told(report, heading):
+    (section,) = (each for title, each in report.sections.items() if heading in title)
+    return [(each.ours, each.fused) for each in section.values()]
+
+
+class Breaking(Block):
+    def forward(self, x):
+        y = self.act(self.bn1(x))
+        torch._dynamo.graph_break()
+        return torch.utils.checkpoint.checkpoint(self.bn2, y, use_reentrant=False)
+
+
+def test_what_runs_when_compiled():
+    parts = Block(), Breaking(), Breaking(), nn.Sequential(nn.InstanceNorm2d(6), nn.SiLU())
+    model, x = ours.convert(nn.Sequential(*parts), fuse=True), torch.randn(SHAPE)
+    model[2].bn1.eval()
+    report = ours.report(model, x)
+    plain = True, ""
+    on_ours = [(True, "relu"), (True, "add+relu"), (True, "relu"), plain, (False, ""), plain]
+    assert told(report, "nbnorm") == [*on_ours, (True, "silu")]
+    assert told(report, "plain Inductor") == [(False, "")] * 7
+    assert "Cure: call nbnorm.torch.patch_inductor() first." in " ".join(str(report).split())
+
+    model = nn.Sequential(nn.BatchNorm2d(6), nn.ReLU())
+    assert "0 of 1 on nbnorm" in str(ours.report(torch.compile(ours.convert(model)), x))
+    assert not ours.report(torch.compile(model), x).layers["0"].ours
+    with ours.patch_inductor():
+        assert ours.report(torch.compile(model), x).layers["0"].fused == "relu"
+    kept = ours.report(ours.convert(model, keep_when_compiled=True), x)
+    assert (told(kept, "nbnorm"), told(kept, "plain Inductor")) == ([(True, "relu")], [plain])
+
+
+def test_the_back_end_is_a_cure_only_where_it_works():
+    model, x = ours.convert(with_forward(asks_for_a_type), fuse=True), torch.randn(SHAPE)
+    assert "backend" in ours.report(model, x).layers["bn1"].cure
+    assert ours.report(model.eval(), x).layers["bn1"].cure == ""
+
+
+def test_norms_that_we_do_not_have():
+    class WanRMS_norm(nn.Module):
+        def forward(self, x):
+            return nn.functional.normalize(x, dim=1)
+
+    class ConvNormAct(nn.Sequential):
+        pass
+
+    model = nn.Sequential(ConvNormAct(nn.Conv2d(6, 6, 1), nn.LayerNorm(3)), WanRMS_norm())
+    report = ours.report(model, torch.randn(SHAPE))
+    assert [each.kind for each in report.layers.values()] == ["LayerNorm", "WanRMS_norm"]
+    assert str(report).count("nbnorm has only batch, group and instance norm") == 6
+    with pytest.warns(UserWarning, match=r"none of this model's 2 norm layers \(LayerNorm, Wan"):
+        ours.convert(model)
+    with pytest.warns(UserWarning, match=r'\(GroupNorm\): pass norms="all"'):
+        ours.convert(nn.GroupNorm(2, 6))

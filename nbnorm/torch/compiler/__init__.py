@@ -1,17 +1,13 @@
 """`torch.compile(model, backend="nbnorm")`: the norms on our kernels, the rest on Inductor's."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
 from .._private import Inductor
-from .rewrite import rewrite
 
 __all__ = ["backend"]
-
-_LOG = logging.getLogger("nbnorm.torch")
 
 
 def backend(
@@ -21,11 +17,15 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `backend="nbnorm"` names. `mode` and `options` are Inductor's."""
+    from .rewrite import rewrite_once  # it imports SymPy, which eager models do without
+
     inductor = Inductor(mode, options, None)
-    for outcome, count in rewrite(graph).items():
-        _LOG.info("norms in a compiled graph: %d %s", count, outcome)
+    rewrite_once(graph)
     return inductor(graph, inputs)
 
 
-# `torch.compiler.reset` calls it, and it frees any CUDA graphs.
-vars(backend)["reset"] = lambda: Inductor(None, {"triton.cudagraphs": True}, None).reset()
+def free_cuda_graphs() -> None:
+    Inductor(None, {"triton.cudagraphs": True}, None).reset()
+
+
+vars(backend)["reset"] = free_cuda_graphs  # `torch.compiler.reset` calls it

@@ -3,9 +3,11 @@
 The operator stays where the norm was, so it reads what the norm read.
 """
 
+import logging
 import operator
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -19,31 +21,60 @@ from .calls import LeftToInductor, is_torchs_norm, parse
 from .examples import add_node, are_alike, are_laid_out_alike, example, storages, switches_mode
 from .readers import LINEAR_MAPS, Difference, goes_unnoticed
 
+REWRITTEN = "nbnorm_rewritten"  # in a graph module's `meta`
 
-def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> Counter[str]:
-    """Changes the module in place, and counts what became of its norms."""
-    graph, written = module.graph, []
-    outcomes: Counter[str] = Counter()
+_CONVERT = 'first call nbnorm.torch.convert(model, norms="all")'
+_LOG = logging.getLogger("nbnorm.torch")
+
+
+class Verdict(NamedTuple):
+    """What became of a norm."""
+
+    node: fx.Node
+    ours: bool
+    detail: str  # what it is fused with, or which layers are left to Inductor
+    cure: str = ""
+    kept: bool = False  # it came as our operator
+
+    def __str__(self) -> str:
+        if self.ours:
+            return f"on nbnorm's kernels, fused with {self.detail or 'nothing'}"
+        return f"left to Inductor: those {self.detail}"
+
+
+def rewrite_once(module: Any) -> None:
+    """Our back end and a patched Inductor may both ask, and Inductor calls itself."""
+    if isinstance(module, fx.GraphModule) and not module.meta.get(REWRITTEN):
+        module.meta[REWRITTEN] = True
+        for outcome, count in Counter(map(str, rewrite(module))).items():
+            _LOG.info("norms in a compiled graph: %d %s", count, outcome)
+
+
+def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict]:
+    """Changes the module in place."""
+    graph, written, verdicts = module.graph, [], list[Verdict]()
     if any(getattr(node.target, "__name__", None) == DUAL_LEVEL_NODE for node in graph.nodes):
-        return outcomes  # the operator has no forward-mode derivative
+        return verdicts  # the operator has no forward-mode derivative
     for node in list(graph.nodes):
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
-            outcomes += rewrite(getattr(module, node.args[0].target), in_checkpoint=True)
+            verdicts += rewrite(getattr(module, node.args[0].target), in_checkpoint=True)
         elif node.target is NORM:  # a layer with `keep_when_compiled`, which stores its own
-            outcomes.update(_fuse(node, _match(y)) for y in [*node.users] if y.args == (node, 0))
+            for y in [user for user in node.users if user.args == (node, 0)]:
+                verdicts.append(Verdict(node, True, _fuse(node, _match(y)), kept=True))
         elif is_torchs_norm(node):
             try:
                 spec, operands = _if_unnoticed(node, *parse(node))
-            except LeftToInductor as which:
-                outcomes[f"left to Inductor: those {which}"] += 1
+            except LeftToInductor as left:
+                verdicts.append(Verdict(node, False, left.which, left.cure))
                 continue
             found = _match(node)
             written += _replace(node, spec, operands)
-            outcomes[_fuse(node.args[0], found)] += 1
+            verdicts.append(Verdict(node, True, _fuse(node.args[0], found)))
     if not in_checkpoint:  # its graph does not show what else uses a buffer
         writes.gather(graph, written)
-    module.recompile()
-    return outcomes
+    if verdicts:
+        module.recompile()
+    return verdicts
 
 
 def _if_unnoticed(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[NormSpec, Operands]:
@@ -62,7 +93,7 @@ def _if_unnoticed(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[No
     found = _match(node)  # an activation that will be fused comes before the rounding
     in_line = not found.add and all(len(each.users) == 1 for each in found.nodes[:-1])
     if not goes_unnoticed(found.nodes[-1] if in_line else node, difference):
-        raise LeftToInductor("whose dtype or layout the program might notice; convert them")
+        raise LeftToInductor("whose dtype or layout the program might notice", _CONVERT)
     return spec, operands
 
 
@@ -93,15 +124,14 @@ def _replace(node: fx.Node, spec: NormSpec, operands: Operands) -> list[writes.W
 
 
 def _fuse(call: fx.Node, found: Match) -> str:
-    """Has the operator do all that was found."""
+    """Has the operator do all that was found, and names that."""
     (spec, operands), (y, *steps), activation = unpack(call.args), found.nodes, found.activation
     spec = spec._replace(activation=activation.name, negative_slope=activation.slope)
     call.args = pack(spec, operands._replace(residual=found.residual))
     for step in steps:
         step.replace_all_uses_with(y)
         y.graph.erase_node(step)
-    fused = fusion_name(bool(found.add), activation.name)
-    return f"on nbnorm's kernels, fused with {fused or 'nothing'}"
+    return fusion_name(bool(found.add), activation.name)
 
 
 def _match(y: fx.Node) -> Match:

@@ -46,6 +46,8 @@ def gather(graph: fx.Graph, writes: list[Write]) -> None:
 
     Each waits for the graph's end, or for an earlier change of stream or mode.
     """
+    if not writes:
+        return
     sharers = Counter(storages(graph.find_nodes(op="placeholder")))
     private = {
         write.node: write

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor, fx, nn
 
 from .._private import BUFFER_TABLE, CALL_METHODS, CHILDREN, GLOBAL_HOOKS, BatchNormBase
 from ..copies import Bound
-from ..eligibility import in_memory, torch_is_watching
+from ..eligibility import SUBCLASS, in_memory, torch_is_watching, unwrapped
 from ..foreign import Activating, Foreign, Frozen, NormAct, TimmGroupNorm, is_known
 from ..modules import STOCK_CLASSES, StandIn
 from ..patterns import IDENTITY, ActivationCall, Match, fusion_name, match
+from ..subclasses import Interception
 from .codegen import function_of
 from .epilogues import activation_of_method, activation_of_node
 from .guards import Test, TraceGuards
@@ -44,19 +45,26 @@ class Chain:
             y = self.layer._on_our_kernels(x, residual=residual, activation=name, slope=slope)
             if not isinstance(y, str):
                 return y
-        for step in self.unfused:
-            x = step(x, residual)
-        return x
+            if y is SUBCLASS:
+                mode, finish = Interception(self.activation, residual), self._steps(1, residual)
+                return self.layer._intercepted(x, mode, finish)
+        return self._steps(0, residual)(x)
+
+    def _steps(self, first: int, residual: Any) -> Callable[[Any], Any]:
+        return partial(reduce, lambda y, step: step(y, residual), self.unfused[first:])
 
     def _can_add(self, x: Any, residual: Any) -> bool:
         if not (isinstance(residual, Tensor) and self.residual_is_first):
             return residual is not None
+        x, residual = unwrapped(x), unwrapped(residual)
         return in_memory(x) and in_memory(residual) and x.stride() == residual.stride()
 
 
 def _run_own(activation: ActivationCall, layer: nn.Module, x: Any) -> Any:
     """The chain of a layer that ends with its own activation."""
     y = layer._on_our_kernels(x, activation=activation.name, slope=activation.slope)
+    if y is SUBCLASS:
+        return layer._intercepted(x, Interception(activation), layer._activate)
     return type(layer).forward(layer, x) if isinstance(y, str) else y
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._private import MODULES_ARE_KNOWN, saved_tensor_hooks
 from ..copies import Attributes, Bound, loaded_first
-from ..eligibility import PLAIN, torch_is_watching
+from ..eligibility import PLAIN, only_overrides_functions, torch_is_watching
 from .bytecode import Untraceable
 from .chains import Fuser
 from .guards import Guards, TraceGuards
@@ -56,7 +56,7 @@ def _fusion_for(module: nn.Module, args: Any, kwargs: Any) -> FusedTrace | None:
     if torch_is_watching() or len(args) != 1 or kwargs or saved_tensor_hooks():
         return None
     is_list = type(x := args[0]) is list
-    if type(x[0] if is_list and x else x) not in PLAIN:
+    if type(x := x[0] if is_list and x else x) not in PLAIN and not only_overrides_functions(x):
         return None
     fusion = fusion_of(module)
     fits = fusion and fusion.fused and fusion.takes_list is is_list and fusion.unobserved(module)

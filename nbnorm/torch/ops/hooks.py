@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...spec import NormSpec, Operands
 from .._private import in_checkpoint, in_func_transform
-from ..eligibility import in_memory
+from ..eligibility import in_memory, only_overrides_functions
 from .layouts import is_channels_last
 
 
@@ -48,7 +48,8 @@ def saving_like_ours(norm: str, operands: Operands, run: Callable[[], Tensor]) -
     x, weight, bias = operands.x, operands.weight, operands.bias
     if (
         torch.compiler.is_compiling()
-        or not (torch.is_grad_enabled() and in_checkpoint() and in_memory(x))
+        or not (torch.is_grad_enabled() and in_checkpoint())
+        or not (in_memory(x) or only_overrides_functions(x))
         or in_func_transform()  # which refuses hooks
         or not any(isinstance(t, Tensor) and t.requires_grad for t in (x, weight, bias))
         or _updates_after_saving(norm, operands)  # then neither run is ours

@@ -44,12 +44,20 @@ def dry_run(
             runs[layer] = Run(False, y) if isinstance(y, str) else Run(True, name)
         return y
 
+    def intercepted(layer: nn.Module, method: Any, x: Any, mode: Any, *finish: Any) -> Any:
+        y = method(x, mode, *finish)
+        name = fusion_name(mode.residual is not None, mode.activation.name) * mode.fused
+        if not runs[layer].ours:
+            runs[layer] = Run(False, mode.reason) if mode.reason else Run(True, name)
+        return y
+
     def ran(layer: nn.Module, method: Any, *arguments: Any) -> Any:
         runs[layer] = Run(True, "")
         return method(*arguments)
 
     # A hook on a layer would stop its fusion, so its own methods are wrapped.
-    spies: Any = {"_on_our_kernels": tried, "_synchronised": ran, CALL_IMPLEMENTATION: called}
+    spies: Any = {"_on_our_kernels": tried, "_intercepted": intercepted, "_synchronised": ran}
+    spies[CALL_IMPLEMENTATION] = called
     with restoring(model), ExitStack() as undo, torch.compiler.set_stance("force_eager"):
         for layer in layers:
             for name in filter(partial(hasattr, layer), spies):
@@ -70,8 +78,6 @@ class _Spy(partial[Any]):
 def restoring(model: nn.Module) -> Iterator[None]:
     """The modules' attributes, what those contain, and each random number generator."""
     with ExitStack() as undo:  # it takes every step, even if one of them fails
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
         gpus = set()
         for each in _contents(model, set()):
             if isinstance(each, list | dict | set | deque):
@@ -79,8 +85,16 @@ def restoring(model: nn.Module) -> Iterator[None]:
             elif isinstance(each, Tensor) and not each.is_meta:
                 gpus |= {each.get_device()} if each.is_cuda else set()
                 undo.callback(_rewrite, each, each.detach().clone())
-        with torch.random.fork_rng(gpus, device_type="cuda"):
+        with keeping_random_state(gpus):
             yield
+
+
+@contextmanager
+def keeping_random_state(gpus: Iterable[Any]) -> Iterator[None]:
+    with ExitStack() as undo, torch.random.fork_rng(gpus, device_type="cuda"):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 def _contents(value: Any, seen: set[int]) -> Iterator[Any]:

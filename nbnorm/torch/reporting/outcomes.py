@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import classes
+from .._private import compiler_of, uncompiled
+from ..compiler.patch import is_patched
 from ..foreign import Activating
 from ..fusion.forward import FusedTrace, fusion_of
+from .compiled_run import NO_CALL, Fate, compiled_run
 from .dry_run import Run, dry_run
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
+OUR_BACK_END = 'Compiled with backend="nbnorm", or after patch_inductor():'
+INDUCTOR = "Compiled with plain Inductor, the default of torch.compile and of trainers:"
+NO_SUCH_NORM = "nbnorm has only batch, group and instance norm"
 
 
 class Outcome(NamedTuple):
@@ -24,54 +30,127 @@ class Outcome(NamedTuple):
     cure: str
 
 
+Outcomes = dict[str, Outcome]  # by the layer's name
+
+
 @dataclass(frozen=True)
 class Report:
     """Print it."""
 
-    layers: dict[str, Outcome]  # by name
+    sections: dict[str, Outcomes]  # by their headings. The eager one's is empty
+
+    @property
+    def layers(self) -> Outcomes:
+        """For the model as it was given, compiled or not."""
+        return next(iter(self.sections.values()))
 
     def __str__(self) -> str:
-        counts = Counter(self.layers.values())
-        examples = {outcome: name for name, outcome in reversed(self.layers.items())}
-        ordered = sorted(counts, key=lambda each: (each.kind, not each.fused, -counts[each]))
-        lines = []
-        for kind, group in groupby(ordered, lambda each: each.kind):
-            outcomes = list(group)
-            ours = sum(counts[each] for each in outcomes if each.ours)
-            lines.append(f"{kind}: {ours} of {sum(map(counts.__getitem__, outcomes))} on nbnorm")
-            for each in outcomes:
-                text = f"{counts[each]} {_described(each, examples[each] or 'the model')}"
-                lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")
-        return "\n".join(lines) or "The model has no norm layers."
+        if not self.layers:
+            return "The model has no norm layers."
+        parts = (f"{heading}\n{_summary(each)}".strip() for heading, each in self.sections.items())
+        return "\n\n".join(parts)
 
     __repr__ = __str__  # for a notebook
 
 
-def report(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
-    """Run `model(*inputs, **keywords)` once, uncompiled, and tell what each norm layer did.
+def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """Tell what each norm layer does in `model(*inputs, **keywords)`, eagerly and when compiled.
 
-    The model's tensors and attributes and the random state are left as they were.
+    It runs two forwards, and traces the second as `torch.compile` would. The model's tensors and
+    attributes and the random state are left as they were.
 
     Example:
         >>> import torch
         >>> from nbnorm.torch import convert
         >>> model = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU())
-        >>> print(report(convert(model, fuse=True), torch.randn(4, 8, 5, 5)))
+        >>> print(report(convert(model, fuse=True), torch.randn(4, 8, 5, 5)))  # doctest: +ELLIPSIS
         BatchNorm2d: 1 of 1 on nbnorm
           1 fused with relu
+        ...
     """
     classes.check_model(model)
-    layers = {name: m for name, m in model.named_modules() if classes.apparent_norm(m)}
-    runs, outcomes = dry_run(model, layers.values(), lambda: model(*inputs, **keywords)), {}
-    for name, layer in layers.items():
-        kind, run = type(layer).__name__, runs.get(layer)
-        if run is None or not run.ours:
-            outcomes[name] = Outcome(kind, False, "", *_why_not_ours(layer, run))
-        elif run.detail:
-            outcomes[name] = Outcome(kind, True, run.detail, "", "")
-        else:
-            outcomes[name] = Outcome(kind, True, "", *_why_not_fused(model, name))
-    return Report(outcomes)
+    compiler, model = compiler_of(model), uncompiled(model)
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if classes.apparent_norm(module) or classes.is_another_norm(module)
+    }
+
+    def call(model: nn.Module) -> Any:
+        return model(*inputs, **keywords)
+
+    runs = dry_run(model, layers.values(), lambda: call(model))
+    eager = {name: _eager(model, name, runs.get(layer)) for name, layer in layers.items()}
+    try:
+        fates = compiled_run(model, layers.values(), call) if layers else {}
+    except Exception as error:  # the compiler can fail in any way
+        why = f"torch.compile fails on this model: {type(error).__name__}: {error}".splitlines()[0]
+        ours = inductor = {
+            name: Outcome(each.kind, False, "", why, "") for name, each in eager.items()
+        }
+    else:
+        ours = {name: _compiled(eager[name], m, fates.get(m)) for name, m in layers.items()}
+        inductor = {name: _on_inductor(ours[name], fates.get(m)) for name, m in layers.items()}
+    sections = {"": {name: _with_a_cure(eager[name], ours[name]) for name in layers}}
+    sections = {} if compiler else sections
+    if compiler != "inductor" or is_patched():
+        sections[OUR_BACK_END] = ours
+    return Report(sections if is_patched() else sections | {INDUCTOR: inductor})
+
+
+def _eager(model: nn.Module, name: str, run: Run | None) -> Outcome:
+    kind = type(layer := model.get_submodule(name)).__name__
+    if run is None or not run.ours:
+        return Outcome(kind, False, "", *_why_not_ours(layer, run))
+    if run.detail:
+        return Outcome(kind, True, run.detail, "", "")
+    return Outcome(kind, True, "", *_why_not_fused(model, name))
+
+
+def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
+    """Under our back end. A layer that is outside every graph runs as it does eagerly."""
+    if fate is None or (fate is NO_CALL and isinstance(layer, nn.SyncBatchNorm)):
+        return eager
+    if fate.ours:
+        reason = "" if fate.detail else "no add or activation that can be fused follows it"
+        return Outcome(eager.kind, True, fate.detail, reason, "")
+    if fate is not NO_CALL:
+        reason = f"the back end leaves Inductor the layers {fate.detail}"
+    elif classes.apparent_norm(layer):
+        reason = "its forward calls none of torch's norms, and Inductor compiles it"
+    else:
+        reason = NO_SUCH_NORM
+    return Outcome(eager.kind, False, "", reason, fate.cure)
+
+
+def _on_inductor(ours: Outcome, fate: Fate | None) -> Outcome:
+    if fate is None or not fate.ours or (fate.kept and not fate.detail):
+        return ours._replace(cure="") if fate else ours
+    reason = (
+        "Inductor fuses nothing into our operator" if fate.kept else "Inductor compiles the norm"
+    )
+    return Outcome(ours.kind, fate.kept, "", reason, "call nbnorm.torch.patch_inductor() first")
+
+
+def _with_a_cure(eager: Outcome, compiled: Outcome) -> Outcome:
+    """Our back end is a cure only where it has been seen to do better."""
+    better = (compiled.ours, bool(compiled.fused)) > (eager.ours, bool(eager.fused))
+    return eager._replace(cure=COMPILE) if better and not eager.cure else eager
+
+
+def _summary(layers: Outcomes) -> str:
+    counts = Counter(layers.values())
+    examples = {outcome: name for name, outcome in reversed(layers.items())}
+    ordered = sorted(counts, key=lambda each: (each.kind, not each.fused, -counts[each]))
+    lines = []
+    for kind, group in groupby(ordered, lambda each: each.kind):
+        outcomes = list(group)
+        ours = sum(counts[each] for each in outcomes if each.ours)
+        lines.append(f"{kind}: {ours} of {sum(map(counts.__getitem__, outcomes))} on nbnorm")
+        for each in outcomes:
+            text = f"{counts[each]} {_described(each, examples[each] or 'the model')}"
+            lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")
+    return "\n".join(lines)
 
 
 def _described(outcome: Outcome, example: str) -> str:
@@ -85,9 +164,10 @@ def _described(outcome: Outcome, example: str) -> str:
 def _why_not_ours(layer: nn.Module, run: Run | None) -> tuple[str, str]:
     if run is None:
         return "this forward did not call it", ""
-    norm = classes.apparent_norm(layer)
+    if (norm := classes.apparent_norm(layer)) is None:
+        return NO_SUCH_NORM, ""
     if obstacle := classes.obstacle(layer):
-        return f"it {obstacle}", f"{COMPILE}, if it calls F.{norm}_norm"
+        return f"it {obstacle}", ""
     if not classes.is_ours(layer) and norm != "batch":
         return f"{norm} norm was not asked for", 'nbnorm.torch.convert(model, norms="all")'
     if not classes.is_ours(layer):
@@ -107,11 +187,11 @@ def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
         parent, own_name = layer, ""
     forward = f"{type(parent).__name__}.forward"
     if isinstance(parent, nn.ModuleList | nn.ModuleDict):
-        return f"it is called out of a {type(parent).__name__}", COMPILE
+        return f"it is called out of a {type(parent).__name__}", ""
     in_use = fusion_of(parent)
     fusion = in_use or FusedTrace(parent)
     if fusion.obstacle:
-        return f"{forward} cannot be traced, as {fusion.obstacle}", COMPILE
+        return f"{forward} cannot be traced, as {fusion.obstacle}", ""
     if own_name not in fusion.fused:
         return f"no activation that can be fused follows it in {forward}", ""
     if in_use is None and "forward" in vars(parent):
@@ -120,7 +200,5 @@ def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
         return "the model was converted without fusion", "convert it with fuse=True"
     if not fusion.unobserved(parent):
         return f"a module that {forward} calls has a hook or a patch", "remove that"
-    return (
-        f"{forward} has other arguments, runs under saved-tensor hooks, or adds a tensor unlike x",
-        COMPILE,
-    )
+    causes = "has other arguments, runs under saved-tensor hooks, or adds a tensor unlike x"
+    return f"{forward} {causes}, or its input's class handles the activation", ""

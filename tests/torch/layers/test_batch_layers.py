@@ -370,3 +370,14 @@ def test_frozen_parameters_get_no_gradient(device):
         expected = step(exact.train(training), x.cpu().double(), dy.cpu().double())[1]
         assert_close(dx.cpu().double(), expected, rtol=2e-5, atol=2e-5)
         assert gradients == [None, None]
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_tensors_that_start_at_any_byte(momentum):
+    """As they may in a safetensors file."""
+    layer, exact = pair(momentum=momentum)
+    for tensor in layer.state_dict(keep_vars=True).values():
+        memory = bytearray(b"\0" + tensor.detach().numpy().tobytes())
+        tensor.data = torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+    for _ in range(3):
+        assert on_our_kernels(assert_same_step(layer, exact, torch.randn(SHAPE) + 1)[0])

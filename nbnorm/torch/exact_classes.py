@@ -1,18 +1,33 @@
-"""Has Opacus refuse and fix our layers as it does torch's, which it looks up by their exact class.
+"""Enters our layers in the tables of tools that look a layer up by its exact class.
 
-Batch norm mixes a batch's samples, so a layer that Opacus missed would void its privacy guarantee.
+Opacus must refuse and fix ours as it does torch's. Batch norm mixes a batch's samples, so a layer
+that it missed would void its privacy guarantee. Quantization's `fuse_modules` would fail.
 """
 
 import sys
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from torch import nn
 
+from ._private import FUSER_METHODS
 from .classes import OUR_CLASSES
+from .modules import STOCK_CLASSES, hand_back
 from .sync import SyncBatchNorm
 
 VALIDATORS = "opacus.validators"
+
+
+def register_with_quantization() -> None:
+    for pattern, fuse in list(FUSER_METHODS.items()):
+        if (ours := tuple(OUR_CLASSES.get(kind, kind) for kind in pattern)) != pattern:
+            FUSER_METHODS[ours] = partial(_fuse_reverted, fuse)
+
+
+def _fuse_reverted(fuse: Any, is_qat: bool, *modules: nn.Module) -> Any:
+    stock = (hand_back(m, "fuse_modules") if type(m) in STOCK_CLASSES else m for m in modules)
+    return fuse(is_qat, *stock)
 
 
 def register_with_opacus() -> None:

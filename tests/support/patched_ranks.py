@@ -1,0 +1,29 @@
+"""Two ranks train under DistributedDataParallel and a patched Inductor, beside a stock model."""
+
+import copy
+import sys
+
+import torch
+from torch import distributed
+
+from .blocks import Block
+from .compiling import inductor_without_code_generation
+from .layers import SHAPE, ours, step
+
+
+def train(rank, store):
+    distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    stock = Block(lambda: torch.nn.Conv2d(6, 6, 1, bias=False))
+    model, stock = map(torch.nn.parallel.DistributedDataParallel, (copy.deepcopy(stock), stock))
+    torch.manual_seed(rank)
+    with inductor_without_code_generation() as counts, ours.patch_inductor():
+        compiled = torch.compile(model)
+        for x, dy in torch.randn(2, 2, *SHAPE):
+            got, expected = step(compiled, x, dy), step(stock, x, dy)
+            torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    distributed.destroy_process_group()
+    sys.stdout.write(f"{sum(counts)}\n")
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, sys.argv[1:], nprocs=2)
