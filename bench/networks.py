@@ -1,36 +1,41 @@
-"""Time whole training steps of public networks: stock, fused, on Inductor and on our back end.
+"""Time whole training steps of public networks, each way that `nbnorm.torch.compare` knows.
 
-Each model has a process of its own. They compile side by side, and are then timed one at a time.
+Each network has a process of its own. They compile side by side, and are then timed one at a time.
 """
 
 from __future__ import annotations
 
 import argparse
+import fcntl
 import json
 import math
 import multiprocessing
 import os
-import statistics
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import timeit
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 
 import nbnorm.torch
+from nbnorm.torch.reporting.table import Comparison, Row
+from nbnorm.torch.reporting.trials import WAYS
 
-from .tables import markdown, markdown_row
+from .tables import markdown
 
 DEVICE = "cuda"
-LOSS_STEPS, ROUNDS, STEPS_A_ROUND = 4, 15, 3
-BYTES_A_STEP = 24 * 2**30  # enough for any of these networks
-HEADS = ["Network", "Model", "Device time", "By the clock", "Peak MiB", "Largest gap in loss"]
+LOSS_SCALE = 64  # fixed, since GradScaler reads back from the device
+CORES = os.cpu_count() or 1
+PEERS = {"convert": "stock", "nbnorm": "inductor", "nbnorm+graphs": "inductor+graphs"}
 
 
 class Network(NamedTuple):
@@ -39,48 +44,35 @@ class Network(NamedTuple):
     batch: int
     sample: tuple[int, ...] = (3, 224, 224)
     layout: str = "NHWC"
-    norms: str = "batch"  # for `convert`
+    stock_prefers_nchw: bool = False  # as torch's group and instance norm do
 
     def __str__(self) -> str:
         return f"{self.name}, {self.layout}, batch {self.batch}"
 
 
-class Model(NamedTuple):
-    name: str
-    converted: bool = False
-    compiler: str | None = None
-    layout: str | None = None  # in place of the network's
-
-    @property
-    def is_baseline(self) -> bool:
-        return not self.converted and self.compiler != "nbnorm"
+class Job(NamedTuple):
+    network: Network
+    ways: list[str]
+    layout: str
 
 
-Comparison = tuple[Network, list[Model]]
+class Result(NamedTuple):
+    comparison: Comparison
+    launch_microseconds: float  # how fast the host was
+
 
 NETWORKS = (
     Network("torchvision", "resnet50", 128),
     Network("torchvision", "resnet50", 128, layout="NCHW"),
+    Network("torchvision", "resnet50", 16),
     Network("torchvision", "mobilenet_v2", 256),
     Network("timm", "efficientnet_b0", 256),
     Network("timm", "cspdarknet53", 128, (3, 256, 256)),
     Network("torchvision", "densenet121", 128),
-    Network("timm", "resnet50_gn", 128, norms="all"),
-    Network("diffusers", "vae_decoder", 8, (4, 32, 32), norms="all"),
-    Network("monai", "dynunet", 2, (1, 128, 128, 128), norms="all"),
+    Network("timm", "resnet50_gn", 128, stock_prefers_nchw=True),
+    Network("diffusers", "vae_decoder", 8, (4, 32, 32), stock_prefers_nchw=True),
+    Network("monai", "dynunet", 2, (1, 128, 128, 128), stock_prefers_nchw=True),
 )
-
-
-def models_of(network: Network, mode: str) -> list[Model]:
-    """torch's group and instance norm prefer NCHW, and our back end takes more once converted."""
-    if mode == "eager":
-        models = [Model("stock"), Model("fused", converted=True)]
-        return (
-            models if network.norms == "batch" else [Model("stock, NCHW", layout="NCHW"), *models]
-        )
-    models = [Model("Inductor", compiler="inductor"), Model("nbnorm back end", compiler="nbnorm")]
-    converted = Model("nbnorm back end, converted", converted=True, compiler="nbnorm")
-    return models if network.norms == "batch" else [*models, converted]
 
 
 def build(network: Network) -> Any:
@@ -97,202 +89,117 @@ def build(network: Network) -> Any:
     return import_module("torchvision.models").get_model(network.name)
 
 
-class _NotYet(Exception):
-    """Ends a forward between its compilation and its first kernel."""
+class Turns:
+    """Lets one process at a time use the GPU, once the host's cores are mostly idle.
+
+    It works through files, whose locks do not outlive a process that crashes.
+    """
+
+    def __init__(self, folder: Path, jobs: list[Job]) -> None:
+        self._folder, self._jobs = folder, jobs
+
+    def has_compiled(self, job: Job) -> None:
+        (self._folder / f"{self._jobs.index(job)}.compiled").touch()
+
+    def take(self, job: Job, held: ExitStack) -> None:
+        self.has_compiled(job)
+        while len(self._jobs) - len([*self._folder.glob("*.compiled")]) > CORES // 8:
+            time.sleep(1)
+        fcntl.flock(held.enter_context((self._folder / "gpu").open("w")), fcntl.LOCK_EX)
 
 
-class Trainer:
-    """SGD under float16 autocast, on one batch. All of a network's start alike.
+def run(job: Job, turns: Turns) -> Result:
+    """SGD under float16 autocast, on one batch.
 
     cuDNN chooses convolutions by its heuristics: timed beside other processes, they would vary.
     """
+    # The backward, too, is compiled before the process takes its turn.
+    import_module("torch._functorch.config").force_non_lazy_backward_lowering = True  # type: ignore[attr-defined]
+    torch.manual_seed(0)
+    network, layout = job.network, torch.contiguous_format
+    if job.layout == "NHWC":
+        layout = torch.channels_last if len(network.sample) == 3 else torch.channels_last_3d
+    model = build(network).to(DEVICE, memory_format=layout)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):  # Inductor would draw other masks
+            layer.p = 0.0
+    x = torch.randn(network.batch, *network.sample, device=DEVICE).to(memory_format=layout)
+    launches = []
+    with ExitStack() as held, torch.autocast(DEVICE, torch.float16):
 
-    def __init__(self, network: Network, model: Model) -> None:
-        torch.manual_seed(0)
-        layout = torch.contiguous_format
-        if (model.layout or network.layout) == "NHWC":
-            layout = torch.channels_last if len(network.sample) == 3 else torch.channels_last_3d
-        module = build(network).to(DEVICE, memory_format=layout)
-        for layer in module.modules():
-            if isinstance(layer, torch.nn.Dropout):  # Inductor would draw other masks
-                layer.p = 0.0
-        self._x = torch.randn(network.batch, *network.sample, device=DEVICE)
-        self._x = self._x.to(memory_format=layout)
-        self._labels = torch.randint(1000, (network.batch,), device=DEVICE)
-        self._optimizer = torch.optim.SGD(module.parameters(), 1e-5, momentum=0.9, fused=True)
-        if model.converted:
-            nbnorm.torch.convert(module, norms=network.norms, fuse=True)
-        self._compiler, self._graphs, self._may_run = model.compiler, 0, False
-        self._forward = torch.compile(module, backend=self._backend) if model.compiler else module
+        def before_timing() -> None:
+            turns.take(job, held)
+            launches.append(launch_microseconds())
 
-    def compile(self) -> None:
-        """Both directions, with no step, since many steps at once would not fit in memory."""
-        if self._compiler:
-            import_module("torch._functorch.config").force_non_lazy_backward_lowering = True  # type: ignore[attr-defined]
-            with suppress(_NotYet):
-                self._loss()
-        self._may_run = True
-
-    def warm_up(self) -> dict[str, Any]:
-        losses = [self._step().item() for _ in range(LOSS_STEPS)]
-        torch.cuda.reset_peak_memory_stats()
-        resting = torch.cuda.memory_allocated()
-        self._step()
-        peak = (torch.cuda.max_memory_allocated() - resting) / 2**20
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        return {"losses": losses, "peak_mib": peak, "graphs": self._graphs}
-
-    def clock_milliseconds(self) -> float:
-        self._step()  # the process has been idle, and may have no memory in its cache
-        return milliseconds(self._step)
-
-    def device_milliseconds(self) -> float:
-        """The step as a CUDA graph, which does not wait for the host."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self._step()
-        graph.replay()
-        return statistics.median(milliseconds(graph.replay) for _ in range(3))
-
-    def _backend(self, graph: Any, inputs: Any) -> Callable[..., Any]:
-        if self._compiler == "nbnorm":
-            compiled = import_module("nbnorm.torch.compiler").backend(graph, inputs)
-        else:
-            compiled = import_module("torch._dynamo").lookup_backend("inductor")(graph, inputs)
-        self._graphs += 1
-
-        def run(*arguments: Any) -> Any:
-            if not self._may_run:
-                raise _NotYet
-            return compiled(*arguments)
-
-        return run
-
-    def _loss(self) -> Any:
-        with torch.autocast(DEVICE, torch.float16, cache_enabled=False):
-            y = self._forward(self._x)
-            if y.ndim == 2:
-                return torch.nn.functional.cross_entropy(y, self._labels)
-            return y.square().mean(dtype=torch.float32)
-
-    def _step(self) -> Any:
-        loss = self._loss()
-        self._optimizer.zero_grad()
-        (64 * loss).backward()  # a fixed scale, since GradScaler reads back from the device
-        self._optimizer.step()
-        return loss.detach()
+        comparison = nbnorm.torch.compare(
+            model,
+            x,
+            loss=partial(scaled_loss, torch.randint(1000, (network.batch,), device=DEVICE)),
+            optimizer=partial(torch.optim.SGD, lr=1e-5, momentum=0.9, fused=True),
+            ways=job.ways,
+            before_timing=before_timing,
+        )
+    return Result(comparison, *launches)
 
 
-def milliseconds(step: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(STEPS_A_ROUND):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3 / STEPS_A_ROUND
+def scaled_loss(labels: Any, y: Any) -> Any:
+    if y.ndim == 2:
+        return LOSS_SCALE * torch.nn.functional.cross_entropy(y, labels)
+    return LOSS_SCALE * y.square().mean(dtype=torch.float32)
 
 
-def _serve(pipe: Any, network: Network, model: Model) -> None:
-    trainer = Trainer(network, model)
-    while True:
-        pipe.send(getattr(trainer, pipe.recv())())
+def launch_microseconds() -> float:
+    """The host's time for one of torch's smallest operators."""
+    times = timeit.repeat(torch.zeros(1, device=DEVICE).neg, number=500, repeat=9)
+    return sorted(times)[len(times) // 2] / 500 * 1e6
 
 
-class Worker:
-    """A `Trainer` in its process. If that fails it prints why, and the others go on."""
-
-    def __init__(self, network: Network, model: Model) -> None:
-        self.network, self.model = network, model
-        self.results: dict[str, Any] = {}
-        spawn = multiprocessing.get_context("spawn")
-        self._pipe, theirs = spawn.Pipe()
-        self._process = spawn.Process(target=_serve, args=(theirs, network, model), daemon=True)
-        self._process.start()
-        theirs.close()
-
-    def prepare(self, room: threading.Semaphore, deadline: float) -> None:
-        start = time.monotonic()
-        self.ask("compile", deadline - start)
-        with room:
-            self.results |= self.ask("warm_up", deadline - time.monotonic()) or {}
-        if "error" not in self.results:
-            self._say(f"ready after {time.monotonic() - start:.0f} s")
-
-    def ask(self, method: str, seconds: float = 60) -> Any:
-        """None once it has failed."""
-        if "error" in self.results:
-            return None
-        why = "failed"
-        with suppress(EOFError, OSError):
-            self._pipe.send(method)
-            if self._pipe.poll(max(seconds, 0)):
-                return self._pipe.recv()
-            why = "ran out of time"
-        self.results["error"] = f"{method} {why}"
-        self._say(self.results["error"])
-        self.end()
-        return None
-
-    def end(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def _say(self, news: str) -> None:
-        print(f"{self.network}, {self.model.name}: {news}", file=sys.stderr, flush=True)
+def run_all(jobs: list[Job]) -> Iterator[tuple[Job, Result]]:
+    """As they end. A job that fails prints why, and the others go on."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(math.ceil(2 * CORES / len(jobs)))
+    with TemporaryDirectory() as folder:
+        turns, futures = Turns(Path(folder), jobs), {}
+        for job in jobs:
+            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            futures[process.submit(run, job, turns)] = job
+            process.shutdown(wait=False)  # it ends with its job, and so frees the GPU's memory
+        for future in as_completed(futures):
+            turns.has_compiled(job := futures[future])
+            if error := future.exception():
+                print(f"{job.network} failed: {error!r}", file=sys.stderr)
+            else:
+                yield job, future.result()
 
 
-def measure(wave: list[Comparison], patience: float) -> Iterator[list[Worker]]:
-    """Each comparison's workers, with their results."""
-    compilations = sum(bool(model.compiler) for _, models in wave for model in models)
-    threads = math.ceil((os.cpu_count() or 1) / max(compilations, 1))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
-    teams = [[Worker(network, model) for model in models] for network, models in wave]
-    workers, deadline = [each for team in teams for each in team], time.monotonic() + patience
-    room = threading.Semaphore(max(torch.cuda.mem_get_info()[0] // BYTES_A_STEP, 1))
-    with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda worker: worker.prepare(room, deadline), workers))
-    for team in teams:
-        # By turns, so that a drift in the clocks hits all alike.
-        rounds = [[each.ask("clock_milliseconds") for each in team] for _ in range(ROUNDS)]
-        for worker, times in zip(team, zip(*rounds, strict=True), strict=True):
-            if None not in times:
-                worker.results["clock_ms"] = statistics.median(times)
-            if device := worker.ask("device_milliseconds"):
-                worker.results["device_ms"] = device
-            worker.end()
-        yield team
+def jobs_of(network: Network, ways: list[str]) -> Iterator[Job]:
+    yield Job(network, ways, network.layout)
+    if network.stock_prefers_nchw and "stock" in ways:
+        yield Job(network, ["stock"], "NCHW")
 
 
-def waves(comparisons: list[Comparison], jobs: int) -> Iterator[list[Comparison]]:
-    wave: list[Comparison] = []
-    for comparison in comparisons:
-        if wave and sum(len(models) for _, models in (*wave, comparison)) > jobs:
-            yield wave
-            wave = []
-        wave.append(comparison)
-    yield wave
+def table(way: str, comparisons: dict[Network, list[Comparison]]) -> str:
+    """One of our ways beside its peer, in the layout in which that is faster."""
+    lines = [["Network", "Device, ms", "Clock, ms", "Peak, MiB"]]
+    for network, own in comparisons.items():
+        ours, peer = _fastest(way, own), _fastest(PEERS[way], own)
+        if ours and peer:
+            peaks = (f"{(row.peak_bytes or 0) / 2**20:.0f}" for row in (peer, ours))
+            times = _gain(peer.device_ms, ours.device_ms), _gain(peer.clock_ms, ours.clock_ms)
+            lines.append([str(network), *times, " to ".join(peaks)])
+    return f"{WAYS[PEERS[way]].title}, then {WAYS[way].title}:\n\n{markdown(lines)}"
 
 
-def lines_of(team: list[Worker]) -> Iterator[list[str]]:
-    """A speed-up is over the fastest baseline."""
-    baselines = [each.results for each in team if each.model.is_baseline]
-    for worker in team:
-        results, ours, cells = worker.results, not worker.model.is_baseline, []
-        for key in "device_ms", "clock_ms":
-            cell = f"{results[key]:.1f} ms" if key in results else results["error"]
-            if ours and all(key in each for each in (results, *baselines)):
-                cell += f", {min(each[key] for each in baselines) / results[key]:.2f}x"
-            cells.append(cell)
-        pairs = zip(results.get("losses", ()), baselines[0].get("losses", ()), strict=False)
-        gaps = [abs(a - b) for a, b in pairs] if ours else []
-        yield [
-            str(worker.network) if worker is team[0] else "",
-            worker.model.name,
-            *cells,
-            f"{results['peak_mib']:.0f}" if "peak_mib" in results else "",
-            f"{torch.tensor(gaps).max():.4f}" if gaps else "",  # Python's max can drop a NaN
-        ]
+def _fastest(way: str, comparisons: list[Comparison]) -> Row | None:
+    rows = [each.rows[way] for each in comparisons if way in each.rows]
+    return min((row for row in rows if not row.failure), key=_clock, default=None)
+
+
+def _clock(row: Row) -> float:
+    return row.clock_ms or math.inf
+
+
+def _gain(before: float | None, after: float | None) -> str:
+    return f"{before:.1f} to {after:.1f}, {before / after:.2f}x" if before and after else "-"
 
 
 def parse() -> argparse.Namespace:
@@ -302,8 +209,7 @@ def parse() -> argparse.Namespace:
     add("--layout", choices=["NHWC", "NCHW"], help="resnet50 has both")
     add("--only", choices=["eager", "compiled"], help="compiling takes minutes")
     add("--batch", type=int, nargs="+", action="extend", help="0 is each network's own")
-    add("--jobs", type=int, default=os.cpu_count(), help="processes at once, of some 4 GB each")
-    add("--patience", type=float, default=1800, help="seconds that they have to compile in")
+    add("--jobs", type=int, default=CORES, help="processes at once, of some 6 GB each")
     add("--out", type=Path, default=Path("bench-results"), help="for JSON")
     return parser.parse_args()
 
@@ -317,21 +223,26 @@ def main() -> None:
         if network.name in (options.network or [network.name])
         and options.layout in (None, network.layout)
     )
-    modes = [options.only] if options.only else ["eager", "compiled"]
-    comparisons = [(network, models_of(network, mode)) for mode in modes for network in networks]
-    if not comparisons:
+    if not networks:
         sys.exit("none of these networks has that layout")
+    kinds = {name: "compiled" if way.compiled else "eager" for name, way in WAYS.items()}
+    ways = [name for name, kind in kinds.items() if options.only in (None, kind)]
+    jobs = [job for network in networks for job in jobs_of(network, ways)]
     options.out.mkdir(parents=True, exist_ok=True)
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")
-    print(markdown([HEADS]), flush=True)
-    results: dict[str, dict[str, Any]] = {}
-    for wave in waves(comparisons, options.jobs):
-        for team in measure(wave, options.patience):
-            for worker in team:
-                results.setdefault(str(worker.network), {})[worker.model.name] = worker.results
-            (options.out / "networks.json").write_text(json.dumps(results))
-            print(*map(markdown_row, lines_of(team)), sep="\n", flush=True)
-    sys.exit(any("error" in each for models in results.values() for each in models.values()))
+    comparisons: dict[Network, list[Comparison]] = {network: [] for network in networks}
+    records: dict[str, Any] = {}
+    for start in range(0, len(jobs), options.jobs):
+        for job, (comparison, launch) in run_all(jobs[start : start + options.jobs]):
+            title = str(job.network._replace(layout=job.layout))
+            print(f"\n{title}; a launch takes the host {launch:.1f} us\n{comparison}", flush=True)
+            comparisons[job.network].append(comparison)
+            records[title] = asdict(comparison) | {"launch_microseconds": launch}
+            (options.out / "networks.json").write_text(json.dumps(records))
+    for way in filter(ways.__contains__, PEERS):
+        print(f"\n{table(way, comparisons)}")
+    rows = [row for own in comparisons.values() for each in own for row in each.rows.values()]
+    sys.exit(len(records) < len(jobs) or any(row.failure for row in rows))
 
 
 if __name__ == "__main__":

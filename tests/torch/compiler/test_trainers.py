@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from unittest import mock
 
 import pytest
