@@ -198,6 +198,11 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is kind and value.layout is torch.strided and not value.is_nested
 
 
+def real_input_of(node: Any) -> Any:
+    """The value that an input of Dynamo's graph had when it was traced. None for other nodes."""
+    return getattr(node.meta.get("grapharg"), "example", None)
+
+
 def was_written(value: Any) -> bool:
     """Has this tensor been changed in place? For a fake one: anywhere in Dynamo's graph?"""
     return getattr(value, "_version", 1) > 0

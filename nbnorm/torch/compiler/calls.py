@@ -8,7 +8,7 @@ from .._private import is_plain_fake
 from ..eligibility import PARAMETER_DTYPES
 from ..patches import IS_STOCK
 from ..patterns import TORCHS_NORMS, records_of
-from .examples import example, storages
+from .examples import example, is_subclass_input, storages
 
 
 class LeftToInductor(Exception):
@@ -35,6 +35,8 @@ def parse(node: fx.Node) -> tuple[NormSpec, Operands]:
         raise LeftToInductor("whose count of groups is not a constant")
     if not all(is_plain_fake(example(each)) for each in operands if each is not None):
         raise LeftToInductor("on tensors that dispatch for themselves, or under torch.func")
+    if any(map(is_subclass_input, operands)):
+        raise LeftToInductor("that read a tensor subclass as it enters the graph")
     if not _kernels_take(spec, Operands(*map(example, operands))):
         raise LeftToInductor("with arguments that the kernels do not take")
     memory, written = storages(operands), storages([operands.running_mean, operands.running_var])

@@ -6,9 +6,11 @@ from typing import Any
 from torch import SymFloat, SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._private import is_plain_fake
+from .._private import is_plain_fake, real_input_of
+from ..eligibility import PLAIN
 
 EXAMPLE = "example_value"
+SUBCLASS = "nbnorm_subclass"  # in the `meta` of a checkpoint's inputs
 
 
 def example(node: Any) -> Any:
@@ -25,6 +27,14 @@ def add_node(create: Callable[..., fx.Node], target: Any, args: Any, like: Any) 
 def storages(nodes: Iterable[Any]) -> list[Any]:
     """The memory of those that are plain tensors."""
     return [value.untyped_storage() for value in map(example, nodes) if is_plain_fake(value)]
+
+
+def is_subclass_input(node: Any) -> bool:
+    """In a graph's first run, torch lets no operator have such a tensor. Results are plain."""
+    if not isinstance(node, fx.Node):
+        return False
+    value = real_input_of(node)
+    return node.meta.get(SUBCLASS, isinstance(value, Tensor) and type(value) not in PLAIN)
 
 
 def switches_mode(node: fx.Node) -> bool:

@@ -18,7 +18,16 @@ from ..ops.library import AS_OURS, NORM, pack, unpack
 from ..patterns import ADDS, Match, activation_call, fusion_name, match
 from . import writes
 from .calls import LeftToInductor, is_torchs_norm, parse
-from .examples import add_node, are_alike, are_laid_out_alike, example, storages, switches_mode
+from .examples import (
+    SUBCLASS,
+    add_node,
+    are_alike,
+    are_laid_out_alike,
+    example,
+    is_subclass_input,
+    storages,
+    switches_mode,
+)
 from .readers import LINEAR_MAPS, Difference, goes_unnoticed
 
 REWRITTEN = "nbnorm_rewritten"  # in a graph module's `meta`
@@ -57,7 +66,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
         return verdicts  # the operator has no forward-mode derivative
     for node in list(graph.nodes):
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
-            verdicts += rewrite(getattr(module, node.args[0].target), in_checkpoint=True)
+            verdicts += rewrite(_body_of(node, module), in_checkpoint=True)
         elif node.target is NORM:  # a layer with `keep_when_compiled`, which stores its own
             for y in [user for user in node.users if user.args == (node, 0)]:
                 verdicts.append(Verdict(node, True, _fuse(node, _match(y)), kept=True))
@@ -75,6 +84,14 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
     if verdicts:
         module.recompile()
     return verdicts
+
+
+def _body_of(checkpoint: fx.Node, module: fx.GraphModule) -> fx.GraphModule:
+    attribute, *arguments = checkpoint.args
+    body = getattr(module, attribute.target)
+    for inner, outer in zip(body.graph.find_nodes(op="placeholder"), arguments, strict=False):
+        inner.meta[SUBCLASS] = is_subclass_input(outer)
+    return body
 
 
 def _if_unnoticed(node: fx.Node, spec: NormSpec, operands: Operands) -> tuple[NormSpec, Operands]:
@@ -147,7 +164,7 @@ def _allows(found: Match) -> bool:
         return not found.add or found.activation.slope >= 0
     other = found.residual  # of two norms that meet in an add, the later takes it
     is_add = found.last_step == "add" and are_alike(example(other), example(y))
-    if not is_add or other > _producer(y):
+    if not is_add or other > _producer(y) or is_subclass_input(other):
         return False
     (memory,) = storages([other])
     for node in _between(_producer(y), last):

@@ -203,17 +203,31 @@ def test_inference_mode_and_the_report():
     assert [each.fused for each in ours.report(model, x).layers.values()] == ["relu", "add+relu"]
 
 
-@pytest.mark.parametrize("wrapper", ["plain", "Image"])
-def test_compiled(device, wrapper):
-    from ...support.compiling import Traced
+class Doubling(Tensor):
+    @classmethod
+    def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+        y = super().__torch_function__(function, kinds, args, kwargs)
+        return y * 2 if function is F.batch_norm else y
 
-    torch.compiler.reset()
-    stock, traced = Block().to(device), Traced()
-    model = torch.compile(copy.deepcopy(stock), backend=traced)
-    x = torch.randn(SHAPE, device=device)
-    (facts, _, got), (expected_facts, _, expected) = (
-        step(each, x, WRAPPERS[wrapper]) for each in (model, stock)
-    )
+
+@pytest.mark.parametrize("wrap", [WRAPPERS["plain"], image, lambda x: x.as_subclass(Doubling)])
+def test_compiled(wrap, counts):
+    stock, x = with_forward(lambda self, x: F.relu(self.bn1(x * 2) + x.sin())), torch.randn(SHAPE)
+    model = torch.compile(copy.deepcopy(stock), backend=ours.compiler.backend)
+    # That check refuses a subclass to the operators that stand in for Inductor's code here.
+    with torch._functorch.config.patch(check_custom_op_aliasing=False):
+        (facts, _, got), (expected_facts, _, expected) = (step(m, x, wrap) for m in (model, stock))
     assert facts == expected_facts
     assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert traced.fused == ["relu", "add+relu"]
+    assert sum(counts) == 1
+
+
+def test_a_compiled_graphs_own_input():
+    def forward(x):
+        first = F.group_norm(x, 2) + torch.utils.checkpoint.checkpoint(
+            F.group_norm, x, 3, use_reentrant=False
+        )
+        return F.relu(F.group_norm(first, 2) + x)
+
+    x = torch.randn(SHAPE).as_subclass(Plain)
+    assert_close(torch.compile(forward, backend=ours.compiler.backend)(x), forward(x))
