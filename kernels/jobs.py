@@ -32,9 +32,10 @@ def statistics_pitch(channels: int) -> int:
     return (channels + 3) // 4 * 4  # cuDNN needs every row 16-byte aligned
 
 
-def statistics_layout(view: ReductionView) -> TensorLayout:
+def statistics_layout(view: ReductionView, synchronised: bool = False) -> TensorLayout:
     columns = max(view.channels, view.samples * (view.groups or 0))
-    return row_major((STATISTICS_ROWS, statistics_pitch(columns)), view.working.dtype.acc)
+    rows = STATISTICS_ROWS + synchronised
+    return row_major((rows, statistics_pitch(columns)), view.working.dtype.acc)
 
 
 class Forward(NamedTuple):
@@ -54,6 +55,7 @@ class Forward(NamedTuple):
     running_ddof: int
     activation: Activation
     residual: Array | None
+    totals: Array | None = None  # every rank's moments, in a synchronised norm
 
     @property
     def fused(self) -> bool:
@@ -74,6 +76,7 @@ class Backward(NamedTuple):
     activation: Activation
     dresidual: Array | None
     reserve: dict[str, Array]  # what this back end's own forward left, if it ran that
+    totals: Array | None = None  # every rank's sums, in a synchronised norm
 
     @property
     def fused(self) -> bool:

@@ -46,12 +46,7 @@ class Passes(ABC):
         self.plan, self.view = plan, view
 
     def forward(self, job: Forward) -> None:
-        x, y, mask = job.x.address, job.y.address, None
-        if job.residual is not None and job.activation.kind != IDENTITY:
-            # The GPU's mask has a byte for every 16 of x, in whole words; the CPU's is denser.
-            nbytes = 4 * -(-job.view.working.span[1] // 64)
-            mask = self.plan.temporary(row_major((nbytes,), BYTE), MASK)
-        fusion = _fusion(job, job.residual, mask)
+        x, y, fusion = job.x.address, job.y.address, self.forward_fusion(job)
         if not job.training:
             self.normalize(x, y, self.each_channel(batch_norm.infer, infer_params(job)), fusion)
         elif self.view.groups:
@@ -62,11 +57,7 @@ class Passes(ABC):
 
     def backward(self, job: Backward) -> None:
         x, dy, dx, saved = job.x.address, job.dy.address, job.dx.address, job.statistics.table
-        if job.dresidual is not None and job.activation.kind != IDENTITY and not job.reserve:
-            raise BackendError(
-                "after a residual and an activation, the backward needs its own forward"
-            )
-        fusion, params = _fusion(job, job.dresidual, job.reserve.get(MASK)), backward_params(job)
+        fusion, params = backward_fusion(job), backward_params(job)
         if self.view.groups:
             self._differentiate_groups(job, fusion, params)
             return
@@ -82,6 +73,15 @@ class Passes(ABC):
             self.input_gradient(x, dy, dx, scales, fusion)
         else:  # x is not even read
             self.normalize(dy, dx, self.each_channel(batch_norm.differentiate_frozen, saved))
+
+    def forward_fusion(self, job: Forward) -> Fusion:
+        """It allocates the sign mask, if there is to be one."""
+        mask = None
+        if job.residual is not None and job.activation.kind != IDENTITY:
+            # The GPU's mask has a byte for every 16 of x, in whole words; the CPU's is denser.
+            nbytes = 4 * -(-job.view.working.span[1] // 64)
+            mask = self.plan.temporary(row_major((nbytes,), BYTE), MASK)
+        return _fusion(job, job.residual, mask)
 
     def _train_groups(self, job: Forward, fusion: Fusion) -> None:
         x, y, view = job.x.address, job.y.address, self.view
@@ -190,6 +190,12 @@ class Passes(ABC):
 
 def fused_by(fusion: Fusion) -> Fused:
     return "residual" if fusion.residual else "plain" if fusion.kind == IDENTITY else "activation"
+
+
+def backward_fusion(job: Backward) -> Fusion:
+    if job.dresidual is not None and job.activation.kind != IDENTITY and not job.reserve:
+        raise BackendError("after a residual and an activation, the backward needs its own forward")
+    return _fusion(job, job.dresidual, job.reserve.get(MASK))
 
 
 def _fusion(job: Forward | Backward, residual: Array | None, mask: Array | None) -> Fusion:

@@ -5,6 +5,7 @@ from typing import Any
 
 from . import backends
 from .backends import Backend, Choice
+from .backends.sync import TOTALS, SyncBackend
 from .kernels import checks
 from .kernels.errors import BackendError
 from .kernels.jobs import Backward, Forward, Statistics, statistics_layout
@@ -31,10 +32,8 @@ class _Once(float):
 def run_forward(
     spec: NormSpec, operands: Operands, choice: Choice
 ) -> tuple[Any, Saved, Executable]:
-    arrays = {"x": (x := as_array(operands.x, "x"))}
-    for index, name in _OPTIONAL:
-        if operands[index] is not None:
-            arrays[name] = as_array(operands[index], name)
+    arrays = _arrays(operands)
+    x = arrays["x"]
     counter = arrays.get(COUNTER)
     if counter is not None and counter.device == HOST:  # a planner cannot read it
         seen = checks.count(counter, COUNTER, x)
@@ -49,10 +48,24 @@ def run_forward(
     return results["y"].native if operands.out is None else operands.out, saved, executable
 
 
+def run_moments(spec: NormSpec, operands: Operands, backend: SyncBackend) -> tuple[Any, Executable]:
+    """The first call of a synchronised forward, for this rank's totals. It checks all operands."""
+    _, results, executable = backends.run(backend, plan_forward, _arrays(operands), spec)
+    return results[TOTALS].native, executable
+
+
+def _arrays(operands: Operands) -> dict[str, Array]:
+    arrays = {"x": as_array(operands.x, "x")}
+    for index, name in _OPTIONAL:
+        if operands[index] is not None:
+            arrays[name] = as_array(operands[index], name)
+    return arrays
+
+
 def run_backward(
-    dy: Any, saved: Saved, out: Any, choice: Choice | None
+    dy: Any, saved: Saved, out: Any, choice: Choice | None, totals: Any = None
 ) -> tuple[dict[str, Any], Executable]:
-    """Returns the gradients by name."""
+    """Returns the gradients by name. A synchronised one, given no `TOTALS`, returns this rank's."""
     arrays = {"x": saved._x, "saved": saved._statistics, **saved._reserve}
     for name, array in arrays.items():
         if array.storage is not None:
@@ -60,10 +73,12 @@ def run_backward(
     arrays["dy"] = as_array(dy, "dy")
     if out is not None:
         arrays["out"] = as_array(out, "out")
+    if totals is not None:
+        arrays[TOTALS] = as_array(totals, TOTALS)
     choice = saved._choice if choice is None else choice
     _, results, executable = backends.run(choice, plan_backward, arrays, (saved._settings,))
     gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None}
-    for name in gradients:
+    for name in (*gradients, TOTALS):
         if name in results:
             gradients[name] = results[name].native
     return gradients, executable
@@ -107,6 +122,10 @@ def plan_forward(
     read |= {"residual": residual}
     checks.outputs({"out": out, **(state if training else {})}, read if training else read | state)
     _accept(backend, x, view)
+    staging = Staging(plan, view)
+    if isinstance(backend, SyncBackend) and TOTALS not in arrays:
+        backend.share_moments(plan, view, staging.tensor(x))
+        return settings
 
     counter = counter if training else None
     plan.mutated += [name for name, array in (("out", out), (COUNTER, counter)) if array]
@@ -114,7 +133,8 @@ def plan_forward(
         plan.mutated += ["running_mean", "running_var"]
     y = out or plan.output("y", view.result)
     # A temporary, because a captured graph writes it even if the caller drops `saved`.
-    statistics = Statistics(plan.temporary(statistics_layout(view), "statistics"), view)
+    table = plan.temporary(statistics_layout(view, backend.spans_ranks), "statistics")
+    statistics = Statistics(table, view)
     if _nothing_to_do(view, backend):
         plan.fill(statistics.array, math.nan)
         return settings
@@ -123,7 +143,6 @@ def plan_forward(
         plan.call(_refuse_capture)
     elif counter is not None:
         plan.written.append(counter)
-    staging = Staging(plan, view)
     job = Forward(
         view=view,
         x=staging.tensor(x),
@@ -141,6 +160,7 @@ def plan_forward(
         running_ddof=running_ddof,
         activation=settings.activation,
         residual=residual and staging.tensor(residual),
+        totals=arrays.get(TOTALS),
     )
     backend.forward(plan, job)
     staging.commit()
@@ -165,12 +185,13 @@ def plan_backward(
         plan.mutated.append("out")
     _accept(backend, x, view)
 
-    dx = out or plan.output("dx", view.result)
+    sums_only = backend.spans_ranks and TOTALS not in arrays
+    dx = None if sums_only else out or plan.output("dx", view.result)
     dweight, dbias = (
         plan.output(name, row_major(layout.shape, layout.dtype)) if layout else None
         for name, layout in (("dweight", settings.weight), ("dbias", settings.bias))
     )
-    dresidual = plan.output("dresidual", view.result) if settings.had_residual else None
+    dresidual = plan.output("dresidual", view.result) if dx and settings.had_residual else None
     if _nothing_to_do(view, backend):
         for gradient in filter(None, (dweight, dbias)):
             plan.fill(gradient, 0)
@@ -179,8 +200,8 @@ def plan_backward(
     job = Backward(
         view=view,
         x=staging.tensor(x),
-        dy=staging.tensor(dy),
-        dx=staging.tensor(dx, read=False, write=True),
+        dy=(dy := staging.tensor(dy)),
+        dx=staging.tensor(dx, read=False, write=True) if dx else dy,
         dweight=staging.per_channel(dweight, read=False, write=True),
         dbias=staging.per_channel(dbias, read=False, write=True),
         statistics=Statistics(saved, view),
@@ -190,7 +211,10 @@ def plan_backward(
         activation=settings.activation,
         dresidual=dresidual and staging.tensor(dresidual, read=False, write=True),
         reserve={name: arrays[name] for name in backend.reserve if name in arrays},
+        totals=arrays.get(TOTALS),
     )
+    if sums_only and settings.had_residual:  # dy stands in for the results, which are not written
+        job = job._replace(dresidual=dy)
     backend.backward(plan, job)
     staging.commit()
 

@@ -2,7 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from .backends.sync import Ranks
+
+class Ranks(NamedTuple):
+    """The processes that share a batch. It holds plain values, which a compiled graph can keep."""
+
+    group_name: str  # of torch's process group
+    size: int
+    through_host: bool = False  # a compiled graph must gather on the CPU
 
 
 class NormSpec(NamedTuple):
@@ -32,5 +38,6 @@ class Operands(NamedTuple):
     running_mean: Any = None  # (C,)
     running_var: Any = None  # (C,)
     residual: Any = None  # like x
+    totals: Any = None  # (ranks * C * 4,): every rank's moments, if the norm is synchronised
     num_batches_tracked: Any = None  # one int64
     out: Any = None  # like x

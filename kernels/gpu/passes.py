@@ -10,7 +10,7 @@ from ..tensor.layout import ReductionView
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
 from .codegen.variants import CLEAR_PARTIALS, finalizer_variant
 from .plan import plan_finalize, plan_pass, plan_persistent, terms_in_instance
-from .policy import KernelPlan, Policy, ProblemShape
+from .policy import KernelPlan, Policy, ProblemShape, less_margin
 from .runtime.launch import Launch
 from .runtime.launcher import GpuLauncher
 
@@ -31,6 +31,7 @@ class GpuPasses(Passes):
         self._launcher, self._policy, self._dtype = launcher, policy, view.working.dtype
         props = launcher.props
         self._props = props if plan.cooperative else props._replace(cooperative=False)
+        self._share = less_margin(self._props, plan.margin)
         self.partials_dtype = self._dtype.acc
 
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
@@ -60,7 +61,7 @@ class GpuPasses(Passes):
     def _persistent(
         self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
     ) -> bool:
-        planned = plan_persistent(name, self._shape(fusion), self._props, self._policy)
+        planned = plan_persistent(name, self._shape(fusion), self._share, self._policy)
         if planned is None:
             return False
         variant, grid, block, geometry, records, shared_bytes = planned
@@ -72,7 +73,7 @@ class GpuPasses(Passes):
 
     def _terms(self, fusion: Fusion) -> int:
         shape = self._shape(fusion)
-        return terms_in_instance(plan_persistent("backward", shape, self._props, self._policy))
+        return terms_in_instance(plan_persistent("backward", shape, self._share, self._policy))
 
     def _cleared_partials(self, nbytes: int) -> Address:
         address, words = self.plan.scratch(nbytes), nbytes // 8

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ..dtypes import Dtype
 from ..errors import BackendError
 from ..formulas.intrinsics import Fused
+from ..pipeline.plan import AMONG_RANKS
 from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows
 from .block.intrinsics import ANY_ACTIVATION, WARP
 from .kernel import Access, GpuKernel, Variant
@@ -14,6 +15,7 @@ Family = Literal["nchw_persistent", "nhwc_persistent", "nchw_multipass", "nhwc_m
 
 GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
+NCCL_BLOCKS = 32  # in a collective on a large card, each with a multiprocessor to itself
 LONGEST_RUN = 1024  # float32 additions in a row; more would cost the sums their accuracy
 
 
@@ -111,6 +113,19 @@ def resident_blocks(variant: Variant, threads: int, props: DeviceProps, policy: 
     warps = min(by_registers, props.threads_per_sm // WARP)
     blocks = props.multiprocessors * min(warps // ceil_div(threads, WARP), props.blocks_per_sm)
     return min(blocks, policy.blocks or blocks)
+
+
+def less_margin(props: DeviceProps, margin: str) -> DeviceProps:
+    """The part of the card that a persistent kernel may count on."""
+    count = props.multiprocessors
+    if margin == AMONG_RANKS:
+        return props._replace(multiprocessors=count - min(NCCL_BLOCKS, count // 4))
+    if not margin.isdecimal() or int(margin) >= count:
+        raise BackendError(
+            f"NBNORM_MARGIN must be a whole number below the card's {count} multiprocessors, "
+            f"got {margin!r}"
+        )
+    return props._replace(multiprocessors=count - int(margin))
 
 
 def even_share(items: int, workers: int) -> int:

@@ -12,6 +12,7 @@ from ..tensor.layout import TensorLayout, row_major
 
 WORKSPACE = "workspace"  # the allocation that holds all scratch memory
 WORKSPACE_ALIGNMENT = 256  # as separate allocations would have
+AMONG_RANKS = "ranks"  # a margin: as many multiprocessors as NCCL may take on this card
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +83,14 @@ class PlanBuilder:
     """What a planner writes its plan into."""
 
     def __init__(
-        self, device: int, arguments: tuple[Array, ...] = (), cooperative: bool = True
+        self,
+        device: int,
+        arguments: tuple[Array, ...] = (),
+        cooperative: bool = True,
+        margin: str = "0",
     ) -> None:
-        self.device, self.arguments, self.cooperative = device, arguments, cooperative
+        self.device, self.arguments = device, arguments
+        self.cooperative, self.margin = cooperative, margin
         self.mutated: list[str] = []
         self.written: list[Array] = []  # all that the steps may write
         self._workspace = -1  # its place among the allocations

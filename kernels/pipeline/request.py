@@ -1,6 +1,7 @@
 """A request: all that a call's checks and plan depend on, and no address."""
 
 import os
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import combinations
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 
 from ..tensor.array import Array
 from ..tensor.layout import TensorLayout
-from .plan import LaunchPlan, Operand, PlanBuilder, Pointer
+from .plan import AMONG_RANKS, LaunchPlan, Operand, PlanBuilder, Pointer
 
 # Every call asks, and `os.environ.get` raises and catches an error for a name that is unset.
 _ENVIRONMENT = vars(os.environ)["_data"]
 _COOPERATIVE, _NO = os.environ.encodekey("NBNORM_COOPERATIVE"), os.environ.encodevalue("0")
+_MARGIN = os.environ.encodekey("NBNORM_MARGIN")
 cooperative_setting = partial(_ENVIRONMENT.get, _COOPERATIVE)
 
 # planner(builder, operands by name, *options) raises for bad arguments, and returns any metadata.
@@ -27,6 +29,7 @@ class Request(NamedTuple):
     arrays: tuple[tuple[str, str, TensorLayout, int, bool, int], ...]  # see `describe`
     overlaps: tuple[Overlap, ...]
     cooperative: bool  # blocks may wait for one another
+    margin: str  # see `margin_setting`
 
     def plan(self) -> LaunchPlan:
         operands = {}
@@ -37,7 +40,7 @@ class Request(NamedTuple):
             )
             operand.misalignment, operand.aliases = misalignment, aliases
         arguments = tuple(operands.values())
-        builder = PlanBuilder(arguments[0].device, arguments, self.cooperative)
+        builder = PlanBuilder(arguments[0].device, arguments, self.cooperative, self.margin)
         metadata = self.planner(builder, operands, *self.options)
         return builder.build(metadata)
 
@@ -54,7 +57,8 @@ def describe(
         )
     overlaps = _overlaps(arrays.values()) if len(arrays) > 1 else ()
     types = tuple(map(type, options))
-    return (planner, options, types, tuple(described), overlaps, may_cooperate()), addresses
+    sharing = may_cooperate(), margin_setting()
+    return (planner, options, types, tuple(described), overlaps, *sharing), addresses
 
 
 def _overlaps(arrays: Collection[Array]) -> tuple[Overlap, ...]:
@@ -73,3 +77,16 @@ def _overlaps(arrays: Collection[Array]) -> tuple[Overlap, ...]:
 
 def may_cooperate() -> bool:
     return cooperative_setting() != _NO
+
+
+def margin_setting() -> str:
+    """The multiprocessors to leave to other kernels: the user's text, or `AMONG_RANKS`, or "0".
+
+    A cooperative launch starts only once all its blocks fit. With no margin it would wait for the
+    end of any collective that runs beside it.
+    """
+    if chosen := _ENVIRONMENT.get(_MARGIN):
+        return os.fsdecode(chosen)
+    distributed: Any = sys.modules.get("torch.distributed")
+    has_a_group = hasattr(distributed, "get_world_size") and distributed.is_initialized()
+    return AMONG_RANKS if has_a_group and distributed.get_world_size() > 1 else "0"

@@ -15,6 +15,7 @@ from ..dtypes import BYTE
 from . import borrowed
 from .array import HOST, Array, cupy_stream, import_cupy, numpy_view
 from .capture import hold_for_graph
+from .driver import primary_context
 from .huge_pages import advise_huge_pages
 from .layout import TensorLayout, row_major
 
@@ -51,7 +52,7 @@ class ExecutionContext(ABC):
             self._cuda = cuda = _cuda()
             self._outer = device, outer = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
             if device != self.device or not outer:  # a new thread has none
-                cuda.runtime.setDevice(self.device)
+                cuda.driver.ctxSetCurrent(primary_context(self.device))
             self.stream = self._current_stream()
             borrowed.drop_finished(self.stream)
             if self._borrowed:
@@ -74,10 +75,10 @@ class ExecutionContext(ABC):
         finally:
             self.temporaries.clear()  # the allocators reuse memory in stream order
             device, outer = self._outer
-            if outer:  # on one device too: CuPy goes back to the primary context in places
+            # On one device too: CuPy goes back to the primary context in places. `setDevice` would
+            # create a context on a device that the thread only has by default.
+            if outer or device != self.device:
                 self._cuda.driver.ctxSetCurrent(outer)
-            elif device != self.device:
-                self._cuda.runtime.setDevice(device)
 
     def _keep_for_queued_work(self) -> None:
         """Only borrowed arrays and captured streams need it."""

@@ -16,3 +16,11 @@ def driver() -> Any:
 def check(status: int) -> None:
     if status:
         raise import_cupy().cuda.driver.CUDADriverError(status)
+
+
+@cache
+def primary_context(device: int) -> int:
+    """The context that CuPy and torch use on the device. It is kept for good, as theirs is."""
+    context = ctypes.c_void_p()
+    check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context.value or 0

@@ -212,6 +212,18 @@ def is_checkpoint_node(node: Any) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 
 
+# Process groups. Without these, a synchronised layer raises.
+
+
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def functional_gather(own: Tensor, size: int, group_name: str) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(own, size, group_name))
+
+
 # Modules.
 
 BatchNormBase: Any = _find("nn.modules.batchnorm._BatchNorm", nn.BatchNorm2d.__base__)

@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from ._private import BatchNormBase, is_lazy
 from .copies import Bound, loaded_first
-from .foreign import Foreign, stand_in_for
+from .foreign import Foreign, NormAct, SyncedNormAct, stand_in_for
 from .modules import STOCK_CLASSES, OnOurKernels, StandIn
 from .sync import SyncBatchNorm
 
@@ -20,7 +20,6 @@ NORMS = {
 }
 OUR_CLASSES = {stock: ours for ours, stock in STOCK_CLASSES.items()}  # by torch's
 _KNOWN = (*(kinds[0] for kinds in NORMS.values()), nn.SyncBatchNorm, StandIn, SyncBatchNorm)
-_ORIGINALS: dict[type, type] = {SyncBatchNorm: nn.SyncBatchNorm}  # those that never fuse
 _NORM_IN_A_NAME = re.compile(r"(?!_).*norm(?!al).*", re.IGNORECASE)
 _BEFORE_SYNC = "_nbnorm_class_before_sync"  # on the layer, so that copies have it too
 
@@ -60,10 +59,10 @@ def is_ours(layer: nn.Module) -> bool:
     return isinstance(layer, StandIn | Foreign)
 
 
-def obstacle(layer: nn.Module, sync: bool = False) -> str | None:
+def obstacle(layer: nn.Module) -> str | None:
     """Why the layer must keep its class, if it must."""
     kind: Any = type(layer)
-    foreign = not sync and (isinstance(layer, Foreign) or stand_in_for(kind))
+    foreign = isinstance(layer, Foreign) or stand_in_for(kind)
     patched = "forward" in vars(layer) and not isinstance(layer.forward, Bound)
     if patched or not (
         foreign
@@ -82,15 +81,13 @@ def obstacle(layer: nn.Module, sync: bool = False) -> str | None:
 
 def make_ours(layer: nn.Module) -> None:
     kind: type = type(layer)
-    if kind is nn.SyncBatchNorm:
-        layer.__class__ = SyncBatchNorm
-    elif is_ours(layer):
+    if is_ours(layer):
         return
-    elif foreign := stand_in_for(kind):
+    if foreign := stand_in_for(kind):
         layer.__class__ = _derived(kind, foreign)
     else:
-        bases = {**OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
-        ours = next((bases[base] for base in kind.__mro__ if base in bases), OnOurKernels)
+        known = (OUR_CLASSES[base] for base in kind.__mro__ if base in OUR_CLASSES)
+        ours = next(known, OnOurKernels)
         layer.__class__ = ours if kind in OUR_CLASSES else _derived(kind, ours)
 
 
@@ -100,7 +97,9 @@ def make_synchronised(layer: nn.Module, process_group: Any) -> None:
         make_ours(layer)
     else:
         kind = STOCK_CLASSES.get(type(layer), type(layer))
-        layer.__class__ = SyncBatchNorm if kind in OUR_CLASSES else _derived(kind, SyncBatchNorm)
+        timms = isinstance(layer, NormAct) or stand_in_for(kind)
+        ours = SyncedNormAct if timms else SyncBatchNorm
+        layer.__class__ = ours if kind in OUR_CLASSES else _derived(kind, ours)
         vars(layer).update({_BEFORE_SYNC: kind, "process_group": None})
     if process_group is not None:
         layer.process_group = process_group
@@ -108,7 +107,7 @@ def make_synchronised(layer: nn.Module, process_group: Any) -> None:
 
 def restore(layer: nn.Module) -> None:
     kind = type_before_parametrizations(layer)
-    original = STOCK_CLASSES.get(kind) or _ORIGINALS.get(kind)
+    original = STOCK_CLASSES.get(kind)
     if original is None or "forward" in vars(layer):  # that may be bound to our class's
         return
     if _BEFORE_SYNC in vars(layer):
@@ -133,7 +132,7 @@ def _derived(theirs: type, ours: type) -> type:
     if issubclass(ours, Foreign):  # it is their forward that ours replaces
         bases = ours, theirs, *ours.LAYERS
     derived = metaclass(theirs.__name__, bases, members)
-    (_ORIGINALS if ours is SyncBatchNorm else STOCK_CLASSES)[derived] = theirs
+    STOCK_CLASSES[derived] = theirs
     return derived
 
 

@@ -37,7 +37,7 @@ def convert(
     So do timm's `BatchNormAct2d` and the frozen layers of torchvision, timm and transformers. Any
     other with a forward of its own is left alone. With `fuse`, a layer also does the activation,
     or the add and the activation, that follow it in its parent's forward; see `fusions`. With
-    `sync`, each becomes a `SyncBatchNorm` over `process_group`, and those are never fused.
+    `sync`, each becomes a `SyncBatchNorm` over `process_group`.
     With `keep_when_compiled`, `torch.compile` gets our kernels rather than torch's batch norm.
 
     `norms` may also be "all", or some of "batch", "group" and "instance". The last two must be
@@ -55,22 +55,18 @@ def convert(
     asked = _chosen(norms)
     if sync and "batch" not in asked:
         raise ValueError(f'sync=True needs "batch" among the norms, got {norms!r}')
-    if sync:
-        _unfuse(model)
-    taken = {}  # all first, so that a warning which is an error leaves no layer converted
+    taken = []  # all first, so that a warning which is an error leaves no layer converted
     for name, layer in model.named_modules():
         norm = classes.norm_of(layer)
         if norm in asked and _can_take(layer, name, sync and norm == "batch"):
-            taken[name] = layer, norm
-    for name, (layer, norm) in taken.items():
+            taken.append((layer, norm))
+    for layer, norm in taken:
         if sync and norm == "batch":
             classes.make_synchronised(layer, process_group)
         else:
             classes.make_ours(layer)
         if keep_when_compiled and norm == "batch":
             layer.keep_when_compiled = True
-        if fuse and isinstance(layer, nn.SyncBatchNorm):
-            _LOG.info("%s is not fused: it is synchronised", name or "the model")
     for norm in asked:
         if not (sync and norm == "batch"):
             _warn_if_none_is_ours(model, norm)
@@ -141,7 +137,7 @@ def _chosen(norms: Any) -> list[str]:
 def _can_take(layer: nn.Module, name: str, sync: bool) -> bool:
     if sync and not isinstance(layer, BatchNormBase):  # a frozen one has nothing to share
         return False
-    why = classes.obstacle(layer, sync)
+    why = classes.obstacle(layer)
     if why and sync and not isinstance(layer, nn.SyncBatchNorm):
         warnings.warn(f"{name or 'the model'} stays unsynchronised: it {why}", stacklevel=3)
     return why is None

@@ -14,7 +14,6 @@ from torch import nn
 from ._private import FUSER_METHODS
 from .classes import OUR_CLASSES
 from .modules import STOCK_CLASSES, hand_back
-from .sync import SyncBatchNorm
 
 VALIDATORS = "opacus.validators"
 
@@ -39,9 +38,8 @@ def register_with_opacus() -> None:
 
 
 def _register(validators: Any) -> None:
-    pairs = {**OUR_CLASSES, nn.SyncBatchNorm: SyncBatchNorm}
     for table in validators.ModuleValidator.VALIDATORS, validators.ModuleValidator.FIXERS:
-        table.update({ours: table[stock] for stock, ours in pairs.items() if stock in table})
+        table.update({ours: table[stock] for stock, ours in OUR_CLASSES.items() if stock in table})
 
 
 class _Finder:

@@ -11,7 +11,9 @@ from typing import Any
 
 def fingerprint(function: Any) -> str | None:
     """A digest of its parameters and statements. None if its source is not at hand."""
-    if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
+    if type(function) is not FunctionType or function.__defaults__:
+        return None
+    if function.__code__.co_freevars not in ((), ("__class__",)):  # `super()` needs that one
         return None
     code, digest = _as_first_seen(function)
     return digest if code is function.__code__ else _of_code(function.__code__)

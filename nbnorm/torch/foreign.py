@@ -18,6 +18,7 @@ from .functional import ours_or_torchs
 from .modules import BatchNorm2d, GroupNorm, OnOurKernels, hand_back
 from .ops.autograd import normalize
 from .patches import batch_norm_is_stock, group_norm_is_stock, is_stock
+from .sync import SyncBatchNorm, ranks_of
 
 _ARITHMETIC = "reshape", "rsqrt", "__add__", "__sub__", "__mul__"  # of a frozen layer's forward
 
@@ -53,6 +54,32 @@ class NormAct(Activating):
         if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
             return OnOurKernels._on_our_kernels(self, x, **fused)
         return "for an input with these strides torch's result is contiguous, and ours is not"
+
+
+class SyncedNormAct(Activating):
+    """timm's `BatchNormAct2d`, after `sync=True`."""
+
+    FINGERPRINT = NormAct.FINGERPRINT
+    LAYERS = (SyncBatchNorm,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if has_its_forward(type(self)):
+            return self._activate(SyncBatchNorm.forward(self, x))
+        if ranks_of(self):
+            raise RuntimeError(
+                f"{type(self).__name__}.forward has been patched, and would not be synchronised"
+            )
+        return super().forward(x)
+
+
+class SyncNormAct(Activating):
+    """timm's `SyncBatchNormAct`. Its own forward reaches ours through `super()`."""
+
+    FINGERPRINT = "00673156bbb97500"
+    LAYERS = (SyncBatchNorm,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
 
 
 class TimmGroupNorm(Foreign):
@@ -155,8 +182,14 @@ def stand_in_for(kind: Any) -> type | None:
     """The class of ours that computes what this one's forward does."""
     if kind.__call__ is not nn.Module.__call__:
         return None
-    if issubclass(kind, nn.BatchNorm2d):
-        choices: list[type[Foreign]] = [NormAct]
+    if issubclass(kind, nn.SyncBatchNorm):
+        # Its `super()` must lead straight to torch's forward.
+        between = kind.__mro__[: kind.__mro__.index(nn.SyncBatchNorm)]
+        choices: list[type[Foreign]] = [SyncNormAct] * (
+            sum("forward" in vars(base) for base in between) == 1
+        )
+    elif issubclass(kind, nn.BatchNorm2d):
+        choices = [NormAct]
     elif issubclass(kind, nn.GroupNorm):
         choices = [TimmGroupNorm, GroupNormAct]
     else:  # to spare the fingerprint of every module in a model
@@ -169,6 +202,12 @@ def stand_in_for(kind: Any) -> type | None:
 def is_known(kind: Any) -> bool:
     """Does a converted class still have the forward that it was converted for?"""
     return _stands_in(kind, super(Foreign, kind).forward)
+
+
+@constant_when_compiled
+def has_its_forward(kind: Any) -> bool:
+    """As `is_known`, whether or not the functions that it calls are patched."""
+    return fingerprint(super(Foreign, kind).forward) == kind.FINGERPRINT
 
 
 def _stands_in(ours: type[Foreign], forward: Any) -> bool:

@@ -166,10 +166,10 @@ def by_torch(norm: str, operands: Operands, run: Callable[[], Tensor]) -> Tensor
     x, y = operands.x, saving_like_ours(norm, operands, run)
     if norm == "batch" or not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
         return y
-    marked = is_dynamo_compiling() and type(x) is Tensor and _may_hold_our_operator()
+    marked = is_dynamo_compiling() and type(x) is Tensor and may_hold_our_operator()
     return AS_OURS(y, x) if marked else as_ours(y, x)
 
 
 @constant_when_compiled  # or the question would be a node between the norm and its activation
-def _may_hold_our_operator() -> bool:
+def may_hold_our_operator() -> bool:
     return not (is_exporting() or in_func_transform())

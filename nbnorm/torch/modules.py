@@ -8,13 +8,14 @@ from torch import Tensor, float32, nn, ones_like, promote_types, zeros_like
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from ..spec import NormSpec, Operands
+from ..spec import NormSpec, Operands, Ranks
 from ._private import BUFFERS, BatchNormBase, check_rank, is_exporting, registered
 from .copies import blank_layer
 from .eligibility import PATCHED
 from .functional import by_torch, ours_or_torchs
 from .ops.autograd import normalize
-from .ops.library import NORM, pack
+from .ops.library import NORM
+from .ops.schema import pack
 from .patches import batch_norm_is_stock, group_norm_is_stock, instance_norm_layer_is_stock
 from .subclasses import Interception
 
@@ -59,7 +60,7 @@ class StandIn(nn.Module):  # type: ignore[misc]
 
 def hand_back(layer: nn.Module, tool: str) -> nn.Module:
     """Reverts the layer, for a tool that knows only the class which it had."""
-    if type(layer) not in STOCK_CLASSES:
+    if type(layer) not in STOCK_CLASSES or isinstance(layer, nn.SyncBatchNorm):
         kind = type(layer).__name__
         raise RuntimeError(f"{tool} does not take nbnorm's {kind}; call nbnorm.torch.revert first")
     message = f"{tool} does not take nbnorm's layers, so they get back their own classes"
@@ -118,27 +119,29 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
         spec = NormSpec("batch", training, momentum, self.eps, activation, slope)
         return spec, Operands(x, weight, bias, mean, var, residual, num_batches_tracked=counter)
 
-    def _compiled_forward(self, x: Tensor) -> Tensor:
+    def _compiled_forward(self, x: Tensor, ranks: Ranks | None = None) -> Tensor:
         """Unlike torch's forward, a cumulative average does not read the counter back."""
         spec, operands = self._records(x)
         weight, bias, counter = operands.weight, operands.bias, operands.num_batches_tracked
         mean, var, momentum = operands.running_mean, operands.running_var, spec.momentum
-        kept = self.keep_when_compiled and not is_exporting() and x.numel()
+        kept = ranks or (self.keep_when_compiled and not is_exporting() and x.numel())
         updates = spec.training and mean is not None and var is not None
         if not (kept or (updates and momentum is None)):
             return self._torchs_forward(x)
         batch = [mean, var]
-        if updates:  # with a momentum of 1 these become the batch's, so the layer's can be any
+        # With a momentum of 1 these become the batch's, so the layer's can be any. If all the ranks
+        # have too few values, they stay as they are.
+        if updates and not ranks:
             real = promote_types(x.dtype, float32) if kept else mean.dtype
             batch = [zeros_like(mean, dtype=real), ones_like(var, dtype=real)]
         if kept:
-            spec = NormSpec("batch", spec.training, 1.0, self.eps)
+            spec = NormSpec("batch", spec.training, 1.0, self.eps, ranks=ranks)
             y, *batch = NORM(*pack(spec, Operands(x, weight, bias, *batch)))
         else:
             y = nn.functional.batch_norm(x, *batch, weight, bias, True, 1.0, self.eps)
         if counter is not None:
             counter.add_(1)
-        if updates and x.numel():
+        if updates and (ranks or x.numel()):
             for running, new in zip((mean, var), batch, strict=True):
                 gap = new - running
                 running.add_(gap / counter if momentum is None else gap * momentum)

@@ -1,16 +1,29 @@
-"""`torch.nn.SyncBatchNorm` on our kernels."""
+"""`torch.nn.SyncBatchNorm` on our kernels.
 
-import weakref
-from typing import Any, NamedTuple
+Nothing that can differ between ranks may lead to torch's code, whose collectives are not ours.
+"""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.compiler import is_dynamo_compiling
 
-from ._private import BatchNormBase, check_rank, constant_when_compiled, never_compiled
-from .eligibility import readable
-from .modules import OnOurKernels
-from .ops.autograd import attach
-from .ops.launches import first_forward
+from ..spec import NormSpec, Operands, Ranks
+from ._private import (
+    BatchNormBase,
+    check_rank,
+    constant_when_compiled,
+    group_named,
+    never_compiled,
+    saved_tensor_hooks,
+)
+from .eligibility import PATCHED, SUBCLASS, obstacle, readable
+from .functional import may_hold_our_operator
+from .modules import STOCK_CLASSES, OnOurKernels
+from .ops.autograd import normalize_jointly
+from .ops.hooks import obstacle_under_hooks
 from .patches import is_stock
 
 
@@ -21,33 +34,60 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
         # torch's forward words the error for an input with no channels.
         if not (_is_stock() and check_rank(self, input)) or input.size(1) == 0:
             return nn.SyncBatchNorm.forward(self, input)
-        group = self._group_to_join()
-        if group is None:
+        ranks = ranks_of(self)
+        if ranks is None:
             return super().forward(input)
-        # Nothing that can differ between ranks may lead to torch's code, whose collectives differ.
         if not (input.is_cuda or input.is_cpu):
             return nn.SyncBatchNorm.forward(self, input)
-        return self._synchronised(input, group)
+        if is_dynamo_compiling() and may_hold_our_operator():
+            through_host = input.is_cuda and _gathers_by_gloo(ranks.group_name)
+            return self._compiled_forward(input, Ranks(ranks.group_name, ranks.size, through_host))
+        return self._synchronised(input, ranks)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
         return BatchNormBase.forward(self, x)  # the synchronised one refuses CPU tensors
 
-    def _group_to_join(self) -> Any:
-        """None where the layer is a plain one."""
-        if not (self.training and dist.is_available() and dist.is_initialized()):
-            return None
-        group = self.process_group or dist.group.WORLD
-        return group if dist.get_world_size(group) > 1 else None
+    def _on_our_kernels(
+        self, x: Tensor, residual: Any = None, activation: Any = None, slope: float = 0.0
+    ) -> Tensor | str:
+        """With ranks, only a fused call comes here. Given a reason, it runs unfused."""
+        if not (_is_stock() and check_rank(self, x)):
+            return PATCHED
+        if (ranks := ranks_of(self)) is None:
+            return super()._on_our_kernels(x, residual, activation, slope)
+        spec, operands = self._records(x, residual, activation, slope)
+        if reason := _obstacle_to_fusing(spec, operands):
+            return reason
+        return normalize_jointly(spec._replace(ranks=ranks), operands)
 
     @never_compiled
-    def _synchronised(self, x: Tensor, group: Any) -> Tensor:
-        ranks = _Ranks(weakref.ref(group), dist.get_world_size(group))
-        spec, operands = self._records(x := readable(x, "input"))
-        results = first_forward(spec._replace(ranks=ranks), operands)
-        y = attach(x, operands.weight, operands.bias, None, results)
-        if y.grad_fn:
-            y.grad_fn.group = group  # the backward needs it too
-        return y
+    def _synchronised(self, x: Tensor, ranks: Ranks) -> Tensor:
+        spec, operands = self._records(readable(x, "input"))
+        return normalize_jointly(spec._replace(ranks=ranks), operands)
+
+
+STOCK_CLASSES[SyncBatchNorm] = nn.SyncBatchNorm
+
+
+def ranks_of(layer: nn.SyncBatchNorm) -> Ranks | None:
+    """None where the layer is a plain one."""
+    if not (layer.training and dist.is_available() and dist.is_initialized()):
+        return None
+    group = layer.process_group if layer.process_group is not None else dist.group.WORLD
+    size = dist.get_world_size(group)
+    return Ranks(group.group_name, size) if size > 1 else None
+
+
+def _obstacle_to_fusing(spec: NormSpec, operands: Operands) -> str | None:
+    reason = obstacle_under_hooks(spec, operands) if saved_tensor_hooks() else None
+    if (reason := reason or obstacle(spec, operands)) is SUBCLASS:
+        return "a synchronised layer is not fused on a tensor subclass"
+    if reason or operands.residual is None or not torch.is_grad_enabled():
+        return reason
+    own = operands.x, operands.weight, operands.bias
+    if operands.residual.requires_grad and not any(t is not None and t.requires_grad for t in own):
+        return "its backward would gather, and that of an unfused rank would not"
+    return None
 
 
 @constant_when_compiled
@@ -55,12 +95,7 @@ def _is_stock() -> bool:
     return is_stock(nn.SyncBatchNorm, "forward")
 
 
-class _Ranks(NamedTuple):
-    """Gathering, unlike reducing, leaves the order of the merge to us."""
-
-    group: weakref.ref[Any]  # a cached plan must not keep a destroyed group alive
-    size: int
-
-    def gather(self, everyone: Tensor, own: Tensor) -> None:
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed
-        gather(everyone, own, group=self.group())
+@constant_when_compiled
+def _gathers_by_gloo(group_name: str) -> bool:
+    """For CUDA tensors. Its functional gather would read them as if they were the host's."""
+    return "cuda:gloo" in dist.get_backend_config(group_named(group_name))

@@ -10,7 +10,6 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import CudnnBackend
-from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels import checks
 from nbnorm.kernels.dtypes import FLOAT16
 from nbnorm.kernels.gpu.plan import plan_pass, plan_persistent
@@ -19,10 +18,10 @@ from nbnorm.kernels.tensor.array import Array
 from nbnorm.kernels.tensor.layout import row_major
 
 from ..simulator import Simulator
-from ..stress.workload import TwinRanks
 from ..support.allocations import before_each_allocation
 from ..support.cards import H100
 from ..support.plans import PASS_NAMES
+from ..support.sync_cases import joint_forward
 
 LONG_CHANNELS = (2**20, 2, 2**14)
 
@@ -95,7 +94,7 @@ def test_the_layers_and_the_step_kernels(torch):
         (nbnorm.torch.BatchNorm1d(2).cuda(), tensor),
         (nbnorm.kernels.fast_mean, x),
         (lambda x: nbnorm.kernels.fast_variance_delta(x, x, per_channel, per_channel), x),
-        (lambda x: nbnorm.batch_norm(x, backend=SyncBackend(TwinRanks())), x),
+        (joint_forward, x),
     ]:
         with refused_at_once("cuda", "vectors in a channel"):
             call(given)

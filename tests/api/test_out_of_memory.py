@@ -8,13 +8,12 @@ import pytest
 import nbnorm
 from nbnorm import darknet
 from nbnorm.backends.darknet import DarknetBackend
-from nbnorm.backends.sync import SyncBackend
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
 from nbnorm.testing.oracle.cases import Case
 
-from ..stress.workload import TwinRanks
 from ..support import assert_same_bits, forget_plans, unaligned, varied
 from ..support.allocations import Attempt, assert_survives, snapshot
+from ..support.sync_cases import joint_forward
 
 SHAPE = (64, 4, 20, 20)  # on a GPU, several blocks share a channel
 GPU, CUDNN = pytest.mark.gpu, pytest.mark.cudnn
@@ -125,11 +124,9 @@ def test_the_layer(device):
 
 
 def test_a_synchronised_forward(device):
-    backend = SyncBackend(TwinRanks())
-
     def prepare():
         x, layer = put(device, varied(SHAPE)), nbnorm.BatchNorm(SHAPE[1], device=device)
-        call = partial(nbnorm.batch_norm, x, **layer._state(), momentum=None, backend=backend)
+        call = partial(joint_forward, x, **layer._state(), momentum=None)
         return Attempt(lambda: call()[:1], lambda: layer.state_dict().values())
 
     assert_survives(device, prepare)

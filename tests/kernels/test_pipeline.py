@@ -7,17 +7,16 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import CudaBackend
-from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels.gpu.runtime.launch import COOPERATIVE_LAUNCH_TOO_LARGE
 from nbnorm.kernels.pipeline.request import Request
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
 from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator, standing_in
-from ..stress.workload import TwinRanks
 from ..support import Runner, unaligned, varied
 from ..support.allocations import before_each_allocation
 from ..support.plans import NCHW_GROUPS, PLANS
+from ..support.sync_cases import joint_forward
 
 
 @pytest.fixture
@@ -73,13 +72,12 @@ def test_a_repeated_call_still_refuses_overlap():
 
 
 def test_darknets_functions_and_the_synchronised_layer_are_planned_once(planned):
-    backend = SyncBackend(TwinRanks())
     with standing_in(Simulator()):
         for x in [varied((5, 3, 7), seed=seed) for seed in (1, 2)]:
             np.testing.assert_allclose(nbnorm.kernels.fast_mean(x), x.mean((0, 2)), rtol=1e-5)
-            saved = nbnorm.batch_norm(x, backend=backend)[1]
+            saved = joint_forward(x)[1]
             np.testing.assert_allclose(saved.mean, x.mean((0, 2)), rtol=1e-5)
-    assert len(planned) == 2
+    assert len(planned) == 3
 
 
 def test_a_plan_is_made_before_anything_is_allocated(planned):

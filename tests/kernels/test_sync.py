@@ -4,44 +4,43 @@ import numpy as np
 import pytest
 from greenlet import getcurrent, greenlet
 
-import nbnorm
-from nbnorm.backends.sync import SyncBackend
 from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator, standing_in
 from ..support import varied
-from ..support.sync_cases import assert_make_up_the_whole, hard_cases, share
+from ..support.sync_cases import (
+    assert_make_up_the_whole,
+    hard_cases,
+    joint_backward,
+    joint_forward,
+    share,
+)
 
 CASES = hard_cases()
 
 
-class Rank:
-    def __init__(self, size):
-        self.size = size
+def gather(own):
+    return getcurrent().parent.switch(own)
 
-    def gather(self, everyone, own):
-        everyone[:] = getcurrent().parent.switch(own)
 
-    def step(self, case, x, dy, **options):
-        state = {name: getattr(case, name) for name in ("running_mean", "running_var")}
-        state = {name: array.copy() for name, array in state.items() if array is not None}
-        state["num_batches_tracked"] = np.array(3)
-        y, saved = nbnorm.batch_norm(
-            x, case.weight, case.bias, **state, **options, backend=SyncBackend(self)
-        )
-        got = nbnorm.batch_norm_backward(dy, saved)
-        assert state["num_batches_tracked"] == 4
-        results = {"y": y, "dx": got.dx, "dweight": got.dweight, "dbias": got.dbias, **state}
-        return {name: array for name, array in results.items() if array is not None}
+def step(case, sizes, rank, **options):
+    x, dy = (share(array, sizes, rank) for array in (case.x, case.dy))
+    state = {name: getattr(case, name) for name in ("running_mean", "running_var")}
+    state = {name: array.copy() for name, array in state.items() if array is not None}
+    state["num_batches_tracked"] = np.array(3)
+    if case.residual is not None:
+        options["residual"] = share(case.residual, sizes, rank)
+    options = case.options | options
+    y, saved = joint_forward(x, case.weight, case.bias, gather=gather, **state, **options)
+    gradients = joint_backward(dy, saved, gather)
+    assert state["num_batches_tracked"] == 4
+    return {"y": y, **gradients, **state}
 
 
 def run(case, sizes, **options):
-    ranks = [greenlet(Rank(len(sizes)).step) for _ in sizes]
+    ranks = [greenlet(step) for _ in sizes]
     with standing_in(Simulator()):
-        sent = [
-            rank.switch(case, share(case.x, sizes, i), share(case.dy, sizes, i), **options)
-            for i, rank in enumerate(ranks)
-        ]
+        sent = [rank.switch(case, sizes, i, **options) for i, rank in enumerate(ranks)]
         for _ in ("forward", "backward"):
             everyone = np.concatenate(sent)
             sent = [rank.switch(everyone) for rank in ranks]

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 import nbnorm
-from nbnorm.backends.sync import SyncBackend
 from nbnorm.kernels.formulas.activations import NAMES
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
@@ -21,7 +20,7 @@ from ..support import assert_within_tolerance, unaligned, varied
 from ..support.darknet_calls import arguments
 from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
 from ..support.plans import FORCED, GROUP_PLANS, NCHW_GROUPS, NHWC_GROUPS, PLANS
-from ..support.sync_cases import assert_make_up_the_whole
+from ..support.sync_cases import assert_make_up_the_whole, joint_backward, joint_forward
 
 # Races need several warps in a block. Groups stay small, since instrumented blocks need more room.
 FULL_BLOCKS = {
@@ -152,23 +151,13 @@ def _step_kernel(kernel, shape, dtype, arrange, runner):
     return check
 
 
-class TwinRanks:
-    """This rank, and another that has the same data."""
-
-    size = 2
-
-    def gather(self, everyone, own):
-        everyone[: len(own)] = everyone[len(own) :] = own
-
-
 def _synchronised(shape, dtype, arrange, runner):
     case = Case.around(arrange(varied(shape, dtype)))
     x, dy, weight, bias = map(runner.put, (case.x, case.dy, case.weight, case.bias))
-    state, backend = _state(case, runner), SyncBackend(TwinRanks())
+    state = _state(case, runner)
     with standing_in(runner.backend):
-        y, saved = nbnorm.batch_norm(x, weight, bias, **state, backend=backend)
-        got = nbnorm.batch_norm_backward(dy, saved)
-    results = {"y": y, "dx": got.dx, "dweight": got.dweight, "dbias": got.dbias, **state}
+        y, saved = joint_forward(x, weight, bias, **state)
+        results = {"y": y, **joint_backward(dy, saved), **state}
     results = {name: to_host(array) for name, array in results.items()}
     whole = replace(case, x=np.concatenate([case.x] * 2), dy=np.concatenate([case.dy] * 2))
     return partial(assert_make_up_the_whole, whole, [results] * 2)

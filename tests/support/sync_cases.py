@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbnorm.backends.sync import TOTALS, SyncBackend
+from nbnorm.calls import run_backward, run_forward, run_moments
+from nbnorm.spec import NormSpec, Operands
 from nbnorm.testing.arrays.transfer import channels_last
 from nbnorm.testing.oracle.cases import Case
 
@@ -30,7 +33,30 @@ def hard_cases():
     cases = {name: Case.around(x) for name, x in inputs.items()}
     cases["no affine"] = replace(cases["float32"], weight=None, bias=None)
     cases["no tracking"] = replace(cases["float32"], running_mean=None, running_var=None)
+    for name in "float32", "channels-last":
+        cases[f"{name}, SiLU"] = Case.around(inputs[name], activation="silu")
+        cases[f"{name}, add and ReLU"] = Case.around(inputs[name], residual=True, activation="relu")
     return cases
+
+
+def with_a_twin(own):
+    """The gather of a rank beside which another has the same data."""
+    return own[[*range(len(own))] * 2]
+
+
+def joint_forward(*arrays, gather=with_a_twin, momentum=0.1, eps=1e-5, activation=None, **more):
+    spec, operands = NormSpec("batch", True, momentum, eps, activation), Operands(*arrays, **more)
+    own, _ = run_moments(spec, operands, SyncBackend())
+    y, saved, _ = run_forward(spec, operands._replace(totals=gather(own)), SyncBackend())
+    return y, saved
+
+
+def joint_backward(dy, saved, gather=with_a_twin):
+    """The gradients that there are, by name."""
+    first, _ = run_backward(dy, saved, None, None)
+    second, _ = run_backward(dy, saved, None, None, gather(first[TOTALS]))
+    found = second | {name: first[name] for name in ("dweight", "dbias")}
+    return {name: array for name, array in found.items() if array is not None and name != TOTALS}
 
 
 def share(array, sizes, rank):
@@ -42,7 +68,7 @@ def assert_make_up_the_whole(case, ranks):
     whole = {}
     for name in ranks[0]:
         parts = [results[name] for results in ranks]
-        if name in ("y", "dx"):
+        if name in ("y", "dx", "dresidual"):
             whole[name] = np.concatenate(parts)
         elif name in ("dweight", "dbias"):
             whole[name] = sum(parts)

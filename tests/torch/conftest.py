@@ -41,7 +41,7 @@ def card(torch, monkeypatch, no_plans):
     monkeypatch.delenv("NBNORM_COOPERATIVE", raising=False)
     monkeypatch.setattr(CpuPasses, "load", load_if_it_fits)
     monkeypatch.setattr(launches, "replay_of", lambda *plan: partial(counted, replay_of(*plan)))
-    monkeypatch.setattr(launches, "_on_current_gpu", lambda tensor: True)
+    monkeypatch.setattr(launches, "_gpu_of", lambda tensor: -1)
     monkeypatch.setattr(launches, "current_device", lambda: -1)
     monkeypatch.setattr(replay, "current_stream", lambda device: 0)
     monkeypatch.setattr(replay, "empty_on_cuda", empty)

@@ -14,7 +14,8 @@ from torch import fx
 
 from ...spec import NormSpec, Operands
 from .._private import DUAL_LEVEL_NODE, is_checkpoint_node, was_written
-from ..ops.library import AS_OURS, NORM, pack, unpack
+from ..ops.library import AS_OURS, NORM
+from ..ops.schema import pack, unpack
 from ..patterns import ADDS, Match, activation_call, fusion_name, match
 from . import writes
 from .calls import LeftToInductor, is_torchs_norm, parse

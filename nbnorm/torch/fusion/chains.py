@@ -13,10 +13,20 @@ from torch import Tensor, fx, nn
 from .._private import BUFFER_TABLE, CALL_METHODS, CHILDREN, GLOBAL_HOOKS, BatchNormBase
 from ..copies import Bound
 from ..eligibility import SUBCLASS, in_memory, torch_is_watching, unwrapped
-from ..foreign import Activating, Foreign, Frozen, NormAct, TimmGroupNorm, is_known
+from ..foreign import (
+    Activating,
+    Foreign,
+    Frozen,
+    NormAct,
+    SyncedNormAct,
+    SyncNormAct,
+    TimmGroupNorm,
+    is_known,
+)
 from ..modules import STOCK_CLASSES, StandIn
 from ..patterns import IDENTITY, ActivationCall, Match, fusion_name, match
 from ..subclasses import Interception
+from ..sync import SyncBatchNorm
 from .codegen import function_of
 from .epilogues import activation_of_method, activation_of_node
 from .guards import Test, TraceGuards
@@ -24,8 +34,10 @@ from .tracing import trace
 
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _ADD_METHODS = ("__add__", "__iadd__", "__radd__")
-_OUR_FORWARD, _OUR_CALL = StandIn.forward, StandIn.__call__
-_FOREIGN_FORWARDS = NormAct.forward, TimmGroupNorm.forward, Frozen.forward
+_OUR_FORWARDS, _OUR_CALL = (StandIn.forward, SyncBatchNorm.forward), StandIn.__call__
+_FOREIGN_FORWARDS = [
+    kind.forward for kind in (NormAct, SyncedNormAct, SyncNormAct, TimmGroupNorm, Frozen)
+]
 
 Step = Callable[[Any, Any], Any]  # of the value so far, and the residual
 
@@ -178,13 +190,16 @@ class Fuser:
     def _may_delay(self, nodes: tuple[fx.Node, ...]) -> bool:
         """The layer will run where the activation did: after a ResNet's shortcut, say.
 
-        What it is moved past must be unable to change its input or its state.
+        What it is moved past must be unable to change its input or its state. A synchronised layer
+        is moved past nothing, or its gathers would be out of step with those of an unfused rank.
         """
         passed = layer = nodes[0]
         source = self._child(layer.args[0])
         while (passed := passed.next) is not nodes[-1]:
             if passed in nodes:
                 continue
+            if isinstance(self._child(layer), nn.SyncBatchNorm):
+                return False
             private = type(source) in _MAKE_NEW_TENSORS and len(layer.args[0].users) == 1
             if not (private and self._is_unpatched(source)) or self._child(passed) is None:
                 return False
@@ -222,7 +237,7 @@ class Fuser:
         if issubclass(kind, Foreign):
             ours = self._has_our_forward(kind)
         else:
-            ours = guards.attribute(kind, "forward") is _OUR_FORWARD
+            ours = guards.attribute(kind, "forward") in _OUR_FORWARDS
         if not issubclass(kind, StandIn):
             return ours and guards.stays_stock(kind, *CALL_METHODS)
         ours = ours and guards.attribute(kind, "__call__") is _OUR_CALL

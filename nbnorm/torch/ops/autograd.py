@@ -14,6 +14,7 @@ from .double_backward import differentiable_backward, without_a_derivative
 from .hooks import as_torch_saves, obstacle_under_hooks
 from .launches import GRADIENTS, ForwardInfo, first_backward, first_forward, replay
 from .layouts import bytes_needed, in_a_usual_layout
+from .ranks import joint_backward, joint_forward
 
 
 def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
@@ -49,6 +50,14 @@ def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
     return attach(x, operands.weight, operands.bias, operands.residual, results)
 
 
+def normalize_jointly(spec: NormSpec, operands: Operands) -> Tensor:
+    """`normalize` for a spec with ranks. It cannot step aside, since torch's collectives differ."""
+    results = joint_forward(spec, operands)
+    if operands.num_batches_tracked is not None:
+        increment_versions((operands.num_batches_tracked,))
+    return attach(operands.x, operands.weight, operands.bias, operands.residual, results)
+
+
 def _refuse_freed(operands: Operands) -> None:
     """Offloaders free and shrink storage. That would crash torch's norm, so it is not passed on."""
     for name, tensor in operands._asdict().items():
@@ -73,7 +82,7 @@ class NbnormBatchNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mask = ctx.saved_tensors
-        if not (is_grad_enabled() or torch_is_watching()) and (
+        if not (is_grad_enabled() or torch_is_watching() or ctx.info.spec.ranks) and (
             gradients := replay(ctx.info, (x, ctx.table.data_ptr(), mask, dy))
         ):
             return gradients
@@ -86,9 +95,9 @@ def _backward(
     info: ForwardInfo, table: Tensor, dy: Tensor, x: Tensor, weight: Any, bias: Any, mask: Any
 ) -> tuple[Tensor | None, ...]:
     spec, settings = info.spec, info.settings
-    if spec.ranks:  # even if this rank's x needs no gradient: another's may
+    if spec.ranks:
         with torch.no_grad():
-            gradients = first_backward(None, info, x, table, None, readable(dy, "the gradient"))
+            gradients = joint_backward(info, x, table, mask, readable(dy, "the gradient"))
         return without_a_derivative(gradients, (dy, x, weight)) if is_grad_enabled() else gradients
     if in_memory(dy) and in_memory(x) and not (is_grad_enabled() or torch_is_watching()):
         return first_backward(info, info, x, table, mask, dy)

@@ -5,28 +5,27 @@ describing them. Like torch's batch norm, it does not look for overlap between i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, is_inference_mode_enabled
 
-from ...backends import Choice
-from ...backends.sync import SyncBackend
-from ...calls import run_backward, run_forward
+from ...backends.sync import TOTALS, SyncBackend
+from ...calls import run_backward, run_forward, run_moments
 from ...kernels.errors import LaunchTooLarge
 from ...kernels.passes import MASK
 from ...kernels.pipeline.plan import HostCall
-from ...kernels.pipeline.request import cooperative_setting, may_cooperate
+from ...kernels.pipeline.request import cooperative_setting, margin_setting, may_cooperate
 from ...kernels.pipeline.runner import MOST_PLANS, Executable, PlanCache
-from ...kernels.tensor.array import Array, as_array
+from ...kernels.tensor.array import as_array
 from ...kernels.tensor.context import element_strides
 from ...kernels.tensor.layout import laid_out_alike
 from ...results import Saved, Settings
 from ...spec import NormSpec, Operands
 from .._private import current_device
-from .replay import Arguments, replay_of
+from .replay import Arguments, Replay, replay_of
 
 MOST_ALIKE = 16  # plans under one key: they differ in absent tensors, dtypes, strides and the like
 GRADIENTS = "dx", "dweight", "dbias", "dresidual"
@@ -40,8 +39,6 @@ class ForwardInfo:
 
     spec: NormSpec
     settings: Settings
-    backend: Choice = "auto"
-    reserve: dict[str, Array] = field(default_factory=dict)  # the ranks' counts, if any
 
 
 shared_info: Any = lru_cache(maxsize=MOST_PLANS)(ForwardInfo)
@@ -56,8 +53,7 @@ def replay(key: Any, arguments: Arguments) -> Any:
     `key` is all that the plan depends on but the arguments. It should also tell shapes apart.
     """
     if plans := _CACHE.plans:  # so CUDA is not started here
-        key = key, current_device(), cooperative_setting(), is_inference_mode_enabled()
-        for repeat in plans.get(key, ()):
+        for repeat in plans.get(_with_circumstances(key), ()):
             try:
                 if results := repeat(arguments):
                     return results
@@ -66,13 +62,16 @@ def replay(key: Any, arguments: Arguments) -> Any:
     return None
 
 
+def _with_circumstances(key: Any) -> tuple[Any, ...]:
+    inference = is_inference_mode_enabled()
+    return key, current_device(), cooperative_setting(), margin_setting(), inference
+
+
 def first_forward(spec: NormSpec, operands: Operands) -> Results:
     """From now on, `replay((spec, x.shape), operands)` repeats it."""
-    backend = SyncBackend(spec.ranks) if spec.ranks else "auto"
+    backend = "auto" if operands.totals is None else SyncBackend()
     y, saved, executable = run_forward(spec, operands, backend)
     settings, table = saved._settings, saved._statistics.native
-    if spec.ranks:
-        return y, table, None, ForwardInfo(spec, settings, backend, saved._reserve)
     if not any(t is not None and t.requires_grad for t in (operands.weight, operands.bias)):
         # With frozen statistics too, that spares the backward a reduction.
         settings = settings._replace(weight=None, bias=None)
@@ -81,38 +80,68 @@ def first_forward(spec: NormSpec, operands: Operands) -> Results:
     return y, table, saved._reserve[MASK].native if saved._reserve else None, info
 
 
+def first_moments(key: Any, spec: NormSpec, operands: Operands, backend: SyncBackend) -> Any:
+    """A synchronised forward's first call, for its `TOTALS` and a None."""
+    totals, executable = run_moments(spec, operands, backend)
+    _keep(key, operands, executable, (TOTALS,), None)
+    return totals, None
+
+
 def first_backward(
-    key: Any, info: ForwardInfo, x: Tensor, table: Tensor, mask: Tensor | None, dy: Tensor
+    key: Any,
+    info: ForwardInfo,
+    x: Tensor,
+    table: Tensor,
+    mask: Tensor | None,
+    dy: Tensor,
+    *totals: Tensor,
+    backend: str | SyncBackend = "auto",
+    names: Sequence[str] = GRADIENTS,
 ) -> tuple[Any, ...]:
-    """The `GRADIENTS` and a None. `replay(key, (x, table.data_ptr(), mask, dy))` repeats it."""
+    """The named results and a None.
+
+    `replay(key, (x, table.data_ptr(), mask, dy, *totals))` repeats it.
+    """
+    x, dy = as_planned(info, x, dy)
+    if results := replay(key, arguments := (x, table.data_ptr(), mask, dy, *totals)):
+        return results
+    reserve = {} if mask is None else {MASK: as_array(mask.to(torch.uint8), MASK)}
+    saved = Saved(as_array(x, "x"), as_array(table, "table"), info.settings, reserve, None)
+    found, executable = run_backward(dy, saved, None, backend, *totals)
+    if mask is None or mask.dtype is torch.uint8:
+        _keep(key, arguments, executable, names, None)
+    return *(found[name] for name in names), None
+
+
+def as_planned(info: ForwardInfo, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """x and dy as the backward's kernels take them."""
     wanted = info.settings.view.working
-    if not (info.spec.ranks or laid_out_alike(as_array(dy, "dy").layout, wanted)):
+    if not laid_out_alike(as_array(dy, "dy").layout, wanted):
         # As after a pool or a sum. A plan that makes a copy of its own has no replay.
         dy = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
-    x = x.to(dy.device, dy.dtype)  # a hook on saved tensors may have changed either
-    if gradients := replay(key, arguments := (x, table.data_ptr(), mask, dy)):
-        return gradients
-    reserve = info.reserve if mask is None else {MASK: as_array(mask.to(torch.uint8), MASK)}
-    saved = Saved(as_array(x, "x"), as_array(table, "table"), info.settings, reserve, None)
-    found, executable = run_backward(dy, saved, None, info.backend)
-    if mask is None or mask.dtype is torch.uint8:
-        _keep(key, arguments, executable, GRADIENTS, None)
-    return *(found[name] for name in GRADIENTS), None
+    return x.to(dy.device, dy.dtype), dy  # a hook on saved tensors may have changed either
 
 
 def _keep(
     key: Any, arguments: Arguments, executable: Executable, names: Sequence[str], last: Any
 ) -> None:
     if (
-        _on_current_gpu(arguments[0])
+        (device := _gpu_of(arguments[0])) is not None
         and executable.request.cooperative == may_cooperate()  # no fallback for one stream
         and all(isinstance(each, Tensor | int | None) for each in arguments)
         and not any(type(step) is HostCall for step in executable.steps)
     ):
-        key = key, current_device(), cooperative_setting(), is_inference_mode_enabled()
-        repeat = replay_of(executable, arguments, current_device(), names, last)
+        repeat = replay_of(executable, arguments, device, names, last)
+        if device != current_device():  # as after `model.to("cuda:1")` alone
+            repeat = partial(_on_device, device, repeat)
+        key = _with_circumstances(key)
         _CACHE.add(key, (repeat, *_CACHE.plans.get(key, ()))[:MOST_ALIKE])
 
 
-def _on_current_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.get_device() == current_device()
+def _gpu_of(tensor: Tensor) -> int | None:
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def _on_device(device: int, repeat: Replay, arguments: Arguments) -> Any:
+    with torch.cuda.device(device):  # it creates no context on the device that it goes back to
+        return repeat(arguments)

@@ -20,43 +20,17 @@ from torch import Tensor
 
 from ...calls import view_of
 from ...kernels.formulas.activations import activations
-from ...kernels.formulas.structs import INVSTD, M2, MEAN, STATISTICS_ROWS
+from ...kernels.formulas.structs import COUNT, INVSTD, M2, MEAN, STATISTICS_ROWS, Moments, Sums
 from ...kernels.jobs import statistics_pitch
 from ...kernels.tensor.array import as_array
 from ...kernels.tensor.layout import row_major
 from ...results import Settings
 from ...spec import NormSpec, Operands
-from .double_backward import differentiable_backward
+from .double_backward import differentiable_backward, without_a_derivative
 from .launches import ForwardInfo, first_backward, first_forward, replay
 from .layouts import as_ours, laid_out_like
-
-# The first fields of `Operands` and of `NormSpec`, in their order. A test holds them to that.
-_OPERANDS = (
-    "Tensor x",  # (N, C, ...)
-    "Tensor? weight",  # (C,)
-    "Tensor? bias",  # (C,)
-    "Tensor? running_mean",  # (C,)
-    "Tensor? running_var",  # (C,)
-    "Tensor? residual",  # like x
-)
-_SPEC = (
-    *("str norm", "bool training", "float momentum", "float eps"),
-    *("str? activation", "float negative_slope", "int? num_groups"),
-)
-_GRADIENT_OPERANDS = (
-    "Tensor dy",  # like x
-    "Tensor x",
-    "Tensor table",  # (STATISTICS_ROWS, a column for each channel or group), from the forward
-)
-
-
-def pack(spec: NormSpec, operands: Operands) -> tuple[Any, ...]:
-    """The arguments of `NORM`."""
-    return *operands[: len(_OPERANDS)], *spec[: len(_SPEC)]
-
-
-def unpack(arguments: Sequence[Any]) -> tuple[NormSpec, Operands]:
-    return NormSpec(*arguments[len(_OPERANDS) :]), Operands(*arguments[: len(_OPERANDS)])
+from .ranks import ALONE, first_input_gradients, first_sums, own_moments, traceable_gather
+from .schema import GRADIENT_OPERANDS, OPERANDS, RANKS, SPEC, pack, unpack
 
 
 def _norm(*arguments: Any) -> list[Tensor]:
@@ -71,9 +45,12 @@ def _norm(*arguments: Any) -> list[Tensor]:
     samples, channels = x.shape[0] if spec.norm == "instance" else 1, x.shape[1]
     rows = (table[row][: samples * channels].view(samples, channels) for row in (MEAN, M2))
     mean, m2 = (row.mean(0) for row in rows)
-    variance = m2 / (x.numel() // (samples * channels) - 1)
-    pairs = (operands.running_mean, mean), (operands.running_var, variance)
-    return [y, *((1 - momentum) * old.to(new.dtype) + momentum * new for old, new in pairs)]
+    count = table[COUNT][:channels] if spec.ranks else x.numel() // (samples * channels)
+    results = [y]
+    for old, new in (operands.running_mean, mean), (operands.running_var, m2 / (count - 1)):
+        blended = (1 - momentum) * (old := old.to(new.dtype)) + momentum * new
+        results.append(torch.where(count > 1, blended, old) if spec.ranks else blended)
+    return results
 
 
 class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -82,7 +59,11 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         spec, operands = unpack(arguments)
-        y, table = _FORWARD(*arguments)
+        local = spec._replace(ranks=None)
+        if spec.ranks:
+            own = _MOMENTS(*pack(local, operands._replace(residual=None)))
+            operands = operands._replace(totals=traceable_gather(own, spec.ranks))
+        y, table = _FORWARD(*pack(local, operands))
         below = y <= 0 if operands.residual is not None and spec.activation else None
         ctx.spec = spec
         ctx.save_for_backward(operands.x, operands.weight, operands.bias, table, below)
@@ -95,11 +76,28 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
         if below is not None:
             dy = torch.where(below, dy * spec.negative_slope if spec.negative_slope else 0, dy)
             spec = spec._replace(activation=None, negative_slope=0.0)
-        if torch.is_grad_enabled():
+        if spec.ranks:
+            with torch.no_grad():
+                gradients = _joint_backward(spec, dy, x, table, ctx.needs_input_grad[0])
+            if torch.is_grad_enabled():
+                gradients = without_a_derivative(gradients, (dy, x, weight))
+        elif torch.is_grad_enabled():
             gradients = differentiable_backward(spec, Operands(x, weight, bias), table, dy)
         else:
-            gradients = _BACKWARD(dy, x, table, *spec[: len(_SPEC)])
+            gradients = _BACKWARD(dy, x, table, *spec[: len(SPEC)])
         return _wanted(ctx, Operands(*gradients, residual=dy))
+
+
+def _joint_backward(
+    spec: NormSpec, dy: Tensor, x: Tensor, table: Tensor, needs_dx: bool
+) -> tuple[Tensor | None, ...]:
+    assert spec.ranks is not None
+    own, dweight, dbias = _SUMS(dy, x, table, *spec[: len(SPEC)])
+    totals = traceable_gather(own, spec.ranks)
+    if needs_dx:
+        return _INPUT_GRADIENT(dy, x, table, totals, *spec[: len(SPEC)]), dweight, dbias
+    # The compiler would drop a gather that nothing uses, and another rank's x may need it.
+    return None, _AFTER(dweight, totals), _AFTER(dbias, totals)
 
 
 def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
@@ -119,38 +117,82 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     samples, columns = (x := operands.x).shape[:2]
     if spec.training and spec.norm != "batch":
         columns = torch.sym_max(columns, samples * (spec.num_groups or columns))
-    return torch.empty_like(x), _empty_table(x, statistics_pitch(columns))
+    rows = STATISTICS_ROWS + (operands.totals is not None)
+    return torch.empty_like(x), _empty_table(x, statistics_pitch(columns), rows)
+
+
+def _moments(*arguments: Any) -> Tensor:
+    return own_moments(*unpack(arguments), ALONE)
+
+
+def _fake_moments(x: Tensor, *_: Any) -> Tensor:
+    return _empty_totals(x, Moments)
 
 
 def _backward(dy: Tensor, x: Tensor, table: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     """dx, dweight and dbias. The last two have the table's dtype, which autograd rounds."""
-    table = table.to(torch.promote_types(dy.dtype, torch.float32)).contiguous()  # after any hook
-    key = fields, x.shape, table.shape
+    table, key = _as_written(table, dy), (fields, x.shape, table.shape)
     if not (gradients := replay(key, (x, table.data_ptr(), None, dy))):
-        spec = NormSpec(*fields)
-        _, view = view_of(as_array(x := x.to(dy.dtype), "x"), spec)
-        row = row_major((view.channels,), view.working.dtype.acc)
-        activation = activations(spec.negative_slope)[spec.activation]
-        planned = Settings(view, row, row, training=spec.training, ddof=0, activation=activation)
-        gradients = first_backward(key, ForwardInfo(spec, planned), x, table, None, dy)
+        gradients = first_backward(key, _info(fields, x, dy), x, table, None, dy)
     dx, dweight, dbias, _, _ = gradients
     return laid_out_like(x, dx), dweight, dbias
+
+
+def _sums(dy: Tensor, x: Tensor, table: Tensor, *fields: Any) -> tuple[Tensor, ...]:
+    """This rank's totals, and its share of dweight and dbias."""
+    table, key = _as_written(table, dy), (fields, x.shape, table.shape, ALONE)
+    if not (sums := replay(key, (x, table.data_ptr(), None, dy))):
+        sums = first_sums(key, _info(fields, x, dy), x, table, None, dy, ALONE)
+    return sums[:-1]
+
+
+def _input_gradient(dy: Tensor, x: Tensor, table: Tensor, totals: Tensor, *fields: Any) -> Tensor:
+    table, key = _as_written(table, dy), (fields, x.shape, table.shape, totals.shape)
+    if not (gradients := replay(key, (x, table.data_ptr(), None, dy, totals))):
+        gradients = first_input_gradients(key, _info(fields, x, dy), x, table, None, dy, totals)
+    return laid_out_like(x, gradients[0])
+
+
+def _copy(value: Tensor, awaited: Tensor) -> Tensor:
+    return value.clone()
+
+
+def _as_written(table: Tensor, dy: Tensor) -> Tensor:
+    """A hook on saved tensors may have changed it."""
+    return table.to(torch.promote_types(dy.dtype, torch.float32)).contiguous()
+
+
+def _info(fields: Sequence[Any], x: Tensor, dy: Tensor) -> ForwardInfo:
+    spec = NormSpec(*fields)
+    _, view = view_of(as_array(x.to(dy.dtype), "x"), spec)
+    row = row_major((view.channels,), view.working.dtype.acc)
+    activation = activations(spec.negative_slope)[spec.activation]
+    planned = Settings(view, row, row, training=spec.training, ddof=0, activation=activation)
+    return ForwardInfo(spec, planned)
 
 
 def _fake_backward(dy: Tensor, x: Tensor, table: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(x), table.new_empty(x.shape[1]), table.new_empty(x.shape[1])
 
 
-def _empty_table(x: Tensor, columns: int) -> Tensor:
-    real = torch.promote_types(x.dtype, torch.float32)
-    return x.new_empty((STATISTICS_ROWS, columns), dtype=real)
+def _fake_sums(dy: Tensor, x: Tensor, table: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _empty_totals(x, Sums), table.new_empty(x.shape[1]), table.new_empty(x.shape[1])
+
+
+def _empty_table(x: Tensor, columns: int, rows: int = STATISTICS_ROWS) -> Tensor:
+    return x.new_empty((rows, columns), dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _empty_totals(x: Tensor, record: Any) -> Tensor:
+    real = torch.float64 if x.is_cpu else torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape[1] * len(record._fields), dtype=real)
 
 
 def digest(folder: Path) -> str:
     """Of all that a compiled graph takes in: this folder's source, and the layout of the table."""
-    layout = repr((MEAN, INVSTD, M2, STATISTICS_ROWS, statistics_pitch(1))).encode()
+    layout = MEAN, INVSTD, M2, COUNT, statistics_pitch(1), Moments._fields, Sums._fields
     sources = b"".join(path.read_bytes() for path in sorted(folder.glob("[!.]*.py")))
-    return hashlib.sha256(sources + layout).hexdigest()[:12]
+    return hashlib.sha256(sources + repr(layout).encode()).hexdigest()[:12]
 
 
 def _define(
@@ -170,11 +212,21 @@ def _define(
 
 
 _LIBRARY, _DIGEST = torch.library.Library("nbnorm", "FRAGMENT"), digest(Path(__file__).parent)
-_FORWARD = _define("forward", _OPERANDS + _SPEC, "(Tensor, Tensor)", _forward, _fake_forward)
+_FORWARD = _define("forward", OPERANDS + SPEC, "(Tensor, Tensor)", _forward, _fake_forward)
 _BACKWARD = _define(
-    "backward", _GRADIENT_OPERANDS + _SPEC, "(Tensor, Tensor, Tensor)", _backward, _fake_backward
+    "backward", GRADIENT_OPERANDS + SPEC, "(Tensor, Tensor, Tensor)", _backward, _fake_backward
 )
-NORM = _define("norm", _OPERANDS + _SPEC, "Tensor[]", _norm)
+_MOMENTS = _define("moments", OPERANDS + SPEC, "Tensor", _moments, _fake_moments)
+_SUMS = _define("sums", GRADIENT_OPERANDS + SPEC, "(Tensor, Tensor, Tensor)", _sums, _fake_sums)
+_INPUT_GRADIENT = _define(
+    "input_gradient",
+    (*GRADIENT_OPERANDS, "Tensor totals", *SPEC),
+    "Tensor",
+    _input_gradient,
+    lambda dy, x, *_: torch.empty_like(x),
+)
+_AFTER = _define("after", ("Tensor value", "Tensor awaited"), "Tensor", _copy, _copy)
+NORM = _define("norm", OPERANDS + SPEC + RANKS, "Tensor[]", _norm)
 # One node, by which our back end knows a converted layer. Any other traces it away.
 AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
 

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import classes
-from .._private import leaves_of, more_recompilations, uncompiled
+from .._private import leaves_of, more_recompilations
 from ..compiler import free_cuda_graphs
+from .alone import alone, bare
 from .dry_run import keeping_random_state
 from .table import Comparison, Row
 from .trials import STEPS_A_ROUND, WAYS, StepResults, Task, Trial, default_loss
@@ -53,9 +54,10 @@ def compare(
         ['stock', 'convert']
     """
     classes.check_model(model)
+    model = bare(model)
     device = _device_of([*model.parameters(), *model.buffers(), *leaves_of((inputs, keywords))])
     task = Task(
-        model=uncompiled(model),
+        model=model,
         inputs=inputs,
         keywords=keywords,
         loss=None if inference else loss,
@@ -66,6 +68,7 @@ def compare(
     )
     run = _Run(task, _chosen(ways, device.type))
     with (
+        alone(model) as joined,
         keeping_random_state([device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),  # for the backward
         torch.inference_mode(False),
@@ -78,7 +81,7 @@ def compare(
             run.measure()
         finally:
             torch.compiler.reset()  # the copies' graphs would count against the user's own limit
-    return Comparison(run.rows, task.norms, run.is_random)
+    return Comparison(run.rows, task.norms, run.is_random, bool(joined))
 
 
 class _Run:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .._private import PRE_HOOKS, forget_compiled_code
+from ..classes import is_ours
 from .dry_run import restoring
 
 
@@ -24,12 +25,18 @@ class Fate(NamedTuple):
 
 
 NO_CALL = Fate()  # the layer is in a graph, and calls none of torch's norms
+BREAKS_THE_GRAPH = Fate(
+    detail="torch's SyncBatchNorm breaks the graph", cure="first call nbnorm.torch.convert(model)"
+)
 
 
 def compiled_run(
-    model: nn.Module, layers: Iterable[nn.Module], call: Callable[[Any], Any]
+    model: nn.Module, layers: Iterable[nn.Module], call: Callable[[Any], Any], joined: list[Any]
 ) -> dict[Any, Fate]:
-    """For each of the layers that `call(model)` runs inside a graph."""
+    """For each of the layers that `call(model)` runs inside a graph.
+
+    The `joined` layers run alone here. With other ranks, ours always put our operator in the graph.
+    """
     from ..compiler.rewrite import rewrite  # it imports SymPy, which eager models do without
 
     tagged, fates, current = list(layers), dict[Any, Fate](), list[Any]()
@@ -63,7 +70,9 @@ def compiled_run(
             for index, layer in enumerate(tagged):
                 layer.nbnorm_tag = torch.tensor(index, device="cpu")
                 getattr(layer, PRE_HOOKS)[-1] = hook  # one key, so that like layers share a graph
+            for layer in joined:
+                layer.keep_when_compiled = True
             torch.compile(call, backend=backend)(model)
     finally:
         forget_compiled_code()  # or Dynamo would take the next batch's other size for a dynamic one
-    return fates
+    return fates | {layer: BREAKS_THE_GRAPH for layer in joined if not is_ours(layer)}

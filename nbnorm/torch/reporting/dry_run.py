@@ -51,12 +51,8 @@ def dry_run(
             runs[layer] = Run(False, mode.reason) if mode.reason else Run(True, name)
         return y
 
-    def ran(layer: nn.Module, method: Any, *arguments: Any) -> Any:
-        runs[layer] = Run(True, "")
-        return method(*arguments)
-
     # A hook on a layer would stop its fusion, so its own methods are wrapped.
-    spies: Any = {"_on_our_kernels": tried, "_intercepted": intercepted, "_synchronised": ran}
+    spies: Any = {"_on_our_kernels": tried, "_intercepted": intercepted}
     spies[CALL_IMPLEMENTATION] = called
     with restoring(model), ExitStack() as undo, torch.compiler.set_stance("force_eager"):
         for layer in layers:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import classes
-from .._private import compiler_of, uncompiled
+from .._private import compiler_of
 from ..compiler.patch import is_patched
 from ..foreign import Activating
 from ..fusion.forward import FusedTrace, fusion_of
-from .compiled_run import NO_CALL, Fate, compiled_run
+from .alone import alone, bare
+from .compiled_run import BREAKS_THE_GRAPH, NO_CALL, Fate, compiled_run
 from .dry_run import Run, dry_run
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
@@ -69,20 +71,26 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         ...
     """
     classes.check_model(model)
-    compiler, model = compiler_of(model), uncompiled(model)
+    compiler = compiler_of(model)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        compiler = compiler or compiler_of(model.module)
+    with alone(model := bare(model)) as joined:
+        return _report(model, lambda model: model(*inputs, **keywords), compiler, joined)
+
+
+def _report(
+    model: nn.Module, call: Callable[[Any], Any], compiler: str | None, joined: list[nn.Module]
+) -> Report:
+    """`joined` has the layers that gather from other ranks, when the model really runs."""
     layers = {
         name: module
         for name, module in model.named_modules()
         if classes.apparent_norm(module) or classes.is_another_norm(module)
     }
-
-    def call(model: nn.Module) -> Any:
-        return model(*inputs, **keywords)
-
     runs = dry_run(model, layers.values(), lambda: call(model))
     eager = {name: _eager(model, name, runs.get(layer)) for name, layer in layers.items()}
     try:
-        fates = compiled_run(model, layers.values(), call) if layers else {}
+        fates = compiled_run(model, layers.values(), call, joined) if layers else {}
     except Exception as error:  # the compiler can fail in any way
         why = f"torch.compile fails on this model: {type(error).__name__}: {error}".splitlines()[0]
         ours = inductor = {
@@ -109,8 +117,10 @@ def _eager(model: nn.Module, name: str, run: Run | None) -> Outcome:
 
 def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
     """Under our back end. A layer that is outside every graph runs as it does eagerly."""
-    if fate is None or (fate is NO_CALL and isinstance(layer, nn.SyncBatchNorm)):
+    if fate is None:
         return eager
+    if fate is BREAKS_THE_GRAPH:
+        return Outcome(eager.kind, False, "", fate.detail, fate.cure)
     if fate.ours:
         reason = "" if fate.detail else "no add or activation that can be fused follows it"
         return Outcome(eager.kind, True, fate.detail, reason, "")
@@ -125,7 +135,7 @@ def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
 
 def _on_inductor(ours: Outcome, fate: Fate | None) -> Outcome:
     if fate is None or not fate.ours or (fate.kept and not fate.detail):
-        return ours._replace(cure="") if fate else ours
+        return ours._replace(cure="") if fate and fate is not BREAKS_THE_GRAPH else ours
     reason = (
         "Inductor fuses nothing into our operator" if fate.kept else "Inductor compiles the norm"
     )
@@ -180,8 +190,6 @@ def _why_not_ours(layer: nn.Module, run: Run | None) -> tuple[str, str]:
 
 def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
     layer, (path, _, own_name) = model.get_submodule(name), name.rpartition(".")
-    if isinstance(layer, nn.SyncBatchNorm):
-        return "a SyncBatchNorm is never fused", ""
     parent = model.get_submodule(path)
     if isinstance(layer, Activating):
         parent, own_name = layer, ""
@@ -193,7 +201,8 @@ def _why_not_fused(model: nn.Module, name: str) -> tuple[str, str]:
     if fusion.obstacle:
         return f"{forward} cannot be traced, as {fusion.obstacle}", ""
     if own_name not in fusion.fused:
-        return f"no activation that can be fused follows it in {forward}", ""
+        at_once = " at once" if isinstance(layer, nn.SyncBatchNorm) else ""
+        return f"no activation that can be fused follows it{at_once} in {forward}", ""
     if in_use is None and "forward" in vars(parent):
         return f"{forward} is wrapped", "convert the model before you wrap it"
     if in_use is None:

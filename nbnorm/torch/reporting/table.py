@@ -28,6 +28,7 @@ class Comparison:
     rows: dict[str, Row]  # by the way's name
     norms: str = "batch"
     is_random: bool = False  # the model draws random numbers
+    ran_alone: bool = False  # it has layers that would have gathered from other ranks
 
     @property
     def best(self) -> str | None:
@@ -43,6 +44,8 @@ class Comparison:
             lines.append("  ".join([WAYS[name].title.ljust(width), *cells]))
         if self.is_random and any(WAYS[name].compiled for name in self.rows):
             lines.append("The model draws random numbers, and compiled code draws other ones.")
+        if self.ran_alone:
+            lines.append("SyncBatchNorm ran as plain batch norm, without the other ranks.")
         return "\n".join([*lines, "", *self._advice()])
 
     __repr__ = __str__  # for a notebook

@@ -185,10 +185,11 @@ def default_loss(output: Any) -> Tensor:
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
-    """`deepcopy` refuses a tensor that was computed, such as `weight_norm`'s weight."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    computed = {id(t): _own(t) for t in values if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, computed)
+    """`deepcopy` refuses a process group, and a computed tensor such as `weight_norm`'s weight."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    given = {id(t): _own(t) for t in values if isinstance(t, Tensor) and not t.is_leaf}
+    groups = (getattr(module, "process_group", None) for module in model.modules())
+    return copy.deepcopy(model, given | {id(group): group for group in groups})
 
 
 def _own(tensor: Tensor) -> Tensor:

@@ -56,11 +56,13 @@ def test_a_momentum_that_changes_on_every_step():
 
 
 def test_the_operators_arguments_are_the_first_fields_of_the_records():
-    from nbnorm.spec import NormSpec, Operands
-    from nbnorm.torch.ops.library import NORM, pack, unpack
+    from nbnorm.spec import NormSpec, Operands, Ranks
+    from nbnorm.torch.ops.library import NORM
+    from nbnorm.torch.ops.schema import pack, unpack
 
     names = tuple(argument.name for argument in NORM._schema.arguments)
-    assert pack(NormSpec(*NormSpec._fields), Operands(*Operands._fields)) == names
+    spec = NormSpec(*NormSpec._fields)._replace(ranks=Ranks(*Ranks._fields))
+    assert pack(spec, Operands(*Operands._fields)) == names
     assert pack(*unpack(names)) == names
 
 

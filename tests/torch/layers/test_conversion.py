@@ -1,7 +1,6 @@
 """What `convert` and `revert` make of subclasses and synchronised layers, in one process."""
 
 import copy
-import logging
 import pickle
 
 import pytest
@@ -131,12 +130,11 @@ def test_process_groups_are_set_and_kept():
     assert type(model[0]) is nn.BatchNorm1d
 
 
-def test_a_synchronised_layer_is_not_fused(caplog):
-    model = nn.Sequential(nn.SyncBatchNorm(6), nn.ReLU(), nn.BatchNorm2d(6), nn.ReLU())
-    with caplog.at_level(logging.INFO, "nbnorm.torch"):
-        assert ours.fusions(ours.convert(model, fuse=True)) == {"2": "relu"}
-    assert "0 is not fused: it is synchronised" in caplog.messages
-    assert ours.fusions(ours.convert(model, fuse=True, sync=True)) == {}
+def test_with_no_process_group_a_synchronised_layer_is_fused_as_a_plain_one():
+    stock = nn.Sequential(nn.BatchNorm2d(6), nn.ReLU())
+    model = ours.convert(copy.deepcopy(stock), fuse=True, sync=True)
+    assert ours.fusions(model) == {"0": "relu"}
+    assert on_our_kernels(assert_same_step(model, stock.double(), torch.randn(SHAPE))[0])
 
 
 def test_with_no_process_group_it_compiles_and_exports_as_a_plain_layer():

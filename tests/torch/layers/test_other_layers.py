@@ -263,9 +263,17 @@ def test_a_list_goes_to_any_other_modules_own_forward():
             model(features)
 
 
-def test_timms_layer_is_not_synchronised_in_silence():
-    with pytest.warns(UserWarning, match="stays unsynchronised"):
-        ours.convert(ours.convert(NormAct(6), fuse=True), sync=True)
+@pytest.mark.parametrize("by_timm", [False, True])
+def test_timms_synchronised_layers_are_copied_and_reverted(by_timm):
+    stock = NormAct(6)
+    layer = norm_act.convert_sync_batchnorm(NormAct(6)) if by_timm else NormAct(6)
+    kind = type(layer)
+    ours.convert(ours.convert(layer, fuse=True), sync=True)
+    for twin in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert {ours.SyncBatchNorm, kind} <= {*type(twin).__mro__}
+        assert ours.fusions(twin) == {"": "relu"}
+        assert_same_step(twin, copy.deepcopy(stock).double(), torch.randn(SHAPE))
+        assert type(ours.revert(twin)) is kind
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "hardswish"])

@@ -1,4 +1,4 @@
-"""`SyncBatchNorm` in real processes. `sync_rank` has the checks, so that one start serves all."""
+"""`SyncBatchNorm` in real processes. `support.ranks` has the checks, which share one start."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ from ...support import ROOT, long_run
 
 pytest.importorskip("torch")
 
-from ...support.sync_rank import checks_for
+from ...support.ranks.__main__ import checks_for
 
 PATIENCE = 300  # seconds
 
@@ -21,7 +21,7 @@ PATIENCE = 300  # seconds
 def run_ranks(folder, backend, device, size):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    command = [sys.executable, "-m", "tests.support.sync_rank", folder, backend, device, str(size)]
+    command = [sys.executable, "-m", "tests.support.ranks", folder, backend, device, str(size)]
     with ExitStack() as stack:
         processes = []
         for rank in range(size):
@@ -44,19 +44,27 @@ def run_ranks(folder, backend, device, size):
         *(("gloo", "cpu", size) for size in ((2, 3) if long_run() else (3,))),
         pytest.param("gloo", "cuda", 2, marks=pytest.mark.gpu),
         pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
+        pytest.param("nccl", "cuda", 2, marks=[pytest.mark.gpu, pytest.mark.optional]),
     ],
 )
-def test_ranks(tmp_path, backend, device, size):
+def test_ranks(torch, tmp_path, backend, device, size):
+    if backend == "nccl" and torch.cuda.device_count() < size:
+        pytest.skip(f"NCCL needs {size} GPUs")
     statuses = run_ranks(tmp_path, backend, device, size)
-    faults = []
+    faults, skipped = [], set()
     for rank, status in enumerate(statuses):
         report = tmp_path / f"{rank}.pickle"
         outcomes = pickle.loads(report.read_bytes()) if report.exists() else {}
         for name in checks_for(backend):
-            if (outcome := outcomes.get(name, "did not finish")) != "passed":
+            if (outcome := outcomes.get(name, "did not finish")) == "skipped":
+                skipped.add(name)
+            elif outcome != "passed":
                 faults.append(f"rank {rank}, {name}: {outcome}")
+                break
         if status:
             log = (tmp_path / f"{rank}.log").read_text()
             faults.append(f"rank {rank} ended with {status}:\n{log}")
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
+    if skipped:
+        pytest.skip(f"the rest passed, but a library is missing for {sorted(skipped)}")

@@ -1,13 +1,5 @@
-"""One of the processes that `test_torch_sync` starts. It runs every check, and reports each."""
+"""One synchronised layer."""
 
-import copy
-import pickle
-import sys
-import traceback
-import warnings
-from contextlib import contextmanager
-from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,59 +7,14 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nbnorm.torch as ours
 from nbnorm.torch.ops import launches
 
-from .layers import step
-from .sync_cases import assert_make_up_the_whole, hard_cases, share
-
-SHAPE = (8, 6, 5, 3)
-CLOSE = {"rtol": 2e-5, "atol": 2e-5, "check_dtype": False, "check_device": False}
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
-    return function
-
-
-class World:
-    def __init__(self, device):
-        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
-        self.splits = {
-            1: [(8,)],
-            2: [(3, 5), (0, 8), (7, 1)],
-            3: [(1, 4, 3), (0, 8, 0), (5, 0, 3)],
-        }[self.size]
-
-    def own(self, whole, sizes=None):
-        return share(whole, sizes or self.splits[0], self.rank).to(self.device)
-
-    def everyones(self, value):
-        values = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
-
-    def pair(self, model=None, **options):
-        """The model synchronised, and stock in float64 on the host."""
-        model = model or nn.BatchNorm2d(6, **options)
-        for parameter in model.parameters():
-            nn.init.uniform_(parameter, 0.5, 2)
-        return ours.convert(copy.deepcopy(model), sync=True).to(self.device), model.double()
-
-    def assert_same_step(self, model, exact, sizes=None, prepare=lambda x: x):
-        """Each rank steps on its share, and `exact` on the whole batch."""
-        x, dy = torch.randn(SHAPE) + 2, torch.randn(SHAPE)
-        y, dx, *rest = step(model, prepare(self.own(x, sizes)), self.own(dy, sizes))
-        want_y, want_dx, *want_rest = step(exact, x.double(), dy.double())
-        for gradient in rest[: len(list(exact.parameters()))]:
-            dist.all_reduce(gradient)
-        expected = [self.own(want_y, sizes), self.own(want_dx, sizes), *want_rest]
-        assert_close([y, dx, *rest], expected, **CLOSE)
-        return y, dx
+from ..layers import step
+from ..sync_cases import assert_make_up_the_whole, hard_cases
+from .world import CLOSE, SHAPE, check, collectives
 
 
 def to_torch(array, device):
@@ -80,24 +27,11 @@ def to_numpy(tensor):
     return tensor.detach().cpu().double().numpy().astype(name)
 
 
-@contextmanager
-def collectives():
-    """The names of those that run inside."""
-    names = []
-
-    class Watcher(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if "c10d" in operator.namespace:
-                names.append(str(operator))
-            return operator(*args, **(kwargs or {}))
-
-    with Watcher():
-        yield names
-
-
 @check
 def hard_inputs_meet_the_bar(world):
     for name, case in hard_cases().items():
+        if case.options:  # fused ones are for the simulator
+            continue
         for sizes in world.splits:
             state = {
                 key: to_torch(array, world.device)
@@ -231,31 +165,11 @@ def checkpointing(world):
 
 
 @check
-def fusing_does_not_stop_the_synchronising(world):
-    stock = nn.Sequential(nn.BatchNorm2d(6), nn.ReLU(inplace=True))
-    models = [copy.deepcopy(stock) for _ in range(3)]
-    ours.convert(models[0], fuse=True, sync=True)
-    ours.convert(ours.convert(models[1], fuse=True), sync=True)
-    ours.convert(ours.convert(models[2], fuse=True)[0], sync=True)
-    for model in models:
-        world.assert_same_step(model.to(world.device), copy.deepcopy(stock).double())
-        assert ours.fusions(model) == {}
-
-
-@check
 def a_subclass(world):
     class Custom(nn.BatchNorm2d):
         pass
 
     world.assert_same_step(*world.pair(Custom(6)))
-
-
-@check
-def compiling(world):
-    model, exact = world.pair(nn.Sequential(nn.Tanh(), nn.BatchNorm2d(6), nn.Tanh()))
-    compiled = torch.compile(model, backend="eager")
-    for sizes in world.splits[:2]:
-        world.assert_same_step(compiled, exact, sizes)
 
 
 @check
@@ -288,24 +202,6 @@ def process_groups(world):
     assert_close(got[4:], rest[2:], **CLOSE)
     if own == 0:  # alone, it needs nobody for an empty batch either
         assert layer(got[0][:0]).shape == (0, *SHAPE[1:])
-
-
-@check
-def distributed_data_parallel(world):
-    exact = nn.Sequential(nn.Conv2d(6, 6, 1, bias=False), nn.BatchNorm2d(6), nn.Tanh()).double()
-    model = copy.deepcopy(exact).to(world.device)
-    if world.device == "cpu":  # there it refuses any nn.SyncBatchNorm
-        model = ours.convert(nn.parallel.DistributedDataParallel(model), sync=True)
-    else:
-        model = nn.parallel.DistributedDataParallel(ours.convert(model, sync=True))
-    optimizers = [torch.optim.SGD(twin.parameters(), lr=0.01) for twin in (model, exact)]
-    for _ in range(3):
-        x, dy = torch.randn(2, *SHAPE, dtype=torch.float64)
-        step(model, world.own(x), world.own(dy) * world.size)  # it averages the gradients
-        step(exact, x, dy)
-        for optimizer in optimizers:
-            optimizer.step()
-    assert_close(model.module.state_dict(), exact.state_dict(), check_device=False)
 
 
 @check
@@ -344,44 +240,3 @@ def the_host_never_waits(world):
             torch.cuda.set_sync_debug_mode("default")
         assert got[0].grad_fn.name() == "NbnormBatchNormBackward"
         assert_close(got, expected, rtol=0, atol=0)
-
-
-def checks_for(backend):
-    if backend == "nccl":
-        return CHECKS | {"the_host_never_waits": the_host_never_waits}
-    return CHECKS
-
-
-def main(folder, backend, device, size, rank):
-    folder, size, rank = Path(folder), int(size), int(rank)
-    warnings.filterwarnings("error", "torch's batch norm ran")
-    torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(0)
-    dist.init_process_group(
-        backend,
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=120),
-    )
-    if size == 1:  # alone it would be a plain layer
-        ours.SyncBatchNorm._group_to_join = lambda self: (
-            (self.process_group or dist.group.WORLD) if self.training else None
-        )
-    outcomes = {}
-    for name, function in checks_for(backend).items():
-        torch.manual_seed(0)  # every rank draws the same batches
-        try:
-            function(World(device))
-            outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
-        if size > 1 and outcomes[name] != "passed":
-            sys.exit(1)  # the ranks may be out of step, and the others must not wait for this one
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

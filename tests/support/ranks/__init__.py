@@ -1,0 +1,1 @@
+"""Checks that run in each of several real processes. `test_sync` starts those."""
