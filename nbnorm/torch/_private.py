@@ -3,11 +3,13 @@
 A fallback is slower, or answers so that torch's own code runs. It never changes a result.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from importlib import import_module
-from typing import Any, TypeVar
+from inspect import getclosurevars, unwrap
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -150,6 +152,9 @@ copy_all = _find("_foreach_copy_")  # without it, each copy is a launch of its o
 DUAL_LEVEL_NODE = "_enter_dual_level"
 ENTRY_POINT = "compile_fx"  # of Inductor, which its callers look up on each compilation
 FUSER_METHODS = _find("ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD", {})
+QUANTIZED_CLASSES = _find(
+    "ao.quantization.quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS", {}
+)
 leaves_of = _find("utils._pytree.tree_leaves", _no_inductor)
 map_tensors = partial(_find("utils._pytree.tree_map_only", _no_inductor), Tensor)
 
@@ -184,12 +189,17 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def compiler_of(model: nn.Module) -> str | None:
-    """The back end: "inductor", "other", or None for a model that is not compiled."""
-    compiled = vars(model).get("_compiled_call_impl") or model
+def backend_of(module: nn.Module) -> Any:
+    """What compiles this very module: "inductor", another back end, or None if nothing does."""
+    compiled = vars(module).get("_compiled_call_impl") or vars(module).get("forward")
     if not hasattr(compiled, "get_compiler_config"):
         return None
-    return "other" if compiled.get_compiler_config() is None else "inductor"
+    if compiled.get_compiler_config() is not None:  # type: ignore[union-attr]
+        return "inductor"
+    backend = getattr(getclosurevars(compiled).nonlocals.get("self"), "callback", "unknown")  # type: ignore[arg-type]
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "compiler_fn", backend)
 
 
 def is_plain_fake(value: Any) -> bool:
@@ -212,7 +222,7 @@ def is_checkpoint_node(node: Any) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 
 
-# Process groups. Without these, a synchronised layer raises.
+# Process groups. Without the first two, a synchronised layer raises.
 
 
 def group_named(name: str) -> Any:
@@ -222,6 +232,34 @@ def group_named(name: str) -> Any:
 def functional_gather(own: Tensor, size: int, group_name: str) -> Tensor:
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_gather_into_tensor(own, size, group_name))
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """The compiler saves the results of what it traces inside, even in a checkpoint."""
+    mode = import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode()
+    nodes = mode.tracer.graph.nodes if mode else []
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+class CheckpointRun(NamedTuple):
+    """One run of a non-reentrant checkpoint's function. Both dicts are free for our use."""
+
+    shared: dict[str, Any]  # with the checkpoint's other runs
+    own: dict[str, Any]
+
+
+def checkpoint_run() -> CheckpointRun | None:
+    """The innermost. None outside one, or if this torch keeps its state elsewhere."""
+    if not in_checkpoint():
+        return None
+    pack, _ = saved_tensor_hooks()
+    names = getclosurevars(unwrap(pack)).nonlocals
+    frame = names["target_frame_ref"]() if "target_frame_ref" in names else names.get("frame")
+    return None if frame is None else CheckpointRun(vars(frame), vars(pack))
 
 
 # Modules.

@@ -1,7 +1,7 @@
 """Enters our layers in the tables of tools that look a layer up by its exact class.
 
 Opacus must refuse and fix ours as it does torch's. Batch norm mixes a batch's samples, so a layer
-that it missed would void its privacy guarantee. Quantization's `fuse_modules` would fail.
+that it missed would void its privacy guarantee. Quantization would fail.
 """
 
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ._private import FUSER_METHODS
+from ._private import FUSER_METHODS, QUANTIZED_CLASSES
 from .classes import OUR_CLASSES
 from .modules import STOCK_CLASSES, hand_back
 
@@ -19,6 +19,7 @@ VALIDATORS = "opacus.validators"
 
 
 def register_with_quantization() -> None:
+    _enter_in(QUANTIZED_CLASSES)
     for pattern, fuse in list(FUSER_METHODS.items()):
         if (ours := tuple(OUR_CLASSES.get(kind, kind) for kind in pattern)) != pattern:
             FUSER_METHODS[ours] = partial(_fuse_reverted, fuse)
@@ -38,8 +39,12 @@ def register_with_opacus() -> None:
 
 
 def _register(validators: Any) -> None:
-    for table in validators.ModuleValidator.VALIDATORS, validators.ModuleValidator.FIXERS:
-        table.update({ours: table[stock] for stock, ours in OUR_CLASSES.items() if stock in table})
+    _enter_in(validators.ModuleValidator.VALIDATORS)
+    _enter_in(validators.ModuleValidator.FIXERS)
+
+
+def _enter_in(table: dict[type, Any]) -> None:
+    table.update({ours: table[stock] for stock, ours in OUR_CLASSES.items() if stock in table})
 
 
 class _Finder:

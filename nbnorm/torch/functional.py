@@ -153,7 +153,7 @@ def ours_or_torchs(
         return torchs(x)
     if not isinstance(outcome := ours(x), str):
         return outcome
-    if outcome is SUBCLASS and intercepted:
+    if outcome is SUBCLASS and intercepted is not None:
         return intercepted(x, Interception())
     y = torchs(x)  # it words the error for a bad argument
     if isinstance(outcome, Refusal):

@@ -136,3 +136,23 @@ print(cupy.cuda.driver.ctxGetCurrent() == context, y.get().tolist())
 """
     done = python("-c", script)
     assert done.stdout == "True [[-1.0, -1.0], [1.0, 1.0]]\n", done.stderr
+
+
+@pytest.mark.optional
+def test_a_model_on_the_second_gpu_leaves_the_first_alone(torch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    script = """
+import threading, torch, nbnorm.torch
+from nbnorm.torch.ops import launches
+layer, x = nbnorm.torch.BatchNorm2d(4).to("cuda:1"), torch.randn(8, 4, 6, 6, device="cuda:1")
+def twice():
+    first = layer(x)
+    del launches.run_forward
+    print(torch.equal(layer(x), first), torch.cuda.current_device())
+(thread := threading.Thread(target=twice)).start()
+thread.join()
+print(torch._C._cuda_hasPrimaryContext(0))
+"""
+    done = python("-c", script)
+    assert done.stdout == "True 0\nFalse\n", done.stderr

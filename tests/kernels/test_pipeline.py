@@ -7,7 +7,9 @@ import pytest
 
 import nbnorm
 from nbnorm.backends import CudaBackend
+from nbnorm.kernels.gpu.policy import less_margin
 from nbnorm.kernels.gpu.runtime.launch import COOPERATIVE_LAUNCH_TOO_LARGE
+from nbnorm.kernels.pipeline.plan import AMONG_RANKS
 from nbnorm.kernels.pipeline.request import Request
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
 from nbnorm.testing.oracle.cases import Case
@@ -15,6 +17,7 @@ from nbnorm.testing.oracle.cases import Case
 from ..simulator import Simulator, standing_in
 from ..support import Runner, unaligned, varied
 from ..support.allocations import before_each_allocation
+from ..support.cards import H100, T4
 from ..support.plans import NCHW_GROUPS, PLANS
 from ..support.sync_cases import joint_forward
 
@@ -111,6 +114,29 @@ def test_cooperative_launches_can_be_turned_off(backend_with, planned, monkeypat
     plans = [request.plan() for request in planned.copy()]
     waits = [any(getattr(step, "cooperative", False) for step in plan.steps) for plan in plans]
     assert waits == [True, True, False, False]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_margin_leaves_multiprocessors_free(layout, monkeypatch, no_plans):
+    case, blocks = Case.around(LAYOUTS[layout](varied((64, 16, 16, 16)))), []
+    for margin in "", "3", "0":
+        monkeypatch.setenv("NBNORM_MARGIN", margin)
+        Runner(simulator := Simulator()).check(case)
+        waiting = [each.grid for each in simulator.launches if each.cooperative]
+        blocks.append(max((x * y for x, y in waiting), default=0))
+    assert blocks[0] == blocks[2] > blocks[1]
+
+
+@pytest.mark.parametrize("margin", ["-1", "6", "some"])
+def test_a_margin_that_is_no_part_of_the_card(margin, monkeypatch):
+    monkeypatch.setenv("NBNORM_MARGIN", margin)
+    with pytest.raises(nbnorm.BackendError, match=f"NBNORM_MARGIN must .* 6 .* got '{margin}'"):
+        nbnorm.batch_norm(varied((4, 3)), backend=Simulator())
+
+
+def test_the_margin_among_ranks():
+    left = [less_margin(card, AMONG_RANKS).multiprocessors for card in (H100, T4)]
+    assert left == [100, 30]
 
 
 @pytest.mark.parametrize("name", ["ddof", "channel_axis"])

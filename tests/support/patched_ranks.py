@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from functools import partial
 
 import torch
 from torch import distributed
@@ -14,14 +15,18 @@ from .layers import SHAPE, ours, step
 def train(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     stock = Block(lambda: torch.nn.Conv2d(6, 6, 1, bias=False))
-    model, stock = map(torch.nn.parallel.DistributedDataParallel, (copy.deepcopy(stock), stock))
+    # With such small buckets, Dynamo splits the graph.
+    wrap = partial(torch.nn.parallel.DistributedDataParallel, bucket_cap_mb=1e-4)
+    model, stock = map(wrap, (copy.deepcopy(stock), stock))
     torch.manual_seed(rank)
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 100
     with inductor_without_code_generation() as counts, ours.patch_inductor():
         compiled = torch.compile(model)
         for x, dy in torch.randn(2, 2, *SHAPE):
             got, expected = step(compiled, x, dy), step(stock, x, dy)
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     distributed.destroy_process_group()
+    assert len(counts) > 1
     sys.stdout.write(f"{sum(counts)}\n")
 
 

@@ -136,3 +136,17 @@ def test_the_advice():
     assert advice([14, 13, 12, 10], "all")[-1] == (
         'model = torch.compile(nbnorm.torch.convert(model, norms="all"), backend="nbnorm")'
     )
+
+
+def test_a_model_that_its_copies_could_reach():
+    model, x = Block(), torch.randn(SHAPE)
+    ours.compare(model, x, ways=EAGER, loss=lambda y: y.sum() + model.bn1(x).square().sum())
+    assert (model.bn1.weight.grad, model.bn1.num_batches_tracked) == (None, 0)
+    model.forward = torch.autocast("cpu")(model.forward)
+    with pytest.raises(ValueError, match="call compare before you wrap it"):
+        ours.compare(model, x, ways=EAGER)
+
+
+def test_a_way_that_is_not_finite_is_not_advised():
+    rows = {"stock": Row(2.0), "convert": Row(1.0, gradient_difference=float("nan"))}
+    assert str(Comparison(rows, is_converted=True)).endswith("nbnorm.torch.revert(model)")

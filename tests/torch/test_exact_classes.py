@@ -75,3 +75,15 @@ def test_scripting_and_quantization(tool):
 def test_a_synchronised_layer_is_refused_with_advice(tool):
     with pytest.raises(RuntimeError, match=r"call nbnorm\.torch\.revert first"):
         TOOLS[tool](nn.Sequential(ours.SyncBatchNorm(6)))
+
+
+def test_eager_quantization_of_a_lone_layer():
+    quantization, x = torch.ao.quantization, torch.randn(SHAPE)
+
+    def quantized(layer):
+        model = quantization.QuantWrapper(layer).eval()
+        model.qconfig = quantization.default_qconfig
+        (prepared := quantization.prepare(model))(x)
+        return quantization.convert(prepared)
+
+    assert torch.equal(quantized(ours.BatchNorm2d(6))(x), quantized(nn.BatchNorm2d(6))(x))

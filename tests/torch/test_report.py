@@ -173,3 +173,25 @@ def test_norms_that_we_do_not_have():
         ours.convert(model)
     with pytest.warns(UserWarning, match=r'\(GroupNorm\): pass norms="all"'):
         ours.convert(nn.GroupNorm(2, 6))
+
+
+def test_a_compiled_child_and_another_back_end():
+    from nbnorm.torch.compiler import backend
+
+    def layer(**options):
+        block = ours.convert(nn.Sequential(nn.BatchNorm2d(6), nn.ReLU()), fuse=True)
+        return torch.compile(block, **options)
+
+    model = nn.Sequential(layer(), layer(backend="aot_eager"), layer(backend=backend))
+    outcomes = ours.report(model, x := torch.randn(SHAPE)).layers.values()
+    assert [each.ours for each in outcomes] == [False, False, True]
+    assert ["patch_inductor" in each.cure for each in outcomes] == [True, False, False]
+    assert not ours.report(model[1], x).layers["0"].ours
+
+
+def test_monais_meta_tensor():
+    x = pytest.importorskip("monai.data").MetaTensor(torch.randn(SHAPE))
+    model = ours.convert(nn.Sequential(nn.Conv2d(6, 6, 1), nn.InstanceNorm2d(6)), norms="all")
+    eager, compiled, _ = (each["1"] for each in ours.report(model, x).sections.values())
+    assert eager.ours
+    assert compiled.ours or "plain tensors" in compiled.cure

@@ -31,7 +31,7 @@ from .examples import (
 )
 from .readers import LINEAR_MAPS, Difference, goes_unnoticed
 
-REWRITTEN = "nbnorm_rewritten"  # in a graph module's `meta`
+REWRITTEN = "nbnorm_rewritten"  # on a graph module, since those of DDP's buckets share a `meta`
 
 _CONVERT = 'first call nbnorm.torch.convert(model, norms="all")'
 _LOG = logging.getLogger("nbnorm.torch")
@@ -54,8 +54,8 @@ class Verdict(NamedTuple):
 
 def rewrite_once(module: Any) -> None:
     """Our back end and a patched Inductor may both ask, and Inductor calls itself."""
-    if isinstance(module, fx.GraphModule) and not module.meta.get(REWRITTEN):
-        module.meta[REWRITTEN] = True
+    if isinstance(module, fx.GraphModule) and REWRITTEN not in vars(module):
+        vars(module)[REWRITTEN] = True
         for outcome, count in Counter(map(str, rewrite(module))).items():
             _LOG.info("norms in a compiled graph: %d %s", count, outcome)
 
@@ -68,7 +68,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
     for node in list(graph.nodes):
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
             verdicts += rewrite(_body_of(node, module), in_checkpoint=True)
-        elif node.target is NORM:  # a layer with `keep_when_compiled`, which stores its own
+        elif node.target is NORM and not _is_fused(node):  # the layer has put it there itself
             for y in [user for user in node.users if user.args == (node, 0)]:
                 verdicts.append(Verdict(node, True, _fuse(node, _match(y)), kept=True))
         elif is_torchs_norm(node):
@@ -85,6 +85,11 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
     if verdicts:
         module.recompile()
     return verdicts
+
+
+def _is_fused(call: fx.Node) -> bool:
+    spec, operands = unpack(call.args)
+    return spec.activation is not None or operands.residual is not None
 
 
 def _body_of(checkpoint: fx.Node, module: fx.GraphModule) -> fx.GraphModule:

@@ -1,10 +1,15 @@
 """A synchronised norm's launches: each way, this rank's totals, one gather, and then the rest.
 
 Eager and compiled code make the same gathers in the same order, fused or not. So the ranks stay in
-step whichever way each one goes. Gathering, unlike reducing, leaves the order of the merge to us.
+step whichever way each one goes. A checkpoint repeats no gather: the compiler orders what it
+recomputes by the sizes of the tensors, which may differ between ranks.
+
+Gathering, unlike reducing, leaves the order of the merge to us.
 """
 
+from collections.abc import Callable
 from functools import cache
+from itertools import count
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +17,7 @@ from torch import distributed as dist
 
 from ...backends.sync import TOTALS, SyncBackend
 from ...spec import NormSpec, Operands, Ranks
-from .._private import functional_gather, group_named
+from .._private import checkpoint_run, functional_gather, group_named, never_recomputed
 from .launches import (
     ForwardInfo,
     Results,
@@ -27,10 +32,23 @@ ALONE = SyncBackend()  # its totals have no room for other ranks'
 
 
 def joint_forward(spec: NormSpec, operands: Operands) -> Results:
-    group, backend = _place_among(spec.ranks)
-    totals = _gather_in_place(own_moments(spec, operands, backend), group, backend)
-    operands = operands._replace(totals=totals)
-    return replay((spec, operands.x.shape), operands) or first_forward(spec, operands)
+    def gather() -> Tensor:
+        group, backend = _place_among(spec.ranks)
+        return _gather_in_place(own_moments(spec, operands, backend), group, backend)
+
+    complete = operands._replace(totals=_once_in_a_checkpoint(gather))
+    return replay((spec, operands.x.shape), complete) or first_forward(spec, complete)
+
+
+def _once_in_a_checkpoint(gather: Callable[[], Tensor]) -> Tensor:
+    """A recomputation gets what the first run gathered."""
+    if (run := checkpoint_run()) is None:
+        return gather()
+    gathered = run.shared.setdefault("nbnorm_totals", [])
+    index = next(run.own.setdefault("nbnorm_layers", count()))
+    if index == len(gathered):
+        gathered.append(gather())
+    return gathered[index]
 
 
 def joint_backward(
@@ -72,8 +90,9 @@ def first_input_gradients(
 
 def traceable_gather(own: Tensor, ranks: Ranks) -> Tensor:
     """For a compiled graph, which knows of functional collectives only."""
-    sent = own.cpu() if ranks.through_host else own
-    return functional_gather(sent, ranks.size, ranks.group_name).to(own.device)
+    with never_recomputed():
+        sent = own.cpu() if ranks.through_host else own
+        return functional_gather(sent, ranks.size, ranks.group_name).to(own.device)
 
 
 def _place_among(ranks: Any) -> tuple[Any, SyncBackend]:

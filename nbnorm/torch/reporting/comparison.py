@@ -6,8 +6,9 @@ import random
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import classes
-from .._private import leaves_of, more_recompilations
+from .._private import leaves_of, more_recompilations, uncompiled
 from ..compiler import free_cuda_graphs
 from .alone import alone, bare
-from .dry_run import keeping_random_state
+from .dry_run import keeping_random_state, restoring
 from .table import Comparison, Row
 from .trials import STEPS_A_ROUND, WAYS, StepResults, Task, Trial, default_loss
 
@@ -46,7 +47,7 @@ def compare(
         inference: time the forward alone, in evaluation mode and with no gradients.
         ways: some of "stock", "convert", "inductor", "nbnorm", "inductor+graphs" and
             "nbnorm+graphs". By default all, but on the CPU not the last two.
-        before_timing: called once all are compiled, so that several processes can take turns.
+        before_timing: called after the compiling, so that several processes can take turns.
 
     Example:
         >>> model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())
@@ -54,7 +55,7 @@ def compare(
         ['stock', 'convert']
     """
     classes.check_model(model)
-    model = bare(model)
+    _check_copyable(model := bare(model))
     device = _device_of([*model.parameters(), *model.buffers(), *leaves_of((inputs, keywords))])
     task = Task(
         model=model,
@@ -64,11 +65,13 @@ def compare(
         optimizer=None if inference else optimizer,
         device=device,
         autocast=_autocast_dtype(device.type),
-        norms="batch" if {*map(classes.norm_of, model.modules())} <= {"batch", None} else "all",
+        norms="all" if any(map(_gains_from_converting, model.modules())) else "batch",
     )
     run = _Run(task, _chosen(ways, device.type))
     with (
         alone(model) as joined,
+        restoring(model),  # the loss or a hook may refer to it
+        _without_gradients(model),
         keeping_random_state([device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),  # for the backward
         torch.inference_mode(False),
@@ -81,7 +84,8 @@ def compare(
             run.measure()
         finally:
             torch.compiler.reset()  # the copies' graphs would count against the user's own limit
-    return Comparison(run.rows, task.norms, run.is_random, bool(joined))
+    converted = any(map(classes.is_ours, model.modules()))
+    return Comparison(run.rows, task.norms, run.is_random, bool(joined), converted)
 
 
 class _Run:
@@ -136,8 +140,9 @@ class _Run:
         row.peak_bytes = trial.peak_bytes()
 
     def _finish(self, times: dict[str, list[float]], name: str, trial: Trial) -> None:
-        self.rows[name].device_ms = trial.device_milliseconds()
         self.rows[name].clock_ms = statistics.median(times[name])
+        with suppress(RuntimeError):  # the clock stands even where a GPU may not be profiled
+            self.rows[name].device_ms = trial.device_milliseconds()
         self._trials.pop(name).release()
 
     def _first_step(self, trial: Trial) -> StepResults:
@@ -166,6 +171,31 @@ class _Run:
             if trial := self._trials.pop(name, None):
                 trial.release()
         _free_memory()
+
+
+def _gains_from_converting(layer: nn.Module) -> bool:
+    """Before it is compiled."""
+    return classes.norm_of(layer) in ("group", "instance") or isinstance(layer, nn.SyncBatchNorm)
+
+
+def _check_copyable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        forward = vars(uncompiled(module)).get("forward")
+        if isinstance(forward, FunctionType) and forward.__closure__:
+            raise ValueError(
+                f"the forward of {name or 'the model'} is wrapped in a function, which in a copy "
+                "would still run the original; call compare before you wrap it"
+            )
+
+
+@contextmanager
+def _without_gradients(model: nn.Module) -> Iterator[None]:
+    """They come back afterwards, and none has been added to."""
+    with ExitStack() as undo:
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        yield
 
 
 def _chosen(ways: Sequence[str] | None, device_type: str) -> list[str]:

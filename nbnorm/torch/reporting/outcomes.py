@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import classes
-from .._private import compiler_of
+from .._private import backend_of
+from ..compiler import backend
 from ..compiler.patch import is_patched
 from ..foreign import Activating
 from ..fusion.forward import FusedTrace, fusion_of
@@ -19,8 +20,10 @@ from .compiled_run import BREAKS_THE_GRAPH, NO_CALL, Fate, compiled_run
 from .dry_run import Run, dry_run
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
+PATCH = "call nbnorm.torch.patch_inductor() first"
 OUR_BACK_END = 'Compiled with backend="nbnorm", or after patch_inductor():'
 INDUCTOR = "Compiled with plain Inductor, the default of torch.compile and of trainers:"
+ANOTHER = "Compiled with another back end:"
 NO_SUCH_NORM = "nbnorm has only batch, group and instance norm"
 
 
@@ -71,15 +74,26 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         ...
     """
     classes.check_model(model)
-    compiler = compiler_of(model)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        compiler = compiler or compiler_of(model.module)
+    headings = dict(_headings(model, ""))
     with alone(model := bare(model)) as joined:
-        return _report(model, lambda model: model(*inputs, **keywords), compiler, joined)
+        return _report(model, lambda model: model(*inputs, **keywords), headings, joined)
+
+
+def _headings(module: nn.Module, heading: str) -> Iterator[tuple[nn.Module, str]]:
+    """For each module, that of the section which tells how it runs now."""
+    if not heading and (compiler := backend_of(module)) is not None:
+        is_ours = compiler is backend or (compiler == "inductor" and is_patched())
+        heading = OUR_BACK_END if is_ours else INDUCTOR if compiler == "inductor" else ANOTHER
+    yield module, heading
+    for child in module.children():
+        yield from _headings(child, heading)
 
 
 def _report(
-    model: nn.Module, call: Callable[[Any], Any], compiler: str | None, joined: list[nn.Module]
+    model: nn.Module,
+    call: Callable[[Any], Any],
+    headings: dict[nn.Module, str],
+    joined: list[nn.Module],
 ) -> Report:
     """`joined` has the layers that gather from other ranks, when the model really runs."""
     layers = {
@@ -99,11 +113,13 @@ def _report(
     else:
         ours = {name: _compiled(eager[name], m, fates.get(m)) for name, m in layers.items()}
         inductor = {name: _on_inductor(ours[name], fates.get(m)) for name, m in layers.items()}
-    sections = {"": {name: _with_a_cure(eager[name], ours[name]) for name in layers}}
-    sections = {} if compiler else sections
-    if compiler != "inductor" or is_patched():
-        sections[OUR_BACK_END] = ours
-    return Report(sections if is_patched() else sections | {INDUCTOR: inductor})
+    eager = {name: _with_a_cure(eager[name], ours[name]) for name in layers}
+    another = {name: _on_another(each) for name, each in inductor.items()}
+    sections = {"": eager, OUR_BACK_END: ours, INDUCTOR: inductor, ANOTHER: another}
+    # Some of an eager model's children may be compiled.
+    sections[""] = {name: sections[headings[m]][name] for name, m in layers.items()}
+    shown = [headings[model]] if headings[model] else ["", OUR_BACK_END]
+    return Report({each: sections[each] for each in shown + [INDUCTOR] * (not is_patched())})
 
 
 def _eager(model: nn.Module, name: str, run: Run | None) -> Outcome:
@@ -126,11 +142,18 @@ def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
         return Outcome(eager.kind, True, fate.detail, reason, "")
     if fate is not NO_CALL:
         reason = f"the back end leaves Inductor the layers {fate.detail}"
+    elif classes.norm_of(layer) and not (classes.obstacle(layer) or _is_frozen(layer)):
+        reason = "the compiler breaks the graph inside it, as it does for MONAI's MetaTensor"
+        return Outcome(eager.kind, False, "", reason, "give the compiled model plain tensors")
     elif classes.apparent_norm(layer):
         reason = "its forward calls none of torch's norms, and Inductor compiles it"
     else:
         reason = NO_SUCH_NORM
     return Outcome(eager.kind, False, "", reason, fate.cure)
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return not any(isinstance(layer, kinds) for kinds in classes.NORMS.values())
 
 
 def _on_inductor(ours: Outcome, fate: Fate | None) -> Outcome:
@@ -139,7 +162,15 @@ def _on_inductor(ours: Outcome, fate: Fate | None) -> Outcome:
     reason = (
         "Inductor fuses nothing into our operator" if fate.kept else "Inductor compiles the norm"
     )
-    return Outcome(ours.kind, fate.kept, "", reason, "call nbnorm.torch.patch_inductor() first")
+    return Outcome(ours.kind, fate.kept, "", reason, PATCH)
+
+
+def _on_another(inductor: Outcome) -> Outcome:
+    if inductor.cure != PATCH:
+        return inductor
+    return inductor._replace(
+        reason=inductor.reason.replace("Inductor", "its back end"), cure=COMPILE
+    )
 
 
 def _with_a_cure(eager: Outcome, compiled: Outcome) -> Outcome:

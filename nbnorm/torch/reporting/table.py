@@ -1,5 +1,6 @@
 """What `compare` measured, and the advice that follows from it."""
 
+import math
 from dataclasses import dataclass
 
 from .trials import WAYS
@@ -20,6 +21,11 @@ class Row:
     gradient_difference: float | None = None
     failure: str = ""
 
+    @property
+    def is_finite(self) -> bool:
+        differences = self.output_difference, self.gradient_difference
+        return all(math.isfinite(each or 0) for each in differences)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -29,11 +35,14 @@ class Comparison:
     norms: str = "batch"
     is_random: bool = False  # the model draws random numbers
     ran_alone: bool = False  # it has layers that would have gathered from other ranks
+    is_converted: bool = False
 
     @property
     def best(self) -> str | None:
-        """The simplest way that is as fast as any, by the clock."""
-        clocks = {name: row.clock_ms for name, row in self.rows.items() if row.clock_ms}
+        """The simplest way that is as fast as any, by the clock. It is finite if any way is."""
+        ran = {name: row for name, row in self.rows.items() if row.clock_ms}
+        finite = {name: row for name, row in ran.items() if row.is_finite}
+        clocks = {name: row.clock_ms or 0 for name, row in (finite or ran).items()}
         return next((n for n, ms in clocks.items() if ms <= NOISE * min(clocks.values())), None)
 
     def __str__(self) -> str:
@@ -54,13 +63,14 @@ class Comparison:
         if (best := self.best) is None:
             return ["No way ran."]
         first = next(name for name, row in self.rows.items() if row.clock_ms)
-        lines = [self._pace(name) for name in dict.fromkeys((first, best))]
+        lines = list(dict.fromkeys(map(self._pace, (first, best))))
         if best == "stock":
-            return [*dict.fromkeys(lines), "Stock eager PyTorch is best: no other way gains on it."]
+            lines.append("Stock eager PyTorch is best: no other way gains on it.")
+            return lines + ["model = nbnorm.torch.revert(model)"] * self.is_converted
         gain = (self.rows[first].clock_ms or 0) / (self.rows[best].clock_ms or 1)
         over = "" if best == first else f", {gain:.2f}x as fast as {WAYS[first].title}"
         return [
-            *dict.fromkeys(lines),
+            *lines,
             f"Use {WAYS[best].title}{over}:",
             WAYS[best].line(self.norms),
         ]
@@ -68,7 +78,9 @@ class Comparison:
     def _pace(self, name: str) -> str:
         row, title = self.rows[name], WAYS[name].title
         if not (row.clock_ms and row.device_ms):
-            return "No GPU time was measured, so the host sets the pace."
+            if row.peak_bytes is None:
+                return "The model is on the CPU, so the host sets the pace."
+            return "The GPU could not be profiled, so it is not known what sets the pace."
         if row.clock_ms < HOST_BOUND * row.device_ms:
             return f"With {title}, the GPU sets the pace."
         idle = 1 - row.device_ms / row.clock_ms

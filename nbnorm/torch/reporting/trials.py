@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +80,8 @@ class Trial:
             convert(model, norms=task.norms, fuse=not way.compiled)
         self._optimizer = task.optimizer(model.parameters()) if task.optimizer else None
         self._inputs, self._keywords = map_tensors(_own, (task.inputs, task.keywords))
+        given = *model.parameters(), *floats_in((self._inputs, self._keywords))
+        self._leaves = [each for each in given if each.requires_grad]
         self._forward = torch.compile(model, backend=self._backend) if way.compiled else model
 
     def compile(self) -> None:
@@ -90,7 +93,7 @@ class Trial:
 
     def step(self) -> Any:
         task = self._task
-        self._model.zero_grad()
+        self._forget_gradients()
         # With a cache, an autocast round the caller's code would keep the weights' casts for good.
         autocast = torch.autocast(task.device.type, task.autocast, bool(task.autocast), False)
         with torch.set_grad_enabled(task.loss is not None), autocast:
@@ -111,7 +114,7 @@ class Trial:
 
     def peak_bytes(self) -> int | None:
         """Beyond what rests between steps. These steps also record any CUDA graphs."""
-        self._model.zero_grad()
+        self._forget_gradients()
         if self._task.device.type != "cuda":
             return None
         torch.cuda.reset_peak_memory_stats()
@@ -139,7 +142,12 @@ class Trial:
 
     def release(self) -> None:
         """Dynamo keeps its back end, and so this object, until it is reset."""
-        del self._model, self._forward, self._optimizer, self._inputs, self._keywords
+        del self._model, self._forward, self._optimizer, self._inputs, self._keywords, self._leaves
+
+    def _forget_gradients(self) -> None:
+        """The inputs' too: the next replay of a CUDA graph overwrites them."""
+        for leaf in self._leaves:
+            leaf.grad = None
 
     def _round(self) -> float:
         wait = torch.cuda.synchronize if self._task.device.type == "cuda" else lambda: None
@@ -157,7 +165,7 @@ class Trial:
         if self._way.ours:
             compiled = backend(graph, inputs, mode)
         else:
-            graph.meta[REWRITTEN] = True  # so that `patch_inductor` leaves it alone
+            vars(graph)[REWRITTEN] = True  # so that `patch_inductor` leaves it alone
             compiled = Inductor(mode, None, None)(graph, inputs)
 
         def run(*arguments: Any) -> Any:
@@ -169,7 +177,13 @@ class Trial:
 
 
 def floats_in(value: Any) -> list[Tensor]:
-    return [t for t in leaves_of(value) if isinstance(t, Tensor) and t.is_floating_point()]
+    found = []
+    for leaf in leaves_of(value):
+        if is_dataclass(leaf):
+            found += floats_in([getattr(leaf, field.name, None) for field in fields(leaf)])
+        elif isinstance(leaf, Tensor) and leaf.is_floating_point():
+            found.append(leaf)
+    return found
 
 
 def default_loss(output: Any) -> Tensor:
