@@ -194,9 +194,9 @@ def backend_of(module: nn.Module) -> Any:
     compiled = vars(module).get("_compiled_call_impl") or vars(module).get("forward")
     if not hasattr(compiled, "get_compiler_config"):
         return None
-    if compiled.get_compiler_config() is not None:  # type: ignore[union-attr]
+    if compiled.get_compiler_config() is not None:
         return "inductor"
-    backend = getattr(getclosurevars(compiled).nonlocals.get("self"), "callback", "unknown")  # type: ignore[arg-type]
+    backend = getattr(getclosurevars(compiled).nonlocals.get("self"), "callback", "unknown")
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return getattr(backend, "compiler_fn", backend)

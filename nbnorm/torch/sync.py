@@ -69,12 +69,19 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
 STOCK_CLASSES[SyncBatchNorm] = nn.SyncBatchNorm
 
 
+class GroupOfOne:
+    """With it, torch's layer or ours runs alone. To make a real one needs all ranks."""
+
+    def size(self) -> int:
+        return 1
+
+
 def ranks_of(layer: nn.SyncBatchNorm) -> Ranks | None:
     """None where the layer is a plain one."""
     if not (layer.training and dist.is_available() and dist.is_initialized()):
         return None
     group = layer.process_group if layer.process_group is not None else dist.group.WORLD
-    size = dist.get_world_size(group)
+    size = 1 if isinstance(group, GroupOfOne) else dist.get_world_size(group)
     return Ranks(group.group_name, size) if size > 1 else None
 
 

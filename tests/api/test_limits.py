@@ -94,7 +94,7 @@ def test_the_layers_and_the_step_kernels(torch):
         (nbnorm.torch.BatchNorm1d(2).cuda(), tensor),
         (nbnorm.kernels.fast_mean, x),
         (lambda x: nbnorm.kernels.fast_variance_delta(x, x, per_channel, per_channel), x),
-        (joint_forward, x),
+        (lambda x: joint_forward(x, None, None), x),
     ]:
         with refused_at_once("cuda", "vectors in a channel"):
             call(given)

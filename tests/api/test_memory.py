@@ -34,6 +34,8 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "nbnorm/cudnn/batch_norm/calls.py _kernel": "the snippets in that file",
     "nbnorm/cudnn/batch_norm/calls.py reserve": "the arrays that one call leaves",
     "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
+    "kernels/tensor/driver.py primary_context": "the devices",
+    "nbnorm/torch/compiler/patch.py _PATCHES": "the patches that the program has not undone",
     "nbnorm/torch/fusion/forward.py fused": "the layers of one module",
     "nbnorm/torch/classes.py _derived": "the program's subclasses of torch's layers",
     "nbnorm/torch/fusion/guards.py _conditions": "the nodes of one trace",

@@ -78,7 +78,7 @@ def test_darknets_functions_and_the_synchronised_layer_are_planned_once(planned)
     with standing_in(Simulator()):
         for x in [varied((5, 3, 7), seed=seed) for seed in (1, 2)]:
             np.testing.assert_allclose(nbnorm.kernels.fast_mean(x), x.mean((0, 2)), rtol=1e-5)
-            saved = joint_forward(x)[1]
+            saved = joint_forward(x, None, None)[1]
             np.testing.assert_allclose(saved.mean, x.mean((0, 2)), rtol=1e-5)
     assert len(planned) == 3
 

@@ -138,7 +138,8 @@ def test_what_runs_when_compiled():
     report = ours.report(model, x)
     plain = True, ""
     on_ours = [(True, "relu"), (True, "add+relu"), (True, "relu"), plain, (False, ""), plain]
-    assert told(report, "nbnorm") == [*on_ours, (True, "silu")]
+    assert told(report, "nbnorm") == [*on_ours, (False, "")]
+    assert "a graph break leaves it uncompiled" in str(report)
     assert told(report, "plain Inductor") == [(False, "")] * 7
     assert "Cure: call nbnorm.torch.patch_inductor() first." in " ".join(str(report).split())
 
@@ -194,4 +195,4 @@ def test_monais_meta_tensor():
     model = ours.convert(nn.Sequential(nn.Conv2d(6, 6, 1), nn.InstanceNorm2d(6)), norms="all")
     eager, compiled, _ = (each["1"] for each in ours.report(model, x).sections.values())
     assert eager.ours
-    assert compiled.ours or "plain tensors" in compiled.cure
+    assert compiled.ours or "as_tensor" in compiled.cure

@@ -85,7 +85,8 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
             gradients = differentiable_backward(spec, Operands(x, weight, bias), table, dy)
         else:
             gradients = _BACKWARD(dy, x, table, *spec[: len(SPEC)])
-        return _wanted(ctx, Operands(*gradients, residual=dy))
+        dx, dweight, dbias = gradients
+        return _wanted(ctx, Operands(dx, dweight, dbias, residual=dy))
 
 
 def _joint_backward(

@@ -8,7 +8,6 @@ Gathering, unlike reducing, leaves the order of the merge to us.
 """
 
 from collections.abc import Callable
-from functools import cache
 from itertools import count
 from typing import Any
 
@@ -97,10 +96,7 @@ def traceable_gather(own: Tensor, ranks: Ranks) -> Tensor:
 
 def _place_among(ranks: Any) -> tuple[Any, SyncBackend]:
     group = group_named(ranks.group_name)
-    return group, _backend(ranks.size, group.rank())
-
-
-_backend = cache(SyncBackend)
+    return group, SyncBackend(ranks.size, group.rank())
 
 
 def _gather_in_place(totals: Tensor, group: Any, backend: SyncBackend) -> Tensor:

@@ -4,12 +4,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch import distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._private import uncompiled
-from ..sync import ranks_of
+from ..sync import GroupOfOne, ranks_of
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -34,9 +33,7 @@ def alone(model: nn.Module) -> Iterator[list[nn.Module]]:
     layers = [each for each in model.modules() if isinstance(each, nn.SyncBatchNorm)]
     joined = list(filter(ranks_of, layers))
     with ExitStack() as undo:
-        if dist.is_available() and dist.is_initialized():
-            group = dist.ProcessGroup(0, 1)  # it has no back end, and so cannot communicate
-            for layer in layers:
-                undo.callback(setattr, layer, "process_group", layer.process_group)
-                layer.process_group = group
+        for layer in layers:
+            undo.callback(setattr, layer, "process_group", layer.process_group)
+            layer.process_group = GroupOfOne()
         yield joined

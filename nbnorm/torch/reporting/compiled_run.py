@@ -24,7 +24,7 @@ class Fate(NamedTuple):
     kept: bool = False  # the layer puts our operator into the graph under any back end
 
 
-NO_CALL = Fate()  # the layer is in a graph, and calls none of torch's norms
+NO_CALL = Fate()  # the layer ran, and no graph has one of torch's norms for it
 BREAKS_THE_GRAPH = Fate(
     detail="torch's SyncBatchNorm breaks the graph", cure="first call nbnorm.torch.convert(model)"
 )
@@ -51,12 +51,21 @@ def compiled_run(
         if current and not fates[layer := current.pop()].ours:
             fates[layer] = Fate(*fields)
 
+    def outside_a_graph() -> None:
+        """Dynamo then compiles a forward of torch's own only because of our hook."""
+        if current and type(current[0]).forward.__module__.startswith("torch."):
+            current.clear()
+
     def hook(layer: nn.Module, _: Any) -> None:
         if torch.compiler.is_compiling():
             enter(layer.nbnorm_tag)
 
     def backend(module: fx.GraphModule, _: Any) -> Any:
-        verdicts = rewrite(module)
+        verdicts, (*nodes, output) = rewrite(module), module.graph.nodes
+        if [node.target for node in nodes if node.op != "placeholder"] == [enter]:
+            with module.graph.inserting_before(output):
+                module.graph.call_function(outside_a_graph)
+            module.recompile()
         for node, *fields in verdicts:
             with node.graph.inserting_before(node):
                 node.graph.call_function(note, tuple(fields))

@@ -143,8 +143,8 @@ def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
     if fate is not NO_CALL:
         reason = f"the back end leaves Inductor the layers {fate.detail}"
     elif classes.norm_of(layer) and not (classes.obstacle(layer) or _is_frozen(layer)):
-        reason = "the compiler breaks the graph inside it, as it does for MONAI's MetaTensor"
-        return Outcome(eager.kind, False, "", reason, "give the compiled model plain tensors")
+        cure = "remove the break. If the input is MONAI's MetaTensor, pass x.as_tensor()"
+        return Outcome(eager.kind, False, "", "a graph break leaves it uncompiled", cure)
     elif classes.apparent_norm(layer):
         reason = "its forward calls none of torch's norms, and Inductor compiles it"
     else:

@@ -224,7 +224,7 @@ def test_torchvisions_dense_layers(device, options, fused):
         results.append((y, torch.autograd.grad(y.sin().sum(), list(twin.parameters()))))
     assert_close(results[1:], results[:1] * 2)
     assert_close(model.state_dict(), stock.state_dict())
-    assert str(ours.report(model, x)).count("4 fused with relu") == bool(fused)
+    assert sum(each.fused == "relu" for each in ours.report(model, x).layers.values()) == fused
 
 
 def test_a_dense_layer_follows_its_input_its_options_and_its_class(monkeypatch):
