@@ -69,11 +69,13 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
 STOCK_CLASSES[SyncBatchNorm] = nn.SyncBatchNorm
 
 
-class GroupOfOne:
-    """With it, torch's layer or ours runs alone. To make a real one needs all ranks."""
+class GroupOfOne(dist.ProcessGroup):  # type: ignore[misc]
+    """With it, torch's layer or ours runs alone. To register a real one needs all ranks."""
 
-    def size(self) -> int:
-        return 1
+    group_name = "nbnorm.alone"  # Dynamo asks for it
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
 
 
 def ranks_of(layer: nn.SyncBatchNorm) -> Ranks | None:
