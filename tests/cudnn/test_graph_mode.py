@@ -62,6 +62,16 @@ def test_other_ranks_and_a_tall_batch(shape):
 
 
 @needs_cudnn
+@pytest.mark.parametrize("name", ["relu", "add+relu"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_dy_stops_at_a_unit_that_is_off(layout, name):
+    case = fused(name, layout, "float16")
+    off = (case.forward().z < -0.05).reshape(SHAPE)
+    case.dy[off] = np.resize([np.inf, np.nan, -np.inf], off.sum())
+    GRAPH.check(case)
+
+
+@needs_cudnn
 def test_options_and_odd_arrays():
     x = channels_last(normal(SHAPE, "float16"))
     for options in ({"running_ddof": 0}, {"momentum": 1}, {"momentum": -0.125}, {"eps": 0}):

@@ -105,7 +105,7 @@ class Program:
     hooks: str | None
     forwards: int  # before each backward
     backward: str | None  # "plain", "twice" through a retained graph, or "penalty"
-    non_finite: float | None  # dy, wherever y is exactly 0 or 6
+    non_finite: float | None  # dy, wherever y is 0 or 6
     autocast: bool  # then only dtypes and shapes are compared
     subclass: bool  # x is of a subclass of Tensor
 
@@ -163,7 +163,8 @@ class Program:
 
     def _dy(self, y, normal):
         if self.non_finite is not None:
-            normal = normal.masked_fill((y == 0) | (y == 6), self.non_finite)
+            # Far down its tail, torch's GELU rounds to 0 and ours does not.
+            normal = normal.masked_fill((y.abs() < 1e-9) | (y == 6), self.non_finite)
         return normal.to(y.dtype)
 
     def _differentiate(self, ys, dys, leaves):

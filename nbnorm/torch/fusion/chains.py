@@ -33,6 +33,7 @@ from .guards import Test, TraceGuards
 from .tracing import trace
 
 _MAKE_NEW_TENSORS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+_IN_A_SHORTCUT = (*_MAKE_NEW_TENSORS, nn.AvgPool2d, nn.Identity)  # before its norm
 _ADD_METHODS = ("__add__", "__iadd__", "__radd__")
 _OUR_FORWARDS, _OUR_CALL = (StandIn.forward, SyncBatchNorm.forward), StandIn.__call__
 _FOREIGN_FORWARDS = [
@@ -48,6 +49,7 @@ class Chain:
     activation: ActivationCall
     adds: bool
     residual_is_first: bool  # then the sum is laid out like the residual, and ours like x
+    changes_residual: bool  # as written, the sum overwrites it
     unfused: list[Step]
 
     def run(self, x: Any, residual: Any = None) -> Any:
@@ -57,7 +59,7 @@ class Chain:
             y = self.layer._on_our_kernels(x, residual=residual, activation=name, slope=slope)
             if not isinstance(y, str):
                 return y
-            if y is SUBCLASS:
+            if y is SUBCLASS and not self.changes_residual:
                 mode, finish = Interception(self.activation, residual), self._steps(1, residual)
                 return self.layer._intercepted(x, mode, finish)
         return self._steps(0, residual)(x)
@@ -119,10 +121,13 @@ class Fuser:
             self._traced.class_of(child)
             observers.no_hooks(child)  # any might change what the trace has read
             if found := self._match(node):
-                inputs = filter(None, (node.args[0], found.residual))
+                x, (*head, (name, _)) = node.args[0], self._parts(node).items()
+                for _, module in head:
+                    x = insert(module, node, x)
+                inputs = filter(None, (x, found.residual))
                 chain = insert(self._chain(found).run, found.nodes[-1], *inputs)
                 found.nodes[-1].replace_all_uses_with(chain)
-                fused[node.target] = fusion_name(bool(found.add), found.activation.name)
+                fused[name] = fusion_name(bool(found.add), found.activation.name)
                 absorbed.update(found.nodes)
                 for each in reversed(found.nodes):
                     graph.erase_node(each)
@@ -153,8 +158,30 @@ class Fuser:
         is_call = isinstance(node, fx.Node) and node.op == "call_module"
         return self._children.get(node.target) if is_call else None
 
+    def _parts(self, node: fx.Node) -> dict[str, Any]:
+        """The child that a node calls, by its name. A synchronised shortcut gives its own children.
+
+        The block's last layer may not wait for such a shortcut, so the shortcut's layer is fused.
+        """
+        child = self._child(node)
+        parts = getattr(child, CHILDREN) if type(child) is nn.Sequential else {}
+        *head, last = parts.values() or [None]
+        if not isinstance(last, SyncBatchNorm) or any(type(m) not in _IN_A_SHORTCUT for m in head):
+            return {node.target: child}
+        self._traced.require(f"list({{}}.{CHILDREN}.items()) == {{}}", child, list(parts.items()))
+        for module in parts.values():
+            self._traced.class_of(module)
+            self._observers.no_hooks(module)
+        if not (self._is_unpatched(child) and self._traced.stays_stock(nn.Sequential, "__iter__")):
+            return {node.target: child}
+        return {f"{node.target}.{name}": module for name, module in parts.items()}
+
+    def _layer(self, node: fx.Node) -> Any:
+        """The last module that a node runs."""
+        return list(self._parts(node).values())[-1]
+
     def _match(self, start: fx.Node) -> Match | None:
-        layer = self._child(start)
+        layer = self._layer(start)
         if type(layer) not in STOCK_CLASSES or isinstance(layer, Activating):
             return None
         if len(start.args) != 1 or start.kwargs or not isinstance(start.args[0], fx.Node):
@@ -168,24 +195,38 @@ class Fuser:
         *_, previous, last = found.nodes
         if found.last_step == "activation":
             return not found.add or last.prev is previous  # or the residual might change meanwhile
-        changes_residual = last.target is operator.iadd and last.args[0] is found.residual
-        if found.last_step != "add" or changes_residual:  # which may go by other names
+        if found.last_step != "add":
+            return False
+        if _changes_residual(found) and not self._is_private(found.residual):
             return False
         stays_stock = self._traced.stays_stock
         return stays_stock(torch, "add") and stays_stock(Tensor, *_ADD_METHODS)
+
+    def _is_private(self, node: fx.Node) -> bool:
+        """Is it a synchronised layer's result, with one reader? Others may go by several names."""
+        layer = self._child(node)
+        is_ours = isinstance(layer, SyncBatchNorm) and not isinstance(layer, Activating)
+        return is_ours and len(node.users) == 1 and self._is_unpatched(layer)
 
     def _chain(self, found: Match) -> Chain:
         residual_is_first = found.add is not None and found.add.args[0] is found.residual
 
         def step(node: fx.Node) -> Step:
-            function, (_, *args), kwargs = self._child(node), node.args, dict(node.kwargs)
+            function, (_, *args), kwargs = self._layer(node), node.args, dict(node.kwargs)
             function = node.target if function is None else function
             if node is not found.add:
                 return lambda y, _: function(y, *args, **kwargs)
             return (lambda y, residual: function(residual, y)) if residual_is_first else function
 
-        layer, steps = self._child(found.nodes[0]), list(map(step, found.nodes))
-        return Chain(layer, found.activation, bool(found.add), residual_is_first, steps)
+        layer, steps = self._layer(found.nodes[0]), list(map(step, found.nodes))
+        return Chain(
+            layer=layer,
+            activation=found.activation,
+            adds=bool(found.add),
+            residual_is_first=residual_is_first,
+            changes_residual=_changes_residual(found),
+            unfused=steps,
+        )
 
     def _may_delay(self, nodes: tuple[fx.Node, ...]) -> bool:
         """The layer will run where the activation did: after a ResNet's shortcut, say.
@@ -198,7 +239,7 @@ class Fuser:
         while (passed := passed.next) is not nodes[-1]:
             if passed in nodes:
                 continue
-            if isinstance(self._child(layer), nn.SyncBatchNorm):
+            if isinstance(self._layer(layer), nn.SyncBatchNorm):
                 return False
             private = type(source) in _MAKE_NEW_TENSORS and len(layer.args[0].users) == 1
             if not (private and self._is_unpatched(source)) or self._child(passed) is None:
@@ -246,6 +287,11 @@ class Fuser:
     def _has_our_forward(self, kind: type[Foreign]) -> bool:
         self._observers.require("{}({})", is_known, kind)
         return self._traced.attribute(kind, "forward") in _FOREIGN_FORWARDS
+
+
+def _changes_residual(found: Match) -> bool:
+    add = found.add
+    return add is not None and add.target is operator.iadd and add.args[0] is found.residual
 
 
 def _is_stock_layer(module: nn.Module) -> bool:

@@ -123,17 +123,29 @@ class Trial:
         return torch.cuda.max_memory_allocated() - resting
 
     def clock_milliseconds(self) -> float:
-        self.step()  # another way has had the caches
-        return self._round()
+        """Of a step among others. The host gets ahead during the first, which is not timed."""
+        self.step()
+        if self._task.device.type != "cuda":
+            began = time.perf_counter()
+            self._round()
+            return (time.perf_counter() - began) * 1e3 / STEPS_A_ROUND
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        self._round()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / STEPS_A_ROUND
 
     def device_milliseconds(self) -> float | None:
         """For how much of a step the GPU runs anything. Kernels may overlap, so it is no sum."""
         if self._task.device.type != "cuda":
             return None
+        torch.cuda.synchronize()
         activities = [torch.profiler.ProfilerActivity.CUDA]
         with warnings.catch_warnings(action="ignore"):
             with torch.profiler.profile(activities=activities) as profiler:
                 self._round()
+                torch.cuda.synchronize()
             events = [each for each in profiler.events() if each.device_type.name == "CUDA"]
         busy = reached = 0.0
         for start, end in sorted((each.time_range.start, each.time_range.end) for each in events):
@@ -149,14 +161,9 @@ class Trial:
         for leaf in self._leaves:
             leaf.grad = None
 
-    def _round(self) -> float:
-        wait = torch.cuda.synchronize if self._task.device.type == "cuda" else lambda: None
-        wait()
-        start = time.perf_counter()
+    def _round(self) -> None:
         for _ in range(STEPS_A_ROUND):
             self.step()
-        wait()
-        return (time.perf_counter() - start) * 1e3 / STEPS_A_ROUND
 
     def _backend(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         from ..compiler.rewrite import REWRITTEN  # it imports SymPy

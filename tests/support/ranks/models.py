@@ -56,6 +56,29 @@ def fused(world):
 
 
 @check
+def a_shortcut_is_fused_in_place_of_the_last_layer(world):
+    """With a hook, one rank runs unfused."""
+    block = Block(lambda: nn.Conv2d(6, 6, 1, bias=False), shortcut=True).double()
+    model, exact = fused_pair(world, block)
+    assert ours.fusions(model) == {"bn1": "relu", "downsample.1": "add+relu"}
+    for sizes in world.splits:
+        y, _ = world.assert_same_step(model, exact, sizes)
+        assert len(y) == 0 or "ReluBackward0" not in operators(y)
+    for module in model.downsample, model.downsample[1], model.bn2:
+        seen = []
+        hook = module.register_forward_hook(lambda *call, seen=seen: seen.append(call))
+        if world.rank > 0:
+            hook.remove()
+        world.assert_same_step(model, exact)
+        assert len(seen) == (world.rank == 0)
+        hook.remove()
+    for each in model, exact:
+        each.downsample.append(nn.Tanh())
+    world.assert_same_step(model, exact)
+    assert ours.fusions(model) == {"bn1": "relu"}
+
+
+@check
 def fused_before_it_is_synchronised(world):
     stock = nn.Sequential(nn.BatchNorm2d(6), nn.SiLU())
     models = [ours.convert(copy.deepcopy(stock), fuse=True).to(world.device) for _ in range(2)]

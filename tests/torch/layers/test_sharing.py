@@ -31,10 +31,11 @@ def test_only_a_rank_among_others_leaves_a_margin(repeating, monkeypatch, no_pla
     margins, plan = [], Request.plan
     monkeypatch.setattr(Request, "plan", lambda self: margins.append(self.margin) or plan(self))
     (layer, exact), x = pair(repeating), torch.randn(SHAPE, device=repeating)
-    assert_same_step(layer, exact, x)
-    for size in 1, 2, 1, 2:
-        with fake_group(size):
-            assert_same_step(layer, exact, x)
+    with torch.autograd.set_multithreading_enabled(False):  # another thread has plans of its own
+        assert_same_step(layer, exact, x)
+        for size in 1, 2, 1, 2:
+            with fake_group(size):
+                assert_same_step(layer, exact, x)
     assert margins == ["0", "0", AMONG_RANKS, AMONG_RANKS]
 
 
@@ -50,6 +51,16 @@ def test_a_synchronised_step_is_planned_once(repeating, monkeypatch):
         got = step(model, x * 2, dy)
     torch.testing.assert_close(got[:-6], step(stock, x * 2, dy)[:-6], rtol=1e-4, atol=1e-4)
     assert model.bn1.num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, type("Tagged", (torch.Tensor,), {})])
+def test_a_synchronised_shortcut_with_no_other_ranks(device, kind):
+    stock = Block(lambda: torch.nn.Conv2d(6, 6, 1), shortcut=True).to(device, torch.float64)
+    model = ours.convert(copy.deepcopy(stock), fuse=True, sync=True)
+    x, dy = torch.randn(2, *SHAPE, device=device, dtype=torch.float64)
+    got, expected = (step(each, x.as_subclass(kind), dy) for each in (model, stock))
+    torch.testing.assert_close(got, expected)
+    assert type(got[0]) is kind
 
 
 def test_a_call_on_another_gpu_is_repeated_there(card, monkeypatch):
