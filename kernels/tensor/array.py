@@ -133,6 +133,8 @@ def _describer(kind: type) -> Callable[[Any], Array]:
         return _describe_cupy
     if torch is not None and issubclass(kind, torch.Tensor):
         return _describe_torch
+    if kind.__name__ == "FakeCUDAArray":  # Numba's simulator keeps it on the host
+        return lambda array: _describe_numpy(np.asarray(array))
     return _describe_foreign
 
 

@@ -41,6 +41,14 @@ def refuse_without_a_target(options: argparse.Namespace, names: list[str]) -> No
             raise UsageError(f"--{name.replace('_', '-')} goes with a forward, as {TARGET}")
 
 
+def refuse_beside_kernels(options: argparse.Namespace, names: list[str]) -> None:
+    for name in names:
+        if all(getattr(options, name) is not unset for unset in (None, False)):
+            flag = "a function" if name == "forward" else f"--{name.replace('_', '-')}"
+            if (name, getattr(options, name)) != ("norm", "batch"):
+                raise UsageError(f"{flag} does not go with --kernels")
+
+
 def load(name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # as under `python -m nbnorm`

@@ -7,20 +7,25 @@ if TYPE_CHECKING:
     from .findings import Finding, ParityError
     from .fuzzer import fuzz, fuzz_module, replay
     from .generate.strategies import plans, problems, shapes
+    from .plain.fuzzer import fuzz_kernels, replay_kernel
+    from .plain.problem import KernelProblem
     from .problem import Plan, Problem
     from .report import Report
 
 __all__ = [
     "Finding",
+    "KernelProblem",
     "ParityError",
     "Plan",
     "Problem",
     "Report",
     "fuzz",
+    "fuzz_kernels",
     "fuzz_module",
     "plans",
     "problems",
     "replay",
+    "replay_kernel",
     "shapes",
 ]
 
@@ -28,7 +33,14 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `nbnorm check` does not wait for Hypothesis."""
     if name in __all__:
-        for home in ("problem", "findings", "report", "generate.strategies", "fuzzer"):
+        for home in (
+            "problem",
+            "findings",
+            "report",
+            "plain.fuzzer",
+            "generate.strategies",
+            "fuzzer",
+        ):
             members = vars(import_module(f"{__name__}.{home}"))
             if name in members:
                 return members[name]

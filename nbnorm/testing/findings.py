@@ -72,7 +72,7 @@ class Finding:
 class ParityError(AssertionError):
     """A norm is wrong. `finding` has the case, the output, a diagnosis and a script."""
 
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding | Any) -> None:  # `fuzz_kernels` has its own kind
         super().__init__(finding)
         self.finding = finding
 

@@ -108,6 +108,7 @@ class Problem:
     backward_ddof: int | None = None  # in dx's term for the variance, if it is not ddof
     zeros_in_dy: bool = False  # about half of it, as after a ReLU or dropout
     dead: bool = False  # in inference, every third channel is constant, with a running_var of 0
+    weight_scale: float = 1.0  # about each weight's size
 
     def __repr__(self) -> str:
         chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
@@ -249,7 +250,7 @@ class Problem:
         if self.weight:
             if self.zero_weights:
                 weight.flat[::2] = 0
-            arrays["weight"] = weight.astype(dtype)
+            arrays["weight"] = (weight * self.weight_scale).astype(dtype)
         if self.bias:
             arrays["bias"] = bias.astype(dtype)
         if self.momentum is None:

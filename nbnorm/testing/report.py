@@ -116,6 +116,8 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
         "outlier": problem.outlier,
         str(problem.pattern): problem.pattern,
         str(problem.non_finite): problem.non_finite,
+        "large weights": problem.weight_scale > 1,
+        "tiny weights": problem.weight_scale < 1,
         "zero weights": problem.zero_weights,
         "zeros in dy": problem.zeros_in_dy,
         "dead channels": problem.dead,

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from nbnorm import kernels
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_device
+from nbnorm.testing.plain.formulas import SIGNATURES, TENSORS, bound_for
 
 from ..simulator import Simulator, standing_in
 from ..support import DTYPES, ROOT, normal, python, unaligned, varied
-from ..support.darknet_calls import arguments, run
-from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
+from ..support.darknet_calls import argument_names, arguments, run, written_by
 from ..support.plans import FORCED
 
-REDUCTIONS = [kernel for kernel in ARGUMENTS if written_by(kernel) is None]
+REDUCTIONS = [kernel for kernel in SIGNATURES if written_by(kernel) is None]
 PLACES = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 HOST_AND_GPU = [PLACES[0], PLACES[2]]
 # The most values per filter. The larger ones reach many blocks, and the CPU's threads.
@@ -48,7 +48,7 @@ def problems(draw, most_values):
     return arrays, {"eps": draw(st.sampled_from([1e-5, 0, 0.5])), "ddof": draw(st.integers(0, 1))}
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 @pytest.mark.parametrize("place", PLACES)
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(data=st.data())
@@ -88,7 +88,7 @@ def test_values_worked_out_by_hand(place):
     assert result("normalize_delta", x, 3, 3, 8, 6, delta, eps=1) == [-3.5, -1, 3, 13.5]
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 @pytest.mark.parametrize("place", HOST_AND_GPU)
 def test_views_and_mixed_layouts(place, kernel):
     arrays = arguments()
@@ -110,7 +110,7 @@ def test_a_result_overwrites_out_or_is_new(place, kernel):
         assert (result.shape, result.dtype) == ((3,), np.promote_types(dtype, "float32"))
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_and_infinity_go_only_where_the_formula_takes_them(place, kernel):
@@ -149,7 +149,7 @@ def test_half_sums_pass_the_largest_half(place):
     assert run(place, "backward_bias", arrays).tolist() == [524288, 524289]
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 def test_an_empty_batch(kernel):
     arrays = arguments((0, 3, 4))
     expected = {"fast_mean": np.nan, "fast_variance": np.nan}.get(kernel, 0)
@@ -163,7 +163,7 @@ def read_only(array):
     return array
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 def test_each_bad_argument_is_named_and_nothing_is_written(kernel):
     names = argument_names(kernel)
     leader = next(name for name in names if name in TENSORS)
@@ -232,7 +232,7 @@ def test_importing_them_loads_no_compiler():
     assert python("-c", script).stdout == "[]\n"
 
 
-@pytest.mark.parametrize("kernel", ARGUMENTS)
+@pytest.mark.parametrize("kernel", SIGNATURES)
 def test_help_has_the_arguments_and_an_example_that_runs(kernel):
     function = getattr(kernels, kernel)
     listed = function.__doc__.partition("Args:")[2].partition("Example:")[0]

@@ -43,10 +43,10 @@ def test_a_users_kernel_compiles_in_its_own_precision(make, dtype):
     kernel = make()
     from numba import cuda, types
 
-    from nbnorm.kernels.gpu.codegen.compiler import _compiling_for
+    from nbnorm.kernels.gpu.codegen.compiler import compiling_for
 
     matrix = getattr(types, dtype)[:, ::1]
-    with _compiling_for((7, 5)):
+    with compiling_for((7, 5)):
         ptx, _ = cuda.compile(
             kernel.py_func, (matrix, matrix), device=False, abi="numba", cc=(7, 5)
         )

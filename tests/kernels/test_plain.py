@@ -21,17 +21,16 @@ from nbnorm.testing.generate.strategies import draw_problems
 from nbnorm.testing.judges.implementations import Implementation, present
 from nbnorm.testing.judges.parity import Parity
 from nbnorm.testing.oracle.tolerances import ErrorBound
+from nbnorm.testing.plain.formulas import SIGNATURES, TENSORS, bound_for
 
 from ..simulator.plain import PlainMachine, SimulatedPlain
 from ..support import ROOT, python, varied
 from ..support.darknet_calls import arguments
 from ..support.darknet_calls import run as run_tuned
-from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*under-utilization")]
 SOURCE = ROOT / "kernels/plain.py"
 PLACES = ["simulator", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "numba"))]
-RESULTS = {name: name.removeprefix("fast_") for name in ARGUMENTS if written_by(name) is None}
 
 
 def kernel_of(name):
@@ -56,12 +55,12 @@ def launch(place, name, blocks, threads, arrays, scalars):
     else:
         kernel_of(name)[blocks, threads](*given)
     after = {k: v.copy_to_host() if place == "numba" else to_host(v) for k, v in moved.items()}
-    result = after.pop(written_by(name) or RESULTS[name])
+    result = after.pop(SIGNATURES[name].written)
     assert all(np.array_equal(array, arrays[each]) for each, array in after.items())
     return result
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", SIGNATURES)
 @pytest.mark.parametrize("place", PLACES)
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(data=st.data())
@@ -84,7 +83,7 @@ def test_against_float64_and_the_tuned_function(place, name, data):
     assert beside.worst(result) <= 1
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", SIGNATURES)
 @pytest.mark.parametrize("place", PLACES[:2])
 @pytest.mark.parametrize("threads", [1024, 48])
 def test_the_largest_block_and_an_odd_one(place, name, threads):
@@ -124,27 +123,39 @@ def test_past_two_to_the_31_elements(cupy):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", SIGNATURES)
 def test_it_compiles_for_any_block_with_no_atomics(name):
     from numba import cuda, types
 
-    from nbnorm.kernels.gpu.codegen.compiler import _compiling_for
+    from nbnorm.kernels.gpu.codegen.compiler import compiling_for
 
     kinds = dict.fromkeys(TENSORS, types.float32[:, :, ::1]) | {"eps": types.float64}
     kinds |= {"ddof": types.int64}
     signature = tuple(kinds.get(each, types.float32[::1]) for each in parameters_of(name))
     bounds = kernel_of(name).targetoptions["launch_bounds"]
-    with _compiling_for((7, 5)):
+    with compiling_for((7, 5)):
         options = {"device": False, "abi": "numba", "cc": (7, 5), "launch_bounds": bounds}
         ptx, _ = cuda.compile(kernel_of(name).py_func, signature, **options)
     assert ".maxntid 1024" in ptx
     assert not re.search(r"\b(atom|red)\.", ptx)
 
 
-def test_the_arguments_are_the_tuned_functions_and_then_the_result():
-    for name in ARGUMENTS:
-        arrays = [each for each in parameters_of(name) if each not in ("eps", "ddof")]
-        assert arrays == argument_names(name) + ([RESULTS[name]] if name in RESULTS else [])
+def test_the_fuzzer_knows_the_arguments():
+    for name, signature in SIGNATURES.items():
+        assert parameters_of(name) == list(signature.parameters)
+
+
+def test_the_tuned_functions_take_the_arrays_of_numbas_simulator():
+    source = """
+import numpy as np
+from numba import cuda
+from nbnorm.kernels import add_bias, fast_mean
+x = cuda.to_device(np.arange(4.0).reshape(2, 2))
+add_bias(x, cuda.to_device(-fast_mean(x)))
+print(*x.copy_to_host().flat)
+"""
+    done = python("-c", source, NUMBA_ENABLE_CUDASIM=1)
+    assert done.stdout.split() == ["-1.0", "-1.0", "1.0", "1.0"], done.stderr
 
 
 ALONE = """

@@ -14,11 +14,11 @@ from nbnorm.kernels.formulas.activations import NAMES
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
 from nbnorm.testing.oracle.cases import Case
+from nbnorm.testing.plain.formulas import SIGNATURES, TENSORS, bound_for
 
 from ..simulator import standing_in
 from ..support import assert_within_tolerance, unaligned, varied
-from ..support.darknet_calls import arguments
-from ..support.darknet_formulas import ARGUMENTS, TENSORS, argument_names, bound_for, written_by
+from ..support.darknet_calls import argument_names, arguments, written_by
 from ..support.plans import FORCED, GROUP_PLANS, NCHW_GROUPS, NHWC_GROUPS, PLANS
 from ..support.sync_cases import assert_make_up_the_whole, joint_backward, joint_forward
 
@@ -86,7 +86,7 @@ def trials(dtype):
     for name, (shape, arrange) in STEP_INPUTS.items():
         joint = partial(_synchronised, shape, dtype, arrange)
         listed.append(Trial(f"synchronised, {name}", FORCED, joint))
-        for kernel in ARGUMENTS:
+        for kernel in SIGNATURES:
             step = partial(_step_kernel, kernel, shape, dtype, arrange)
             listed.append(Trial(f"{kernel}, {name}", FORCED, step))
     plans = PLANS | FULL_BLOCKS

@@ -6,11 +6,20 @@ import numpy as np
 
 from nbnorm import kernels
 from nbnorm.testing.arrays.transfer import to_device, to_host
+from nbnorm.testing.plain.formulas import SIGNATURES
 
 from ..simulator import Simulator, standing_in
 from . import normal, varied
-from .darknet_formulas import ARGUMENTS, argument_names, written_by
 from .plans import FORCED
+
+
+def argument_names(kernel):
+    return list(SIGNATURES[kernel].inputs)
+
+
+def written_by(kernel):
+    """The argument that the tuned function changes, or None if it returns its result."""
+    return SIGNATURES[kernel].written if SIGNATURES[kernel].updates else None
 
 
 def arguments(shape=(5, 3, 4, 6), dtype="float32", parameters="float32", offset=0, seed=1):
@@ -21,7 +30,7 @@ def arguments(shape=(5, 3, 4, 6), dtype="float32", parameters="float32", offset=
         "x_norm": normal(shape, dtype, seed + 1),
         "delta": varied(shape, dtype, seed + 2),
     }
-    for kernel in ARGUMENTS:
+    for kernel in SIGNATURES:
         for name in argument_names(kernel):
             arrays.setdefault(name, random.standard_normal(shape[1]).astype(parameters))
     arrays["variance"] = random.uniform(0.01, 9, shape[1]).astype(parameters)

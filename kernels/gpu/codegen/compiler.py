@@ -48,7 +48,7 @@ def assemble(ptx: str, registers: int, arch: int, report: bool) -> Compiled:
 def to_ptx(variant: Variant, arch: int) -> str:
     capability = divmod(arch, 10)
     constants = variant.constants()
-    with global_compiler_lock, _compiling_for(capability):
+    with global_compiler_lock, compiling_for(capability):
         load_numba()
         intrinsics = build_intrinsics(Target(FLOATS[variant.dtype], variant.width, arch))
         bindings = {**constants, **intrinsics, "cuda": cuda}
@@ -71,7 +71,7 @@ def device_function(function: Any) -> Any:
 
 
 @contextmanager
-def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
     """Device functions ask the current GPU what to compile for, and there may be none."""
     ask = dispatcher.get_current_device
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)

@@ -21,7 +21,7 @@ from ...testing.generate.scope import NORMS
 from ...testing.oracle.cases import Case, Results
 from ...testing.problem import Problem
 from .. import networks
-from ..arguments import add_target, at_least, refuse_without_a_target, shape
+from ..arguments import add_target, at_least, refuse_beside_kernels, refuse_without_a_target, shape
 from ..info import gather
 from ..terminal import UsageError, progress_bar
 from .grading import grade
@@ -34,10 +34,17 @@ LAYOUT_ALIASES = {"channels_first": "nchw", "channels_last": "nhwc"}
 STEPS = DarknetBackend(on_host=True).name
 # Batches for ResNet-50 and YOLO: the float64 reference on the host sets how long a check takes.
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (16, 2), (4, 1)
+NOT_FOR_KERNELS = [
+    *("forward", "backward", "device", "arrays", "tolerance"),
+    *("input", "norm", "num_groups", "layout", "backend"),
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
+    parser.add_argument(
+        "--kernels", metavar="FILE.py", help="time your own plain kernels instead, on a GPU"
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--shape",
@@ -79,6 +86,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.kernels is not None:
+        from .kernels import check_file  # it imports greenlet
+
+        refuse_beside_kernels(options, NOT_FOR_KERNELS)
+        return check_file(options)
     facts = gather()
     if options.norm != "batch":
         others = [name for name, backend in BY_NAME.items() if not backend.takes(options.norm)]

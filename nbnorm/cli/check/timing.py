@@ -23,10 +23,10 @@ MOST_ROTATIONS = 32
 def microseconds(case: Case, backend: Backend) -> tuple[float, float]:
     """Medians, for the forward and the backward."""
     arrays = [case.x, case.dy, case.weight, case.bias, case.running_mean, case.running_var]
-    rotations, measure = _rotations(case.x, backend.on_host), _host_time
+    copies, measure = rotations(case.x, backend.on_host), _host_time
     if not backend.on_host:
         arrays = [None if array is None else to_device(array) for array in arrays]
-        measure = _device_time
+        measure = device_time
     x, dy, weight, bias, mean, variance = arrays
     options = {} if mean is None else {"running_mean": mean.copy(), "running_var": variance.copy()}
 
@@ -38,7 +38,7 @@ def microseconds(case: Case, backend: Backend) -> tuple[float, float]:
             lambda: batch_norm_backward(own_dy, saved, out=out),
         )
 
-    forwards, backwards = zip(*(calls_on_fresh_copies() for _ in range(rotations)), strict=True)
+    forwards, backwards = zip(*(calls_on_fresh_copies() for _ in range(copies)), strict=True)
     return measure(forwards), measure(backwards)
 
 
@@ -58,7 +58,7 @@ def microseconds_by_the_clock(call: Callable[[], Any], on_host: bool) -> float:
 def floor_microseconds(x: Any, on_host: bool) -> dict[str, float]:
     """The forward moves the bytes of a copy, and the backward those of an add."""
     xp, words = np if on_host else import_cupy(), -(-x.nbytes // 4)
-    sets = [xp.ones((3, words), np.float32) for _ in range(_rotations(x, on_host))]
+    sets = [xp.ones((3, words), np.float32) for _ in range(rotations(x, on_host))]
     passes = {
         "forward": lambda arrays: xp.copyto(arrays[0], arrays[1]),
         "backward": lambda arrays: xp.add(arrays[1], arrays[2], out=arrays[0]),
@@ -68,7 +68,7 @@ def floor_microseconds(x: Any, on_host: bool) -> dict[str, float]:
 
 
 def _on_the_device(move: Callable[[Any], Any], sets: list[Any]) -> float:
-    return _device_time(tuple(partial(move, arrays) for arrays in sets))
+    return device_time(tuple(partial(move, arrays) for arrays in sets))
 
 
 def _fastest_on_the_host(move: Callable[[Any], Any], sets: list[Any]) -> float:
@@ -79,7 +79,7 @@ def _fastest_on_the_host(move: Callable[[Any], Any], sets: list[Any]) -> float:
     return min(together, _host_time((partial(move, sets[0]),)))
 
 
-def _rotations(x: Any, on_host: bool) -> int:
+def rotations(x: Any, on_host: bool) -> int:
     """Copies of the inputs, so that a call does not find its own in the GPU's L2."""
     if on_host:
         return 1
@@ -96,7 +96,7 @@ def _host_time(calls: tuple[Callable[[], Any], ...]) -> float:
     return 1e6 * statistics.median(times)
 
 
-def _device_time(calls: tuple[Callable[[], Any], ...]) -> float:
+def device_time(calls: tuple[Callable[[], Any], ...]) -> float:
     """Replays a CUDA graph of the calls, so that Python's share of a call is left out."""
     cuda = import_cupy().cuda
     cuda.Device().synchronize()

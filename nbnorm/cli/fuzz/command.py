@@ -17,7 +17,15 @@ from ...testing.judges.candidate import chosen_tolerance
 from ...testing.judges.functions import ROLES, SAVED, modes_of
 from ...testing.judges.implementations import NAMES
 from ...testing.problem import LAYOUTS
-from ..arguments import TARGET, add_target, at_least, refuse_without_a_target, shape, target
+from ..arguments import (
+    TARGET,
+    add_target,
+    at_least,
+    refuse_beside_kernels,
+    refuse_without_a_target,
+    shape,
+    target,
+)
 from ..terminal import INTERRUPTED, UsageError
 from .report import CTRL_C, print_json, print_summary
 from .workers import Subject, Workers
@@ -26,6 +34,8 @@ from .workers import Subject, Workers
 NORM = ("norm", "num_groups")
 CONVENTIONS = ("activation", "negative_slope", "eps", "momentum")
 DIVISORS = ("ddof", "running_ddof", "backward_ddof")
+NOT_FOR_KERNELS = ("arrays", "tolerance", "strict", "saved", "backend", "layout", "rank")
+TIMEOUT = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ddof", type=int, choices=(0, 1), help="1 if you normalize with the n-1 variance")
     add("--running-ddof", type=int, choices=(0, 1), help="0 if you track the n variance")
     add("--backward-ddof", type=int, choices=(0, 1), help="0 for Darknet's backward")
+    add = parser.add_argument_group("your kernels").add_argument
+    add("--kernels", metavar="FILE.py", help="with any of the ten plain kernels")
+    add("--only", metavar="KERNEL", action="append", help="one of them; may be repeated")
     add = parser.add_argument
     add("--norm", choices=NORMS, default="batch", help="(default: batch)")
     add("--num-groups", type=at_least(1), action="append", help="may be repeated")
@@ -57,21 +70,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--examples", type=at_least(1), default=200, help="problems (default: 200)")
     add("--seed", type=at_least(0), help="fixes the problems (default: a new one)")
     add("--jobs", type=at_least(1), default=1, help="processes (default: 1)")
-    add("--timeout", type=at_least(1), default=120, help="seconds after which a call has hung")
+    add("--timeout", type=at_least(1), help="seconds after which a call has hung")
     add("--time-limit", type=at_least(1), help="seconds after which no problem is begun")
     add("-v", "--verbose", action="store_true", help="also print the coverage and the errors")
     add("--json", action="store_true", help="print JSON")
 
 
 def run(options: argparse.Namespace) -> int:
-    from .campaign import campaign  # it imports Hypothesis, which the other commands do not need
+    # These import Hypothesis and greenlet, which the other commands do not need.
+    if options.kernels is not None:
+        from .kernels import fuzz_file
 
+        refuse_beside_kernels(options, [*ROLES, *NOT_FOR_KERNELS, *NORM, *CONVENTIONS, *DIVISORS])
+        return fuzz_file(options)
+    from .campaign import campaign
+
+    if options.only:
+        raise UsageError("--only goes with --kernels")
     targets = {role: getattr(options, role) for role in ROLES if getattr(options, role)}
     try:
         subject, scope = _yours(options, targets) if targets else _ours(options)
     except ValueError as error:
         raise UsageError(error) from error
-    workers = Workers(subject, min(options.jobs, options.examples), options.timeout)
+    workers = Workers(subject, min(options.jobs, options.examples), options.timeout or TIMEOUT)
     limit = options.time_limit or math.inf
     outcome = campaign(workers, scope, options.examples, options.seed, options.jobs, limit)
     if options.json:

@@ -55,6 +55,7 @@ VALUES: dict[str, Sequence[Any]] = {
     "reused": (False,) * 5 + (True,),
     "zeros_in_dy": (False,) * 5 + (True,),
     "dead": (False,) * 3 + (True,),
+    "weight_scale": (1.0,) * 8 + (1e-3, 1e-8, 30.0, 200.0),
 }
 # What `nbnorm.batch_norm` takes, and the functions given to `fuzz` need not.
 FULL_INTERFACE: dict[str, Sequence[Any]] = {
@@ -222,7 +223,7 @@ def _as_layer(problem: Problem, layer: Layer, scope: Scope) -> Problem:
     padded = (samples, channels, *[1] * (rank - 4), height, width)
     shape = {2: flat, 3: (samples, channels, area)}.get(rank, padded)
     tame = ("scale", "constant", "outlier", "zero_weights", "non_finite", "reused", "channel_axis")
-    plain = {name: getattr(Problem, name) for name in (*tame, "plan", "dead")}
+    plain = {name: getattr(Problem, name) for name in (*tame, "plan", "dead", "weight_scale")}
     training = True in scope.choices.get("training", (True,))
     plain |= {"offset": layer.offset, "pattern": layer.pattern or problem.pattern}
     placed = replace(problem, shape=shape, training=training, num_groups=groups, **plain)

@@ -87,9 +87,11 @@ def backward_bounds(
     t, u = tolerances_of(dtype)
     squares = total(np.square(without_what_stops(dy, exact.off, exact)), exact.plane_axes)
     norm = np.sqrt(total(squares, exact.parameter_axes))
+    if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
+        squares = total(np.square(without_what_stops(dy, True, exact)), exact.plane_axes)
     weighted_rms = np.sqrt(total(exact.weight**2 * squares, exact.reduced_axes) / exact.count)
     dx_scale = exact.invstd * weighted_rms * (1 + np.abs(exact.normalized))
-    if not exact.training:  # each dx then depends on its own dy alone, whatever else is NaN
+    if not exact.training:  # or whatever x is
         dx_scale = np.where(np.isfinite(dx_scale), dx_scale, 0.0)
     bounds = {
         "dx": ErrorBound(gradients.dx, t * (np.abs(gradients.dx) + dx_scale)),
