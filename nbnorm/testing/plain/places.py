@@ -1,5 +1,6 @@
 """Judges one problem: in the compiler, on the simulator, or on a GPU. Each raises a `Fault`."""
 
+import ast
 import re
 import signal
 import warnings
@@ -69,8 +70,17 @@ def _compile_fault(error: Exception, dtype: str, code: Any) -> Fault:
     cause = " ".join(said[: 2 if said[0].endswith(":") else 1])
     folder = Path(code.co_filename).parent
     own = [line for line in _lines_being_compiled(error) if Path(line.file).parent == folder]
+    own += _first_use(cause, code.co_filename)
     line = own[-1] if own else Line(code.co_filename, code.co_firstlineno)
     return Fault("compile", f"for {dtype}, {cause}", line)
+
+
+def _first_use(cause: str, file: str) -> list[Line]:
+    """For a name that is not defined, Numba keeps no line."""
+    undefined = re.findall(r"name '(\w+)' is not defined", cause)
+    nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+    uses = (node for node in nodes if isinstance(node, ast.Name) and node.id in undefined)
+    return sorted(Line(file, node.lineno) for node in uses)[:1]
 
 
 def _lines_being_compiled(error: BaseException | None) -> Iterator[Line]:
