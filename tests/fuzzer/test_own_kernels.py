@@ -187,7 +187,7 @@ def test_the_gpus_judge_on_numbas_simulator(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["a dropped tail", "a write past the output", "float atomics"])
+@pytest.mark.parametrize("name", ["a dropped tail", "a write past the output"])
 def test_a_fault_on_the_gpu_alone(tmp_path, name):
     change = FAULTS[name]
     finding = finding_in(change.written_to(tmp_path), only=[change.kernel], device="cuda")

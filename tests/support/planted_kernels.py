@@ -118,6 +118,14 @@ FAULTS = {
         "cuda.atomic.add(bias_updates, f, total)",
         "repeat",
     ),
+    "a warp's barrier that names one lane": Change(
+        MEAN, TREE, WARP_TAIL.replace("WARP", "cuda.syncwarp(1 << cuda.laneid)"), "race"
+    ),
+    "a sum over the block in both branches": Change(
+        MEAN, "total = block_sum(total)", "total = block_sum(total) if len(positions) and samples.start < len(x) else block_sum(0.0)", "barrier"
+    ),
+    "bounds below the block": Change(MEAN, "jit(**BOUNDS)", "jit(launch_bounds=256)", "launch"),
+    "a signature for a flat tensor": Change(MEAN, "jit(**BOUNDS)", 'jit("void(f4[:], f4[:])")', "launch"),
     "a loop that never ends": Change(MEAN, "while active > 1", "while active > 0", "hang"),
 }  # fmt: skip
 
@@ -128,6 +136,14 @@ RIGHT = {
         MEAN, STORE_MEAN, "        mean[f] = block_sum(total) / count(x)"
     ),
     "a sum that starts as an integer": Change(MEAN, "whole = np.float64(0)", "whole = 0"),
+    "a float32 that a call promotes": Change(
+        MEAN,
+        "total = np.float64(0)\n        for i in positions:\n            total += thread_sum(x[samples, f, i])",
+        "total = np.float32(0)\n        for i in positions:\n            total += float(thread_sum(x[samples, f, i]))",
+    ),
+    "a discarded division by zero": Change(
+        MEAN, "    return total\n", "    return (total, 0 / whole)[0]\n"
+    ),
     "a signature": Change(
         MEAN,
         "@cuda.jit(**BOUNDS)",

@@ -41,7 +41,7 @@ class Row:
     dtype: str
     bound_us: float
     microseconds: dict[str, float] = field(default_factory=dict)  # by contender
-    fault: str = ""  # then the user's kernel is not timed
+    fault: str = ""
 
 
 def check_file(options: argparse.Namespace) -> int:
@@ -79,7 +79,8 @@ def _row(gpu: Gpu, file: KernelFile, name: str, shape: tuple[int, ...], dtype: s
         gpu.judge(file.kernels[name], yours)
     except Fault as fault:
         row.fault = f"{CHECKS[fault.check]}: {fault.detail}"
-        del contenders["yours"]
+        if fault.check != "repeat":  # as with float atomics, which are worth timing
+            del contenders["yours"]
     except Exception as error:  # the user's code can fail in any way, and may take the GPU with it
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         advice = f"`nbnorm fuzz --kernels {file.name}` says more"

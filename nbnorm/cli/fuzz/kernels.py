@@ -25,7 +25,8 @@ def fuzz_file(options: argparse.Namespace) -> int:
     if options.json:
         _print_json(report, interrupted)
     else:
-        print(report, *report.findings, sep="\n\n")
+        stopped = ["Stopped by Ctrl-C. So far:"] * interrupted
+        print(*stopped, report, *report.findings, sep="\n\n")
     if interrupted:
         return INTERRUPTED
     return 1 if report.findings else 2 if report.unjudged else 0

@@ -6,7 +6,7 @@ Chance alone would miss the sizes at which kernels go wrong, so each edge is vis
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, fields, replace
-from itertools import chain, count, islice
+from itertools import chain, count, islice, repeat
 from math import prod
 from random import Random
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ VALUES: dict[str, Sequence[Any]] = {
     "ddof": (0, 1),
     "seed": range(100),
 }
+CHEAPEST = 30
 ATTEMPTS = 50  # to draw the rest of a problem cheaply enough, round one edge
 
 
@@ -49,13 +50,16 @@ def steps_of(problem: KernelProblem) -> int:
 
 
 def draw(scope: Scope, seed: int, examples: int) -> list[KernelProblem]:
-    """The cheapest come first, so that a fault shows on a small input."""
+    """A few of the cheapest come first, since a hang costs more on a larger problem.
+
+    The rest are in no order, so that a run which is cut short has still met sizes of all kinds.
+    """
     random = Random(f"{seed} {scope.kernel}")
     edges = list(_edges(scope, random))
     random.shuffle(edges)
     drawn = chain(edges, (_small(scope, random) for _ in count()))
-    problems = islice(filter(None, islice(drawn, ATTEMPTS * examples)), examples)
-    return sorted(dict.fromkeys(problems), key=steps_of)
+    problems = list(islice(filter(None, islice(drawn, ATTEMPTS * examples)), examples))
+    return list(dict.fromkeys([*sorted(problems, key=steps_of)[:CHEAPEST], *problems]))
 
 
 def _edges(scope: Scope, random: Random) -> Iterator[KernelProblem | None]:
@@ -67,6 +71,14 @@ def _edges(scope: Scope, random: Random) -> Iterator[KernelProblem | None]:
             if not (scope.simulated and length > 4097 and axis < 2):
                 choices = ((shape_with(axis, length), random.choice(THREADS)) for _ in count())
                 yield _affordable(scope, random, choices, 3 * length)
+    # One thread takes a whole axis, and the largest block takes several filters.
+    for shape, threads in (
+        ([4097, 1, 1], 1),
+        ([1, 1025, 1], 1),
+        ([1, 1, 4097], 1),
+        ([2, 3, 600], 1024),
+    ):
+        yield _affordable(scope, random, repeat((shape, threads)), 10**5, blocks=1)
     # Every thread has work, some have more than others, and some have none.
     for threads in (*THREADS, *LARGEST_BLOCKS):
         for axis, length in (0, 2 * threads + 1), (2, 2 * threads + 1), (2, threads // 2 + 1):
@@ -88,12 +100,16 @@ def _small(scope: Scope, random: Random) -> KernelProblem | None:
 
 
 def _affordable(
-    scope: Scope, random: Random, choices: Iterator[tuple[list[int], int]], steps: int
+    scope: Scope,
+    random: Random,
+    choices: Iterator[tuple[list[int], int]],
+    steps: int,
+    blocks: int = 0,
 ) -> KernelProblem | None:
     """The first within about that many steps, or else the cheapest if it is not far beyond."""
     seen = []
     for shape, threads in islice(choices, ATTEMPTS):
-        problem = _problem(scope, random, shape, threads)
+        problem = _problem(scope, random, shape, threads, blocks)
         size = prod(problem.shape)
         if (
             problem.is_valid
@@ -107,10 +123,14 @@ def _affordable(
     return cheapest if cheapest and (scope.shapes or steps_of(cheapest) <= 10**5) else None
 
 
-def _problem(scope: Scope, random: Random, lengths: list[int], threads: int) -> KernelProblem:
+def _problem(
+    scope: Scope, random: Random, lengths: list[int], threads: int, blocks: int
+) -> KernelProblem:
     batch, filters, spatial = shape = random.choice(scope.shapes or [tuple(lengths)])
     covering = -(-prod(shape) // threads)
-    blocks = random.choice((1, 2, 3, 5, filters, filters, filters + 1, covering, covering + 1))
+    blocks = blocks or random.choice(
+        (1, 2, 3, 5, filters, filters, filters + 1, covering, covering + 1)
+    )
     values = {name: random.choice(choices) for name, choices in VALUES.items()}
     values["dtype"] = random.choice(scope.dtypes)
     problem = KernelProblem(scope.kernel, (batch, filters, spatial), blocks, threads, **values)

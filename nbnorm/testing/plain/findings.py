@@ -11,6 +11,7 @@ from .problem import KernelProblem
 # The ways to fail, each as it follows a kernel's name.
 CHECKS = {
     "compile": "does not compile",
+    "launch": "cannot be launched",
     "error": "raises",
     "hang": "hangs",
     "crash": "crashes",
@@ -48,6 +49,10 @@ class Fault(Exception):
 
 class NotSimulated(Exception):
     """The kernel uses something that only a GPU can run."""
+
+
+class TooSlow(Exception):
+    """A launch was making progress on the simulator, but was given up."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class Outcome:
     judged: int = 0  # problems
     finding: KernelFinding | None = None
     skipped: str = ""  # why
-    cut_short: bool = False  # by the time limit
+    left_out: int = 0  # problems, for want of time
 
 
 @dataclass
@@ -135,6 +140,8 @@ class KernelReport:
         lines = [
             f"{verdict}: {faulty} of {len(kernels)} kernels in {self.file} have a fault{seed}."
         ]
+        if any(outcome.left_out for outcome in self.outcomes):
+            lines[0] += " Some launches were left out: raise --time-limit or --timeout."
         for kernel in kernels:
             told = (_told(each) for each in self.outcomes if each.kernel == kernel)
             lines.append(f"  {kernel}: {'; '.join(told)}")
@@ -154,5 +161,5 @@ def _told(outcome: Outcome) -> str:
         return f"not run on {place}, since {outcome.skipped}"
     if outcome.place == "compiler":
         return "compiles"
-    cut = ", until the time limit" * outcome.cut_short
+    cut = f", with no time for {outcome.left_out} more" * bool(outcome.left_out)
     return f"right on {outcome.judged} launches on {place}{cut}"

@@ -29,7 +29,7 @@ ENVIRONMENTS = {
     "cuda": {"NUMBA_ENABLE_CUDASIM": "0"},
 }
 TIME_LIMIT = 80
-LOADING_SECONDS, LAUNCH_SECONDS = 300, 60  # the first launch on a GPU compiles
+LOADING_SECONDS, COMPILING_SECONDS, LAUNCH_SECONDS = 300, 30, 10
 
 
 def fuzz_kernels(
@@ -149,8 +149,8 @@ def run(
 
 def _outcomes(task: Task, timeout: float) -> Iterator[Outcome]:
     """A process that dies or hangs costs only the kernel that it was running."""
-    # The simulator stops a launch by itself, and the compiler is slow but sure.
-    timeout = timeout if task.place == "cuda" else LOADING_SECONDS + timeout
+    # A launch on a GPU may compile first. The simulator stops one by itself, with its line.
+    timeout += COMPILING_SECONDS if task.place == "cuda" else LOADING_SECONDS
     while True:
         with _worker(task) as pipe:
             if (left := _receive(pipe, LOADING_SECONDS)) in ("hang", "crash"):

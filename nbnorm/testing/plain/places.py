@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+from math import prod
 from pathlib import Path
 from traceback import walk_tb
 from typing import Any
@@ -20,14 +21,15 @@ from ...kernels.gpu.codegen.cubins import OLDEST_ARCH, load_compiler
 from ...protocol import require_gpu
 from ..arrays.arena import Arena
 from .draws import steps_of
-from .findings import Fault, Line
+from .findings import Fault, Line, TooSlow
 from .formulas import bound_for
 from .problem import KernelProblem
 from .simulator.api import install
-from .simulator.memory import Memory, Moment, Watch
+from .simulator.memory import Memory, Watch
 from .simulator.numbers import caster
 
 SECONDS_A_STEP = 1e-4  # some twenty times what the plain kernels take on the simulator
+ONLY_FLOAT32 = " (if it is meant for float32 only, pass --dtype float32)"
 
 
 class Place(ABC):
@@ -60,6 +62,8 @@ class Compiler(Place):
                 ptx, _ = self._compiler.cuda.compile(kernel.py_func, types, **options)
             self._compiler.assemble(ptx, 255, OLDEST_ARCH, report=False)  # as for shared memory
         except Exception as error:  # Numba raises many kinds
+            if "Undefined reference" in str(error):  # a launch links more than the kernel's PTX
+                return
             raise _compile_fault(error, problem.dtype, kernel.py_func.__code__) from None
 
 
@@ -68,6 +72,8 @@ def _compile_fault(error: Exception, dtype: str, code: Any) -> Fault:
     text = re.sub(r"\x1b\[\d+m|Failed in .*|ERROR_INTERNAL.*|'_ZN\w+' ", "", str(error))
     said = [each.strip() for each in text.splitlines() if each.strip()] or [type(error).__name__]
     cause = " ".join(said[: 2 if said[0].endswith(":") else 1])
+    if cause.startswith("Only accept returning of array"):
+        cause += "; in place of x.ravel(), use x.flat"
     folder = Path(code.co_filename).parent
     own = [line for line in _lines_being_compiled(error) if Path(line.file).parent == folder]
     own += _first_use(cause, code.co_filename)
@@ -99,7 +105,7 @@ class Simulator(Place):
         self._machine, self._patience = install(), patience
 
     def judge(self, kernel: Any, problem: KernelProblem) -> None:
-        arguments = problem.arguments()
+        _require_launchable(kernel, problem, arguments := problem.arguments())
         result, watch = self._run(kernel, problem, arguments, problem.seed)
         try:
             require_right(problem, arguments, result)
@@ -114,35 +120,66 @@ class Simulator(Place):
     def _run(
         self, kernel: Any, problem: KernelProblem, arguments: dict[str, Any], seed: int
     ) -> tuple[Any, Watch]:
-        signature, watch, cast = problem.signature, Watch(Moment(0, 0, 0, 0)), caster(problem.dtype)
+        signature, watch, cast = problem.signature, Watch(), caster(problem.dtype)
         given = dict(arguments)
         for name in signature.arrays:
             array = arguments[name]
             memory = Memory(name, array.shape, array.dtype, cast, name == signature.written, watch)
             given[name] = memory.filled_with([*map(cast, array.flat)], name in signature.inputs)
-        with (
-            np.errstate(all="ignore"),
-            _within(self._patience + SECONDS_A_STEP * steps_of(problem)),
-        ):
+        with np.errstate(all="ignore"), self._timed(problem):
             self._machine.run(partial(kernel, *given.values()), problem, watch, seed)
         return given[signature.written].values(), watch
 
+    @contextmanager
+    def _timed(self, problem: KernelProblem) -> Iterator[None]:
+        """By this process's own time, so that a busy machine makes no kernel seem to hang.
 
-@contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Of this process's own time, so that a busy machine makes no kernel seem to hang."""
+        When the time is up, it has hung if one thread has had the second half of it, or if the
+        block has passed more barriers than any algorithm would. Otherwise it is only slow.
+        """
+        machine, at_half_time = self._machine, list[int]()
+        seconds = self._patience + SECONDS_A_STEP * steps_of(problem)
+        most_barriers = 64 * (problem.shape[1] + 1) + 4 * prod(problem.shape)
 
-    def interrupt(_: int, frame: Any) -> None:
-        # Only a traceback through the kernel has the user's line, so wait for one of its threads.
-        if getcurrent().parent:
-            raise Fault("hang", f"it was still running after {seconds:.0f} s")
+        def interrupt(*_: Any) -> None:
+            if not at_half_time:
+                at_half_time.append(machine.switches)
+            elif not getcurrent().parent:  # only a thread's traceback has the user's line
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+            elif [machine.switches] == at_half_time or machine.block.barriers > most_barriers:
+                raise Fault("hang", f"it was still running after {seconds:.0f} s")
+            else:
+                raise TooSlow
 
-    signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.005)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds / 2, seconds / 2)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _require_launchable(kernel: Any, problem: KernelProblem, arguments: dict[str, Any]) -> None:
+    """By what `@cuda.jit` was given."""
+    line = Line(kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
+    most, (_, threads) = np.ravel(kernel.launch_bounds or np.inf)[0], problem.launch_size
+    if threads > most:
+        detail = f"its launch_bounds allow {most} threads; give it such a block in LAUNCHES"
+        raise Fault("launch", detail, line)
+
+    def fits(kind: Any, value: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            return str(kind).startswith(f"array({value.dtype}, {value.ndim}d, ")
+        return str(kind).startswith(
+            "float" if isinstance(value, float) else ("float", "int", "uint")
+        )
+
+    parse = import_module("numba.core.sigutils").normalize_signature
+    declared = [getattr(each, "args", None) or parse(each)[0] for each in kernel.signatures or ()]
+    if declared and not any(all(map(fits, kinds, arguments.values())) for kinds in declared):
+        wanted = f"3-D and 1-D {problem.dtype} arrays" + ", and a float eps" * ("eps" in arguments)
+        advice = ONLY_FLOAT32 * (problem.dtype == "float64")
+        raise Fault("launch", f"its signature does not take {wanted}{advice}", line)
 
 
 class Gpu(Place):
@@ -182,7 +219,7 @@ def require_right(problem: KernelProblem, arguments: dict[str, Any], result: Any
         if shares.flat[worst] < 1e3:
             detail += f", which is {shares.flat[worst]:.3g} times the error allowed"
         elif problem.dtype == "float64" and shares.flat[worst] < 1e6:
-            detail += ", as if it had worked in float32"
+            detail += ", as if it had worked in float32" + ONLY_FLOAT32
         raise Fault("float64", detail + f"; {off} of {result.size} are off" * (result.size > 1))
 
 

@@ -50,7 +50,7 @@ class KernelProblem:
 
     @property
     def is_valid(self) -> bool:
-        return self.count > self.ddof
+        return self.count > self.ddof and max(extents(self.blocks)[1:]) < 2**16
 
     @property
     def launch_size(self) -> tuple[int, int]:

@@ -1,6 +1,8 @@
 """Loads a user's file, and finds the plain kernels in it."""
 
+import ast
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +11,15 @@ from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from .findings import Line
 from .formulas import SIGNATURES
-from .problem import KernelProblem
+from .problem import KernelProblem, extents
+from .simulator.numbers import Retyping
 
 PARAMETERS = {f"{name}_kernel": signature.parameters for name, signature in SIGNATURES.items()}
-MOST_THREADS = 1024  # in a block
+MOST_THREADS, DEEPEST_BLOCK, MOST_SHARED_BYTES = 1024, 64, 48 * 1024  # that Numba can launch
 
 
 class UnusableFile(ValueError):
@@ -24,9 +29,9 @@ class UnusableFile(ValueError):
 class KernelFile:
     """`kernels` has the file's dispatchers, by name."""
 
-    def __init__(self, path: str, only: Sequence[str] = ()) -> None:
+    def __init__(self, path: str, only: Sequence[str] = (), simulated: bool = False) -> None:
         self.path, self.name = Path(path).resolve(), path
-        members = self._run()
+        members = self._run(simulated)
         if absent := [name for name in only if name not in members]:
             raise UnusableFile(f"{path} has no {absent[0]}")
         names = [name for name in PARAMETERS if name in members and name in (only or PARAMETERS)]
@@ -53,9 +58,16 @@ class KernelFile:
                 f"function of (batch, filters, spatial) that returns one; got {launch!r}"
             )
         given = zip(("blocks", "threads", "shared_bytes"), launch, strict=False)
-        problem = replace(problem, **{name: value for name, value in given if value is not None})
-        if problem.launch_size[1] > MOST_THREADS:
-            raise UnusableFile(f"{entry} has a block of more than {MOST_THREADS}: {launch!r}")
+        fixed = {name: _plain(value) for name, value in given if value is not None}
+        problem = replace(problem, **fixed)
+        too_many = (
+            problem.launch_size[1] > MOST_THREADS or extents(problem.threads)[2] > DEEPEST_BLOCK
+        )
+        if too_many or problem.shared_bytes > MOST_SHARED_BYTES:
+            raise UnusableFile(
+                f"{entry} gives {launch!r}, but a block has at most {MOST_THREADS} threads, "
+                f"{DEEPEST_BLOCK} of them along z, and {MOST_SHARED_BYTES} bytes of shared memory"
+            )
         return problem
 
     def line_of(self, error: BaseException) -> Line | None:
@@ -65,7 +77,7 @@ class KernelFile:
         own = [line for line in lines if Path(line.file).parent == self.path.parent]
         return own[-1] if own else None
 
-    def _run(self) -> dict[str, Any]:
+    def _run(self, simulated: bool) -> dict[str, Any]:
         """Unlike an import, this never takes bytecode from before an edit in the same second."""
         module = sys.modules["_own_kernels"] = ModuleType("_own_kernels")
         module.__file__ = str(self.path)
@@ -75,10 +87,16 @@ class KernelFile:
         except OSError as error:
             raise UnusableFile(f"cannot read {self.name}: {error.strerror}") from error
         try:
-            exec(compile(source, self.path, "exec"), vars(module))
+            tree = ast.parse(source, self.path)
+            if simulated:
+                tree = Retyping().visit(tree)
+                vars(module).update(Retyping.NAMES)
+            exec(compile(tree, self.path, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             line = self.line_of(error)
             where = f"\n  {line}: {line.source}" if line else ""
+            if line and re.search(r"\]\(|cuda\.(to_device|device_array)", line.source):
+                where += '\nPut launches of your own under `if __name__ == "__main__":`.'
             cause = f"{type(error).__name__}: {error}"
             raise UnusableFile(f"cannot load {self.name}: {cause}{where}") from error
         return vars(module)
@@ -98,13 +116,19 @@ def _expected(*names: str) -> str:
     return "\n  ".join(["Expected:", *(f"{name}({', '.join(PARAMETERS[name])})" for name in names)])
 
 
+def _plain(extent: Any) -> Any:
+    return tuple(map(int, extent)) if isinstance(extent, tuple) else int(extent)
+
+
 def _is_a_launch(launch: Any) -> bool:
     def is_an_extent(extent: Any) -> bool:
         parts = extent if isinstance(extent, tuple) else (extent,)
-        return 0 < len(parts) <= 3 and all(isinstance(part, int) and part > 0 for part in parts)
+        return 0 < len(parts) <= 3 and all(
+            isinstance(part, int | np.integer) and part > 0 for part in parts
+        )
 
     if not (isinstance(launch, tuple | list) and len(launch) in (2, 3)):
         return False
     blocks, threads, *shared_bytes = launch
-    sized = all(isinstance(size, int) and size >= 0 for size in shared_bytes)
+    sized = all(isinstance(size, int | np.integer) and size >= 0 for size in shared_bytes)
     return sized and all(each is None or is_an_extent(each) for each in (blocks, threads))

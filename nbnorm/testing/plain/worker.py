@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...kernels.errors import BackendError
 from .draws import Scope, draw, shrink
-from .findings import Fault, KernelFinding, NotSimulated, Outcome
+from .findings import Fault, KernelFinding, NotSimulated, Outcome, TooSlow
 from .places import Compiler, Gpu, Place, Simulator
 from .problem import KernelProblem
 from .source import KernelFile, UnusableFile
@@ -38,17 +38,14 @@ def serve(task: Task, send: Callable[[Any], None]) -> None:
     """Sends the kernels' names. Then, for each, every problem as it begins, and an `Outcome`."""
     makers: dict[str, Callable[[], Place]] = {"compiler": Compiler, "cuda": Gpu}
     place = Simulator(task.patience) if task.place == "simulator" else makers[task.place]()
-    file, deadline = KernelFile(task.file, task.only), time.monotonic() + task.seconds
+    file = KernelFile(task.file, task.only, simulated=task.place == "simulator")
+    deadline = time.monotonic() + task.seconds
     send(names := list(file.kernels))
     for done, name in enumerate(names):
-        seconds = (deadline - time.monotonic()) / (len(names) - done)
-        send(outcome := _Campaign(task, file, name, place, send).run(seconds))
-        if _may_have_lost_the_gpu(outcome):
+        campaign = _Campaign(task, file, name, place, send)
+        send(campaign.run((deadline - time.monotonic()) / (len(names) - done)))
+        if campaign.may_have_lost_the_gpu:
             return
-
-
-def _may_have_lost_the_gpu(outcome: Outcome) -> bool:
-    return outcome.place == "cuda" and bool(outcome.finding and outcome.finding.check == "error")
 
 
 class _Campaign:
@@ -60,21 +57,23 @@ class _Campaign:
         self._task, self._file, self._place, self._send = task, file, place, send
         simulated = task.place != "cuda"
         self._scope = Scope(name, file.launched, simulated, task.dtypes, task.max_size, task.shapes)
-        self._outcome = Outcome(name, task.place)
+        self._outcome, self.may_have_lost_the_gpu = Outcome(name, task.place), False
 
     def run(self, seconds: float) -> Outcome:
         outcome, deadline = self._outcome, time.monotonic() + seconds
-        try:
-            for problem in self._problems():
-                if outcome.judged and time.monotonic() > deadline:
-                    outcome.cut_short = True
-                    break
+        for number, problem in enumerate(self._problems()):
+            try:
+                if number and time.monotonic() > deadline:
+                    raise TooSlow
                 if self._fails(problem):
                     self._shrink(problem)
                     break
                 outcome.judged += 1
-        except NotSimulated as reason:
-            outcome.skipped = str(reason)
+            except TooSlow:
+                outcome.left_out += 1
+            except NotSimulated as reason:
+                outcome.skipped = str(reason)
+                break
         return outcome
 
     def _problems(self) -> list[KernelProblem]:
@@ -89,17 +88,18 @@ class _Campaign:
         return []
 
     def _shrink(self, problem: KernelProblem) -> None:
-        drawn = not self._task.problem and self._task.place != "compiler"
-        if drawn and not _may_have_lost_the_gpu(self._outcome):
+        if not self._task.problem and self._task.place != "compiler":
             shrink(problem, self._scope, self._fails, SHRINKING_SECONDS)
 
     def _fails(self, problem: KernelProblem) -> bool:
         """After a first fault, only another of its kind counts. The last one is kept."""
+        if self.may_have_lost_the_gpu:
+            return False
         self._send(problem)
         try:
             self._place.judge(self._file.kernels[problem.kernel], problem)
             return False
-        except NotSimulated:
+        except (NotSimulated, TooSlow):
             if self._outcome.finding:
                 return False
             raise
@@ -107,6 +107,7 @@ class _Campaign:
             cause = f"{type(error).__name__}: {error}"
             fault = error if isinstance(error, Fault) else Fault("error", cause)
             line = fault.line or self._file.line_of(error)
+            self.may_have_lost_the_gpu = self._task.place == "cuda" and fault is not error
         if (earlier := self._outcome.finding) and earlier.check != fault.check:
             return False
         where = str(self._file.path), problem, self._task.place

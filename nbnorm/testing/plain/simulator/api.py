@@ -13,8 +13,8 @@ import numpy as np
 
 from ....kernels.gpu.codegen import cudasim
 from ..findings import Fault, NotSimulated
-from .machine import BLOCK, WARP, Machine, Meeting
-from .memory import Array, Memory
+from .machine import BLOCK, Machine, Meeting
+from .memory import WARP, Array, Memory
 from .numbers import caster, garbage, numpy_dtype
 
 ALL_LANES = 2**WARP - 1
@@ -48,7 +48,7 @@ def install() -> Machine:
         local=SimpleNamespace(array=arrays.local),
         const=SimpleNamespace(array_like=lambda array: array),
         atomic=_Absent("cuda.atomic", **{name: partial(_atomic, name) for name in ATOMICS}),
-        fma=lambda a, b, c: type(a * b + c)(np.float64(a) * b + c),
+        fma=_fma,
         selp=lambda condition, a, b: a if condition else b,
         popc=lambda bits: int(bits).bit_count(),
         ffs=lambda bits: (int(bits) & -int(bits)).bit_length(),
@@ -60,10 +60,11 @@ def install() -> Machine:
     return machine
 
 
-def _jit(function: Any = None, *_: Any, **__: Any) -> Any:
-    if not hasattr(function, "__code__"):  # only options, or signatures
-        return _jit
-    function.py_func = function
+def _jit(function: Any = None, *_: Any, signatures: Any = None, **options: Any) -> Any:
+    if not hasattr(function, "__code__"):  # only options, and perhaps signatures
+        return partial(_jit, signatures=function, **options)
+    function.py_func, function.launch_bounds = function, options.get("launch_bounds")
+    function.signatures = signatures if isinstance(signatures, list | None) else [signatures]
     return function
 
 
@@ -80,8 +81,15 @@ class _Absent:
         return _Absent(f"{self._name}.{member}")
 
 
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return type(a * b + c)(np.float64(a) * b + c)
+
+
 def _from_math(name: str) -> Any:
-    known = vars(math) | {"rsqrt": lambda x: 1 / np.sqrt(np.float64(x))}
+    known: dict[str, Any] = vars(math) | {
+        "rsqrt": lambda x: 1 / np.sqrt(np.float64(x)),
+        "fma": _fma,
+    }
     if name not in known and name.endswith("f") and name[:-1] in known:
         return lambda *values: caster(np.float32)(known[name[:-1]](*values))
     return known.get(name, _Absent(f"libdevice.{name}"))

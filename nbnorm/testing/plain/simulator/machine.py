@@ -1,10 +1,11 @@
 """Schedules a launch's threads: one block at a time, and each thread up to its next barrier."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import prod
 from random import Random
+from traceback import walk_stack
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,9 +13,8 @@ from greenlet import getcurrent, greenlet
 
 from ..findings import Fault, Line
 from ..problem import KernelProblem, extents
-from .memory import Moment, Watch
+from .memory import NO_MEETINGS, WARP, Moment, Watch
 
-WARP = 32
 BLOCK = -1  # in place of a warp's number
 
 
@@ -26,7 +26,7 @@ class Meeting(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    line: Line
+    frame: FrameType  # it stays where it is while its thread waits
     value: Any
 
 
@@ -35,7 +35,7 @@ class Block:
     number: int
     alive: dict[int, greenlet]
     barriers: int = 0
-    meetings: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # by warp
+    meetings: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by thread: see `Moment`
     waiting: dict[Meeting, dict[int, Arrival]] = field(default_factory=lambda: defaultdict(dict))
     shared: dict[Any, Any] = field(default_factory=dict)
 
@@ -48,7 +48,8 @@ class Machine:
             SimpleNamespace(x=0, y=0, z=0) for _ in range(4)
         )
         self._on_switch = on_switch
-        self.thread, self.shared_bytes, self.watch = 0, 0, Watch(Moment(0, 0, 0, 0))
+        self.thread, self.shared_bytes, self.watch = 0, 0, Watch()
+        self.switches = 0  # to a thread, so far
         self.block = Block(0, {})
 
     def run(self, call: Callable[[], Any], problem: KernelProblem, watch: Watch, seed: int) -> None:
@@ -71,7 +72,7 @@ class Machine:
     def meet(self, meeting: Meeting, frame: FrameType, value: Any = None) -> dict[int, Arrival]:
         """Waits for the others. Returns what each thread has brought."""
         arrivals = self.block.waiting[meeting]
-        arrivals[self.thread] = Arrival(Line(frame.f_code.co_filename, frame.f_lineno), value)
+        arrivals[self.thread] = Arrival(frame, value)
         self._scheduler.switch()
         return arrivals
 
@@ -85,7 +86,8 @@ class Machine:
         block, self.thread = self.block, thread
         _place(self.threadIdx, thread, self.blockDim)
         self._on_switch(thread)
-        meetings = block.meetings[thread // WARP]
+        self.switches += 1
+        meetings = block.meetings.get(thread, NO_MEETINGS)
         self.watch.now = Moment(block.number, thread, block.barriers, meetings)
         block.alive[thread].switch()
         if block.alive[thread].dead:
@@ -101,20 +103,50 @@ class Machine:
                     _require_one_barrier(arrivals)
                     block.barriers += 1
                 else:
-                    block.meetings[meeting.warp] += 1
+                    block.meetings |= dict.fromkeys(arrivals, _after_meeting(block, arrivals))
         if block.waiting and not ready:
             (one, first), (other, second), *_ = (min(a.items()) for a in block.waiting.values())
-            detail = f"thread {one} waits here and thread {other} at {second.line}, for each other"
-            raise Fault("hang", detail, first.line)
+            here, there = _parting(first.frame, second.frame)
+            detail = f"thread {one} waits here and thread {other} at {there}, for each other"
+            raise Fault("hang", detail, here)
         return ready
 
 
+def _after_meeting(block: Block, threads: Iterable[int]) -> tuple[int, ...]:
+    """Each now knows of all that any of them did or knew."""
+    known = {block.meetings.get(thread, NO_MEETINGS) for thread in threads}
+    counts = [max(lane) for lane in zip(*known, strict=True)]
+    for thread in threads:
+        counts[thread % WARP] += 1
+    return tuple(counts)
+
+
 def _require_one_barrier(arrivals: dict[int, Arrival]) -> None:
-    one, first = min(arrivals.items())
-    for other, second in arrivals.items():
-        if second.line != first.line:
-            detail = f"thread {one} waits at this one, and thread {other} at {second.line}"
-            raise Fault("barrier", detail, first.line)
+    """A device function is inlined, so each call of it has barriers of its own."""
+    one = min(arrivals)
+    path = _path(arrivals[one].frame)
+    for other, arrival in arrivals.items():
+        if _path(arrival.frame) != path:
+            here, there = _parting(arrivals[one].frame, arrival.frame)
+            detail = f"thread {one} reaches one from here, and thread {other} from {there}"
+            raise Fault("barrier", detail, here)
+
+
+def _path(frame: FrameType | None) -> list[int]:
+    places = []
+    while frame:
+        places.append(frame.f_lasti)
+        frame = frame.f_back
+    return places
+
+
+def _parting(first: FrameType, second: FrameType) -> tuple[Line, Line]:
+    """The outermost lines at which two threads differ."""
+    one, other = (
+        [Line(each.f_code.co_filename, number) for each, number in walk_stack(frame)][::-1]
+        for frame in (first, second)
+    )
+    return next(((a, b) for a, b in zip(one, other, strict=False) if a != b), (one[-1], other[-1]))
 
 
 def _place(index: Any, number: int, size: Any) -> None:

@@ -10,6 +10,9 @@ import numpy as np
 
 from ..findings import Fault, Line, NotSimulated
 
+WARP = 32
+NO_MEETINGS = (0,) * WARP
+
 
 class Moment(NamedTuple):
     """A thread, between two of its barriers."""
@@ -17,17 +20,21 @@ class Moment(NamedTuple):
     block: int
     thread: int
     barriers: int  # that its block has passed
-    meetings: int  # that its warp has had
+    meetings: tuple[int, ...]  # for each lane of its warp, how many of that one's it knows of
 
-    def is_ordered_with(self, other: "Moment") -> bool:
-        if self.block != other.block:
+    def follows(self, earlier: "Moment") -> bool:
+        if self.block != earlier.block:
             return False
-        if self.thread == other.thread or self.barriers != other.barriers:
+        if self.thread == earlier.thread or self.barriers != earlier.barriers:
             return True
-        return self.thread // 32 == other.thread // 32 and self.meetings != other.meetings
+        warp, lane = divmod(earlier.thread, WARP)
+        return warp == self.thread // WARP and self.meetings[lane] > earlier.meetings[lane]
 
     def __str__(self) -> str:
         return f"thread {self.thread} of block {self.block}"
+
+
+START = Moment(0, 0, 0, NO_MEETINGS)
 
 
 class Access(NamedTuple):
@@ -40,7 +47,7 @@ class Access(NamedTuple):
 class Watch:
     """What all the arrays of a launch share."""
 
-    now: Moment
+    now: Moment = START
     undefined: str = ""  # the first use of garbage, which may explain a wrong result
     undefined_at: Line | None = None
     has_atomics: bool = False
@@ -114,7 +121,7 @@ class Array:
                 self._require_order("writes", cell, cell.other_read)
                 cell.write = self._access(sys._getframe(1))
                 cell.value, cell.is_set = value, True
-            elif cell.write and not cell.write.moment.is_ordered_with(self._memory.watch.now):
+            elif cell.write and not self._memory.watch.now.follows(cell.write.moment):
                 cell.write = self._access(sys._getframe(1))  # this thread may now read it back
 
     def __getattr__(self, name: str) -> Any:
@@ -154,7 +161,7 @@ class Array:
                 what = f"reads {self._memory.element(cell)} before it is set"
                 self._memory.watch.note_undefined(what, frame)
             access = self._access(frame)
-            if cell.read and not cell.read.moment.is_ordered_with(access.moment):
+            if cell.read and not access.moment.follows(cell.read.moment):
                 cell.other_read = cell.read
             cell.read = access
         return cell.value
@@ -175,7 +182,7 @@ class Array:
     def _require_order(self, verb: str, cell: Cell, *accesses: Access | None) -> None:
         now = self._memory.watch.now
         for earlier in accesses:
-            if earlier and earlier.moment is not now and not now.is_ordered_with(earlier.moment):
+            if earlier and earlier.moment is not now and not now.follows(earlier.moment):
                 did = "writes" if earlier is cell.write or earlier is cell.atomic else "reads"
                 together = now.block == earlier.moment.block
                 why = "with no barrier between" if together else "and nothing orders two blocks"
