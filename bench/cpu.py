@@ -14,12 +14,14 @@ from nbnorm.cli.networks import RESNET50, shapes
 from nbnorm.kernels.cpu.threads.pool import thread_count
 
 from .peers.batch_norm import Implementation, Layer, Ours, TorchNative
+from .peers.group_norm import OurGroups, TorchGroups
 from .suites import LAYOUTS
 from .timing import random_tensor
 
 BATCH, REPEATS = 32, 5
 NAMES = "nbnorm", "torch native"
 SMALL_PLANES = (32, 2048, 5, 5), (2, 100000, 1, 31), (128, 512, 4, 4), (256, 1024, 2, 2)
+MATRICES = {(1024, 512): 8, (16384, 64): 4, (256, 4096): 1}  # for group norm, with their groups
 SETTLE_SECONDS = 0.02  # PyTorch's threads spin for a while after a call, and would slow ours
 
 
@@ -32,11 +34,13 @@ def measure(layout: str) -> dict[str, float]:
     return totals
 
 
-def measure_shape(shape: tuple[int, ...], layout: str) -> dict[str, float]:
+def measure_shape(shape: tuple[int, ...], layout: str, groups: int = 0) -> dict[str, float]:
     torch.set_num_threads(thread_count())
     x, dy = (random_tensor(shape, "float32", layout, "cpu") for _ in range(2))
     layer = Layer(*(torch.rand(shape[1]) + 0.5 for _ in range(4)))
-    steps = [partial(_step, kind(layer, "plain"), x, dy) for kind in (Ours, TorchNative)]
+    layer = layer._replace(groups=groups or None)
+    kinds: Any = (OurGroups, TorchGroups) if groups else (Ours, TorchNative)
+    steps = [partial(_step, kind(layer, "plain"), x, dy) for kind in kinds]
     for ours, theirs in zip(*(step() for step in steps), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max())
     return dict(zip(NAMES, map(_milliseconds, steps), strict=True))
@@ -68,3 +72,6 @@ if __name__ == "__main__":
         print(summary(order, measure(order)))
     for small in SMALL_PLANES:
         print(summary(f"{'x'.join(map(str, small))} NCHW", measure_shape(small, "NCHW")))
+    for matrix, count in MATRICES.items():
+        work = f"{'x'.join(map(str, matrix))} in {count} groups"
+        print(summary(work, measure_shape(matrix, "NCHW", count)))

@@ -96,9 +96,7 @@ class Passes(ABC):
     def _differentiate_groups(self, job: Backward, fusion: Fusion, params: BackwardParams) -> None:
         tensors, terms = (job.x.address, job.dy.address, job.dx.address), None
         if job.dweight is not None or job.dbias is not None:
-            terms = self._partials(
-                Sums, self.view.samples * self._terms(fusion), self.view.channels
-            )
+            terms = self._partials(Sums, self._terms(fusion), self.view.channels)
             params = params._replace(terms=terms.address)
         if not self._persistent("backward", tensors, fusion, params):
             self._differentiate_instances(*tensors, fusion, params)
@@ -184,8 +182,8 @@ class Passes(ABC):
         return False
 
     def _terms(self, fusion: Fusion) -> int:
-        """The parts that the backward cuts an instance into, for its share of dweight and dbias."""
-        return 1
+        """How many terms of each channel's dweight and dbias the backward of groups leaves."""
+        return self.view.samples
 
 
 def fused_by(fusion: Fusion) -> Fused:

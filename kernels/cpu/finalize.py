@@ -4,9 +4,9 @@ from typing import Any
 
 from ..formulas.intrinsics import acc_t, finalizer, load_record, store_record
 from ..formulas.moments import add_sums, merge_moments
-from ..formulas.structs import Address, Moments, Partials, Sums
+from ..formulas.structs import Address, Partials, Sums
 from .kernel import kernel
-from .sums import NO_MOMENTS, NO_SUMS
+from .sums import NO_MOMENTS, NO_SUMS, rounded_moments
 
 
 @kernel()
@@ -19,10 +19,7 @@ def after_moments(
         for part in range(partials.parts):
             for entry in entries(partials, part, channel):
                 total = merge_moments(total, load_record(partials.address, entry, total))
-        mean = acc_t(total.mean)
-        mean_low = acc_t((total.mean - mean) + total.mean_low)
-        rounded = Moments(acc_t(total.size), mean, mean_low, acc_t(total.m2))
-        store_record(coefficients, channel, finalizer(channel, rounded, params))
+        store_record(coefficients, channel, finalizer(channel, rounded_moments(total), params))
 
 
 @kernel()

@@ -9,7 +9,7 @@ from ..formulas.structs import Address, Coefficients, Fusion, Partials
 from ..passes import Finalizer, Passes, fused_by
 from ..pipeline.plan import PlanBuilder, Start, bind
 from ..tensor.layout import ReductionView
-from . import nchw, nhwc
+from . import matrix, nchw, nhwc
 from .codegen.compiler import compiled
 from .codegen.variants import Variant, finalizer_variant
 from .geometry import STRIP, Parts
@@ -46,6 +46,14 @@ def plan(view: ReductionView) -> tuple[ModuleType, int, int, Parts]:
     return family, -(-size // part_size), -(-width // block_width), geometry
 
 
+def plan_matrix(view: ReductionView) -> matrix.Matrix | None:
+    """If this is a group norm with one value in each channel of a sample."""
+    if not view.groups or view.outer * view.inner > 1:
+        return None
+    parts = _wanted_items(view.working.size // LEAST_PART, 1)
+    return matrix.Matrix(view.samples, view.channels, view.group_size, -(-view.samples // parts))
+
+
 def _wanted_items(affordable: int, samples: int) -> int:
     """In a sample. A power of two, as most numbers of cores and most batch sizes are."""
     enough, cheap = min(affordable, ENOUGH_PARTS), affordable // 8
@@ -74,6 +82,7 @@ class CpuPasses(Passes):
         super().__init__(builder, view)
         self._dtype = view.working.dtype
         self._family, self._parts, self._blocks, self._geometry = plan(view)
+        self._matrix = plan_matrix(view)
 
     def load(self, launch: Launch) -> Start:
         kernel, (_, items, grain, arguments) = compiled(launch.variant), launch
@@ -104,6 +113,23 @@ class CpuPasses(Passes):
         items = self.view.samples * self._parts * self._blocks
         grain = max(LEAST_PART // self._geometry.size, 1)  # small samples go several at a time
         self.plan.launch(self, Launch(variant, items, grain, (*arguments, self._geometry)))
+
+    def _persistent(
+        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
+    ) -> bool:
+        if self._matrix is None:
+            return False
+        if name == "forward":
+            keeping = Variant(matrix.keep_parameters, self._dtype.acc.name)
+            self.plan.launch(self, Launch(keeping, self.view.channels, LEAST_CHANNELS, (params,)))
+        kernel, fused = getattr(matrix, name), fused_by(fusion)
+        variant = Variant(kernel, self._dtype.name, None, fused, fusion.kind, name == "backward")
+        arguments = *tensors, fusion, params, self._matrix
+        self.plan.launch(self, Launch(variant, self._terms(fusion), 1, arguments))
+        return True
+
+    def _terms(self, fusion: Fusion) -> int:
+        return -(-self.view.samples // (self._matrix.rows if self._matrix else 1))
 
     def _launch_finalizer(
         self, finalizer: Finalizer, count: int, grain: int, inputs: tuple[Any, ...], params: Any

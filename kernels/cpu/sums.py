@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas.intrinsics import load_record, store_record
+from ..formulas.intrinsics import acc_t, load_record, store_record
 from ..formulas.moments import add_sums, merge_moments, moments_about
 from ..formulas.structs import Acc, Address, Moments, Partials, Sums
 from .geometry import Part
@@ -24,6 +24,13 @@ def set_element(tensor: Address, index: int, value: Acc) -> None:
 
 def wide_element(tensor: Address, index: int) -> Any:
     return np.float64(element(tensor, index))
+
+
+def rounded_moments(total: Moments) -> Moments:
+    """From float64 to the arithmetic's type."""
+    mean = acc_t(total.mean)
+    mean_low = acc_t((total.mean - mean) + total.mean_low)
+    return Moments(acc_t(total.size), mean, mean_low, acc_t(total.m2))
 
 
 def record_of(partials: Partials, part: Part, channel: int) -> int:

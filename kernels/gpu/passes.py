@@ -72,8 +72,8 @@ class GpuPasses(Passes):
         return True
 
     def _terms(self, fusion: Fusion) -> int:
-        shape = self._shape(fusion)
-        return terms_in_instance(plan_persistent("backward", shape, self._share, self._policy))
+        planned = plan_persistent("backward", self._shape(fusion), self._share, self._policy)
+        return self.view.samples * terms_in_instance(planned)
 
     def _cleared_partials(self, nbytes: int) -> Address:
         address, words = self.plan.scratch(nbytes), nbytes // 8

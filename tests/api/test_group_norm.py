@@ -37,6 +37,18 @@ def test_shapes(runner, lay_out, shape, groups):
     assert results["mean"].shape == results["invstd"].shape == (shape[0], groups)
 
 
+@pytest.mark.parametrize(("shape", "groups"), [((301, 510), 30), ((3, 5002), 2)], ids=str)
+@pytest.mark.parametrize(
+    "fusion", [{}, {"activation": "silu"}, {"activation": "relu", "residual": True}], ids=str
+)
+def test_a_matrix_on_the_cpu(shape, groups, fusion):
+    """In several parts, of which the last is short; and with groups of several strips."""
+    x = (varied(shape, "float64") + 1e4).astype("float32")
+    case = Case.around(x, num_groups=groups, **fusion)
+    Runner(BY_NAME["cpu"]).check(case)
+    Runner(BY_NAME["cpu"]).check(replace(case, weight=None, bias=None).off_the_kink())
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(runner, dtype):
     runner.check(Case.around(varied((3, 6, 5), dtype), num_groups=2))

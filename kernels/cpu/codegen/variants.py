@@ -8,7 +8,7 @@ from ...dtypes import Dtype
 from ...formulas.activations import IDENTITY, PIECEWISE_LINEAR, activations
 from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
-from .. import finalize, nchw, nhwc
+from .. import finalize, matrix, nchw, nhwc
 from ..kernel import CpuKernel
 
 FUSIONS: list[tuple[Fused, int]] = [
@@ -45,4 +45,7 @@ def all_variants(dtypes: Iterable[Dtype]) -> list[Variant]:
         variants += [Variant(k, dtype.name, None, *f) for k, f in product(fusing, FUSIONS)]
         variants += [Variant(layout.input_gradient, dtype.name, None, *f, True) for f in FUSIONS]
         variants += [finalizer_variant(each, dtype) for each in FINALIZERS]
+        variants.append(Variant(matrix.keep_parameters, dtype.acc.name))
+        variants += [Variant(matrix.forward, dtype.name, None, *f) for f in FUSIONS]
+        variants += [Variant(matrix.backward, dtype.name, None, *f, True) for f in FUSIONS]
     return list(dict.fromkeys(variants))
