@@ -98,6 +98,20 @@ def test_a_kernel_that_does_not_run(mine, line, check, detail):
     assert detail in finding.detail
 
 
+@pytest.mark.compiler
+def test_launch_bounds_that_a_simulator_is_not_shown(mine):
+    mine(PLAIN.replace('"launch_bounds": MOST_THREADS', '"launch_bounds": 256'))
+    assert finding_in(only=[MEAN]).check == "launch"
+
+
+def test_a_slow_kernel_has_not_hung(mine):
+    mine(add_bias("for _ in range(20000):", "    i = cuda.grid(1)", "x[0, 0, 0] += 0"))
+    problem = KernelProblem("add_bias_kernel", (1, 1, 1), 1, 1024)
+    task = fuzzer.Task("mine.py", "simulator", [], [], patience=0.1, problem=problem)
+    (outcome,) = fuzzer._outcomes(task, 1)
+    assert (outcome.finding, outcome.left_out) == (None, 1)
+
+
 def test_a_process_that_dies_costs_one_kernel(mine, monkeypatch):
     mine(PLAIN.replace("    samples, positions = ", "    __import__('os')._exit(1)\n    _ = ", 1))
     task = fuzzer.Task("mine.py", "simulator", [MEAN, "add_bias_kernel"], ["float32"], examples=2)

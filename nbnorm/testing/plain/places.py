@@ -54,6 +54,7 @@ class Compiler(Place):
         cuda.jit = lazily
 
     def judge(self, kernel: Any, problem: KernelProblem) -> None:
+        _require_within(kernel.targetoptions.get("launch_bounds"), kernel, problem)
         typeof, capability = import_module("numba").typeof, divmod(OLDEST_ARCH, 10)
         types = tuple(map(typeof, problem.arguments().values()))
         options = {"device": False, "abi": "numba", "cc": capability}
@@ -77,7 +78,7 @@ def _compile_fault(error: Exception, dtype: str, code: Any) -> Fault:
     folder = Path(code.co_filename).parent
     own = [line for line in _lines_being_compiled(error) if Path(line.file).parent == folder]
     own += _first_use(cause, code.co_filename)
-    line = own[-1] if own else Line(code.co_filename, code.co_firstlineno)
+    line = own[-1] if own else _first_line(code)
     return Fault("compile", f"for {dtype}, {cause}", line)
 
 
@@ -103,6 +104,7 @@ def _lines_being_compiled(error: BaseException | None) -> Iterator[Line]:
 class Simulator(Place):
     def __init__(self, patience: float) -> None:
         self._machine, self._patience = install(), patience
+        warnings.simplefilter("ignore", RuntimeWarning)  # a GPU overflows in silence
 
     def judge(self, kernel: Any, problem: KernelProblem) -> None:
         _require_launchable(kernel, problem, arguments := problem.arguments())
@@ -126,7 +128,7 @@ class Simulator(Place):
             array = arguments[name]
             memory = Memory(name, array.shape, array.dtype, cast, name == signature.written, watch)
             given[name] = memory.filled_with([*map(cast, array.flat)], name in signature.inputs)
-        with np.errstate(all="ignore"), self._timed(problem):
+        with self._timed(problem):
             self._machine.run(partial(kernel, *given.values()), problem, watch, seed)
         return given[signature.written].values(), watch
 
@@ -159,13 +161,20 @@ class Simulator(Place):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _require_launchable(kernel: Any, problem: KernelProblem, arguments: dict[str, Any]) -> None:
-    """By what `@cuda.jit` was given."""
-    line = Line(kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
-    most, (_, threads) = np.ravel(kernel.launch_bounds or np.inf)[0], problem.launch_size
+def _require_within(launch_bounds: Any, kernel: Any, problem: KernelProblem) -> None:
+    most, (_, threads) = np.ravel(launch_bounds or np.inf)[0], problem.launch_size
     if threads > most:
         detail = f"its launch_bounds allow {most} threads; give it such a block in LAUNCHES"
-        raise Fault("launch", detail, line)
+        raise Fault("launch", detail, _first_line(kernel.py_func.__code__))
+
+
+def _first_line(code: Any) -> Line:
+    return Line(code.co_filename, code.co_firstlineno)
+
+
+def _require_launchable(kernel: Any, problem: KernelProblem, arguments: dict[str, Any]) -> None:
+    """By what the simulator's `@cuda.jit` was given."""
+    _require_within(kernel.launch_bounds, kernel, problem)
 
     def fits(kind: Any, value: Any) -> bool:
         if isinstance(value, np.ndarray):
@@ -179,7 +188,8 @@ def _require_launchable(kernel: Any, problem: KernelProblem, arguments: dict[str
     if declared and not any(all(map(fits, kinds, arguments.values())) for kinds in declared):
         wanted = f"3-D and 1-D {problem.dtype} arrays" + ", and a float eps" * ("eps" in arguments)
         advice = ONLY_FLOAT32 * (problem.dtype == "float64")
-        raise Fault("launch", f"its signature does not take {wanted}{advice}", line)
+        detail = f"its signature does not take {wanted}{advice}"
+        raise Fault("launch", detail, _first_line(kernel.__code__))
 
 
 class Gpu(Place):

@@ -7,6 +7,7 @@ faulted is lost to its process. So each place has a process of its own.
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .draws import Scope, draw, shrink
 from .findings import Fault, KernelFinding, NotSimulated, Outcome, TooSlow
 from .places import Compiler, Gpu, Place, Simulator
 from .problem import KernelProblem
-from .source import KernelFile, UnusableFile
+from .source import MOST_THREADS, KernelFile, UnusableFile
 
 SHRINKING_SECONDS = 2
 
@@ -81,7 +82,8 @@ class _Campaign:
         if task.problem:
             return [task.problem]
         if task.place == "compiler":
-            return [KernelProblem(name, (1, 1, 1), 1, 1, dtype=dtype) for dtype in task.dtypes]
+            largest = KernelProblem(name, (1, 1, 1), 1, MOST_THREADS)  # for its launch bounds
+            return [self._file.launched(replace(largest, dtype=dtype)) for dtype in task.dtypes]
         if problems := draw(self._scope, task.seed, task.examples):
             return problems
         self._outcome.skipped = "no problem is small enough for its launch and the sizes asked for"
