@@ -49,6 +49,9 @@ class Attributes(dict[str, Any]):
 class Bound:
     """Like a bound method. `Bound(module)` installs it as the module's forward, once."""
 
+    # `copy` and torch seek these on the instance. As a global it would be gone when Python exits.
+    _METHODS = "__reduce_ex__", "__prepare_scriptable__"
+
     _module: Callable[[], Any]
     _class: Any
     _attributes: Callable[[], Any]
@@ -75,7 +78,7 @@ class Bound:
         return type(self), (self.__self__,)
 
     def is_entry(self, name: str, value: Any) -> bool:
-        return (name == "forward" and value is self) or name in _METHODS
+        return (name == "forward" and value is self) or name in self._METHODS
 
     def _reduce(self, protocol: int) -> Any:
         """A copy that is made by `copy` or by pickle is fused too."""
@@ -88,9 +91,6 @@ class Bound:
     def _unfuse(self) -> nn.Module:
         release(module := self.__self__)
         return getattr(module, "__prepare_scriptable__", lambda: module)()
-
-
-_METHODS = "__reduce_ex__", "__prepare_scriptable__"  # which `copy` and torch seek on the instance
 
 
 def release(module: nn.Module) -> None:

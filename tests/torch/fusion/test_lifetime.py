@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 
+from ...support import python
 from ...support.blocks import Block, SmallBlock, runs_fused
 from ...support.layers import SHAPE, ours
 from ...support.models import import_torchvision
@@ -75,3 +76,17 @@ def test_the_guards_grow_linearly_with_the_users_own_children(monkeypatch):
 
     function = guards._function
     assert length_of_guards(40) < 2.1 * length_of_guards(20)
+
+
+KEPT_TO_THE_END = """
+import os, sys
+from torch import nn
+import nbnorm.torch
+sys.kept = dict(sys.modules)  # Python then empties their globals before it frees the model
+os.model = nbnorm.torch.convert(nn.Sequential(nn.BatchNorm1d(2), nn.ReLU()), fuse=True)
+"""
+
+
+def test_a_model_that_is_freed_as_python_exits():
+    done = python("-c", KEPT_TO_THE_END)
+    assert (done.returncode, done.stderr) == (0, "")
