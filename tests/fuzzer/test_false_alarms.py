@@ -84,6 +84,12 @@ def test_a_plain_loop(name, seed):
     assert fuzz(**functions, tolerance=tolerance, examples=examples, seed=seed).examples == examples
 
 
+def test_a_plain_loop_that_starts_at_an_outlier():
+    """Each later square is under half a last place of the sum, so the loop drops it."""
+    problem = Problem((509, 63, 11), outlier="first", seed=33, pattern="relu", weight_scale=30.0)
+    assert replay(problem, **LOOPS["scaled"][0]).tried["forward"] == 1
+
+
 @every_seed
 def test_darknets_layer(seed):
     def layer(x, weight, bias):

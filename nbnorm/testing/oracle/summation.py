@@ -25,6 +25,8 @@ def relative_error(terms: Floats, axes: tuple[int, ...], size: Floats, roundoff:
     roundings = np.full(size.shape, count / 2)  # were every addition to err the same way
     if count > SHORT:
         ordered = np.sort(rows(np.where(terms == 0, np.nan, terms), axes))  # 0 is added exactly
+        # Partial sums average half of the whole, and more if the loop starts at its largest term.
+        roundings *= 1 + np.fmin(np.abs(terms).max(axes).reshape(size.shape) / size, 1)
         # Terms within a last place of the sum of each other may all round the same way.
         last_place = 2 * roundoff * size.reshape(-1, 1)
         crowd = 1 + _places_in_runs(np.floor(ordered / last_place)).max(axis=1)
