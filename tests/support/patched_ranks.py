@@ -1,6 +1,7 @@
 """Two ranks train under DistributedDataParallel and a patched Inductor, beside a stock model."""
 
 import copy
+import gc
 import sys
 from functools import partial
 
@@ -12,8 +13,7 @@ from .compiling import inductor_without_code_generation
 from .layers import SHAPE, ours, step
 
 
-def train(rank, store):
-    distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+def train(rank):
     stock = Block(lambda: torch.nn.Conv2d(6, 6, 1, bias=False))
     # With such small buckets, Dynamo splits the graph.
     wrap = partial(torch.nn.parallel.DistributedDataParallel, bucket_cap_mb=1e-4)
@@ -25,10 +25,17 @@ def train(rank, store):
         for x, dy in torch.randn(2, 2, *SHAPE):
             got, expected = step(compiled, x, dy), step(stock, x, dy)
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    distributed.destroy_process_group()
     assert len(counts) > 1
     sys.stdout.write(f"{sum(counts)}\n")
 
 
+def main(rank, store):
+    distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    # The models go first: if DDP frees the group, it holds the GIL that gloo's thread waits for.
+    train(rank)
+    gc.collect()
+    distributed.destroy_process_group()
+
+
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, sys.argv[1:], nprocs=2)
+    torch.multiprocessing.spawn(main, sys.argv[1:], nprocs=2)

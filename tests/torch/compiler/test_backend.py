@@ -1,5 +1,6 @@
 """`torch.compile(backend="nbnorm")` fuses what it may, and changes no result."""
 
+import gc
 import re
 import tomllib
 from pkgutil import resolve_name
@@ -180,6 +181,8 @@ def test_distributed_data_parallel(tmp_path):
     try:
         wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
         assert_same_step(torch.compile(wrapped, backend=traced), exact, torch.randn(SHAPE), 1e-4)
+        del wrapped  # DDP can deadlock if it is the one to free the group
+        gc.collect()
     finally:
         distributed.destroy_process_group()
     assert traced.fused == ["relu", "add+relu"]
