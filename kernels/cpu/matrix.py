@@ -19,7 +19,7 @@ from ..formulas.batch_norm import (
 )
 from ..formulas.group_norm import group_coefficients
 from ..formulas.intrinsics import acc_t, load_record, store_record
-from ..formulas.moments import add_sums, merge_moments, moments_about
+from ..formulas.moments import add_sums, merge_moments
 from ..formulas.structs import (
     BIAS,
     WEIGHT,
@@ -44,7 +44,7 @@ from .geometry import STRIP
 from .intrinsics import add_in_any_order, stack_array
 from .kernel import kernel
 from .masks import FLAGS
-from .sums import NO_MOMENTS, NO_SUMS, element, rounded_moments, wide_element
+from .sums import NO_MOMENTS, NO_SUMS, element, moments_of_run, rounded_moments, wide_element
 
 
 class Matrix(NamedTuple):
@@ -138,13 +138,7 @@ def group_at(matrix: Matrix, sample: int, index: int) -> Group:
 def moments_of(x: Address, group: Group) -> Moments:
     so_far, end = NO_MOMENTS, group.start + group.size
     for start in range(group.start, end, STRIP):
-        pivot, total, squares = wide_element(x, start), 0.0, 0.0
-        length = min(end - start, STRIP)
-        for j in range(length):
-            deviation = wide_element(x, start + j) - pivot
-            total = add_in_any_order(total, deviation)
-            squares = add_in_any_order(squares, deviation * deviation)
-        so_far = merge_moments(so_far, moments_about(pivot, np.float64(length), total, squares))
+        so_far = merge_moments(so_far, moments_of_run(x, start, min(start + STRIP, end)))
     return rounded_moments(so_far)
 
 

@@ -29,8 +29,8 @@ from .sums import (
     add_moments,
     clear_part,
     element,
+    moments_of_run,
     record_of,
-    wide_element,
 )
 
 
@@ -43,13 +43,8 @@ def moments(first: int, last: int, x: Address, partials: Partials, parts: Parts)
         start, end = part.start, part.end
         while start < end:
             channel, stop = run_from(parts, start, end)
-            pivot, total, squares = wide_element(x, start), 0.0, 0.0
-            for i in range(start, stop):
-                deviation = wide_element(x, i) - pivot
-                total = add_in_any_order(total, deviation)
-                squares = add_in_any_order(squares, deviation * deviation)
-            index = record_of(partials, part, channel)
-            add_moments(partials, index, pivot, stop - start, total, squares)
+            more = moments_of_run(x, start, stop)
+            add_moments(partials, record_of(partials, part, channel), more)
             start = stop
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..formulas.batch_norm import forward_from_backward, recompute_forward
 from ..formulas.intrinsics import acc_t, load_record
-from ..formulas.moments import no_coefficients
+from ..formulas.moments import moments_about, no_coefficients
 from ..formulas.structs import Address, Coefficients, Fusion, Partials, Sums
 from .epilogue import (
     TABLE,
@@ -86,7 +86,8 @@ def strip_moments(
         size = (rows + (j < in_last_row)) * parts.inner
         plane_total, plane_squares = plane_sums(total, squares, j, parts.inner)
         index = record_of(partials, part, channel)
-        add_moments(partials, index, pivot[j], size, plane_total, plane_squares)
+        more = moments_about(pivot[j], np.float64(size), plane_total, plane_squares)
+        add_moments(partials, index, more)
         channel = next_channel(parts, channel)
 
 

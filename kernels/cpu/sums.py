@@ -8,7 +8,7 @@ from ..formulas.intrinsics import acc_t, load_record, store_record
 from ..formulas.moments import add_sums, merge_moments, moments_about
 from ..formulas.structs import Acc, Address, Moments, Partials, Sums
 from .geometry import Part
-from .intrinsics import CODE, load_input, store_output
+from .intrinsics import CODE, add_in_any_order, load_input, store_output
 
 NO_MOMENTS = Moments(0.0, 0.0, 0.0, 0.0)
 NO_SUMS = Sums(0.0, 0.0)
@@ -24,6 +24,16 @@ def set_element(tensor: Address, index: int, value: Acc) -> None:
 
 def wide_element(tensor: Address, index: int) -> Any:
     return np.float64(element(tensor, index))
+
+
+def moments_of_run(x: Address, start: int, stop: int) -> Moments:
+    """Of neighbouring elements, summed about the first."""
+    pivot, total, squares = wide_element(x, start), 0.0, 0.0
+    for i in range(start, stop):
+        deviation = wide_element(x, i) - pivot
+        total = add_in_any_order(total, deviation)
+        squares = add_in_any_order(squares, deviation * deviation)
+    return moments_about(pivot, np.float64(stop - start), total, squares)
 
 
 def rounded_moments(total: Moments) -> Moments:
@@ -42,10 +52,7 @@ def clear_part(partials: Partials, part: Part, first: int, last: int, empty: Any
         store_record(partials.address, record_of(partials, part, channel), empty)
 
 
-def add_moments(
-    partials: Partials, entry: int, pivot: float, size: int, total: float, squares: float
-) -> None:
-    more = moments_about(pivot, np.float64(size), total, squares)
+def add_moments(partials: Partials, entry: int, more: Moments) -> None:
     so_far = load_record(partials.address, entry, more)
     store_record(partials.address, entry, merge_moments(so_far, more))
 
