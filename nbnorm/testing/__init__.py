@@ -28,20 +28,20 @@ __all__ = [
     "replay_kernel",
     "shapes",
 ]
+_MODULES = {
+    "findings": ("Finding", "ParityError"),
+    "fuzzer": ("fuzz", "fuzz_module", "replay"),
+    "generate.strategies": ("plans", "problems", "shapes"),
+    "plain.fuzzer": ("fuzz_kernels", "replay_kernel"),
+    "plain.problem": ("KernelProblem",),
+    "problem": ("Plan", "Problem"),
+    "report": ("Report",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `nbnorm check` does not wait for Hypothesis."""
-    if name in __all__:
-        for home in (
-            "problem",
-            "findings",
-            "report",
-            "plain.fuzzer",
-            "generate.strategies",
-            "fuzzer",
-        ):
-            members = vars(import_module(f"{__name__}.{home}"))
-            if name in members:
-                return members[name]
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

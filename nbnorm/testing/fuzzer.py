@@ -1,7 +1,6 @@
 """`fuzz`, `fuzz_module` and `replay`."""
 
 import math
-import secrets
 import sys
 import time
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from .judges.implementations import present
 from .judges.modules import Modules
 from .judges.parity import Parity
 from .problem import Problem
-from .report import Report
+from .report import Report, chosen_seed
 
 SECOND_OPINIONS = 6
 PROGRESS_SECONDS = 10
@@ -237,12 +236,6 @@ def _run(
     further = ", and showed no graver fault" * bool(found.rank)
     error.add_note(f"{report.examples} problems of seed={report.seed} were tried{further}.")
     raise error
-
-
-def chosen_seed(seed: int | None) -> int:
-    if seed is None:
-        return secrets.randbelow(10**9)
-    return checks.integer(seed, "seed", 0)
 
 
 def smallest(finding: Finding, judge: Judge, scope: Scope) -> Finding:

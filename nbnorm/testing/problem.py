@@ -111,8 +111,7 @@ class Problem:
     weight_scale: float = 1.0  # about each weight's size
 
     def __repr__(self) -> str:
-        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"Problem({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+        return recipe("Problem", self)
 
     @property
     def channel_axes(self) -> tuple[int, ...]:
@@ -303,3 +302,9 @@ def _stored(values: Any, layout: str, view: View) -> Any:
     if view == "reversed":
         return stored_like(dense[::-1], values)
     return stored_like(dense, values, skew=values.itemsize)
+
+
+def recipe(name: str, problem: Any) -> str:
+    """The call that makes a dataclass again, without the fields that have their defaults."""
+    chosen = (f.name for f in fields(problem) if getattr(problem, f.name) != f.default)
+    return f"{name}({', '.join(f'{each}={getattr(problem, each)!r}' for each in chosen)})"

@@ -1,10 +1,12 @@
 """The sum of a run's verdicts."""
 
+import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
+from ..kernels import checks
 from .findings import Finding, Verdict
 from .problem import Problem
 
@@ -144,3 +146,9 @@ def _aspects(problem: Problem) -> dict[str, list[str]]:
 
 def _band(size: int) -> str:
     return next((f"to {top}" for top in SIZE_BANDS if size <= top), f"over {SIZE_BANDS[-1]}")
+
+
+def chosen_seed(seed: int | None) -> int:
+    if seed is None:
+        return secrets.randbelow(10**9)
+    return checks.integer(seed, "seed", 0)

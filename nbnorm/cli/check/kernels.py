@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib import import_module
 from itertools import product
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from ...testing.arrays.transfer import to_device
 from ...testing.plain.findings import CHECKS, Fault
 from ...testing.plain.formulas import SCALARS
 from ...testing.plain.places import Gpu
-from ...testing.plain.problem import DTYPES, KernelProblem
+from ...testing.plain.problem import KernelProblem, flattened, require_dtypes
 from ...testing.plain.source import KernelFile, UnusableFile
 from ..terminal import UsageError, progress_bar
 from .report import shape_text
@@ -45,8 +44,11 @@ class Row:
 
 
 def check_file(options: argparse.Namespace) -> int:
-    if not {*(dtypes := options.dtype or ["float32"])} <= {*DTYPES}:
-        raise UsageError(f"the plain kernels take float32 and float64, got {dtypes}")
+    dtypes = options.dtype or ["float32"]
+    try:
+        require_dtypes(dtypes)
+    except ValueError as error:
+        raise UsageError(error) from error
     try:
         gpu = Gpu()
     except BackendError as error:
@@ -65,7 +67,7 @@ def check_file(options: argparse.Namespace) -> int:
 
 
 def _row(gpu: Gpu, file: KernelFile, name: str, shape: tuple[int, ...], dtype: str) -> Row:
-    flat = shape[0], shape[1], prod(shape[2:])
+    flat = flattened(shape)
     ours = KernelProblem(name, flat, *launch_shape(name.removesuffix("_kernel"), flat), dtype=dtype)
     yours, x = file.launched(ours), np.empty(shape, dtype)
     one_pass = floor_microseconds(x, on_host=False)["forward"] / 2

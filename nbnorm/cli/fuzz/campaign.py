@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 from ...testing.findings import Finding, Verdict
-from ...testing.fuzzer import chosen_seed, smallest, with_script
+from ...testing.fuzzer import smallest, with_script
 from ...testing.generate.scope import Scope
 from ...testing.generate.strategies import draw_problems
 from ...testing.problem import Problem
-from ...testing.report import Report
+from ...testing.report import Report, chosen_seed
 from ..terminal import UsageError, ctrl_c_is_never_lost, progress_bar
 from .report import CTRL_C, Outcome
 from .workers import Workers

@@ -2,18 +2,17 @@
 
 import argparse
 import json
-import secrets
 from dataclasses import asdict
 
 from ...testing.plain.findings import KernelReport
 from ...testing.plain.fuzzer import TIME_LIMIT, run, task_for
 from ...testing.plain.problem import DTYPES
+from ...testing.report import chosen_seed
 from ..terminal import INTERRUPTED, UsageError
 
 
 def fuzz_file(options: argparse.Namespace) -> int:
-    seed = secrets.randbelow(10**9) if options.seed is None else options.seed
-    report, interrupted = KernelReport(options.kernels, seed), False
+    report, interrupted = KernelReport(options.kernels, chosen_seed(options.seed)), False
     drawn = options.dtype or DTYPES, options.shape or (), options.max_size, options.examples
     try:
         task = task_for(report, options.only or (), *drawn)

@@ -142,17 +142,17 @@ def shrink(
 ) -> None:
     """Tries simpler problems. The last for which `fails` was true is the simplest."""
     tried, deadline = {problem}, time.monotonic() + seconds
-    simpler = _simpler(problem, scope)
+    simpler = _simpler(problem)
     while (trial := next(simpler, None)) and time.monotonic() < deadline:
         trial = scope.launched(trial)
         allowed = trial.dtype in scope.dtypes and trial.shape in (scope.shapes or [trial.shape])
         if trial not in tried and trial.is_valid and allowed:
             tried.add(trial)
             if fails(trial):
-                simpler = _simpler(trial, scope)
+                simpler = _simpler(trial)
 
 
-def _simpler(problem: KernelProblem, scope: Scope) -> Iterator[KernelProblem]:
+def _simpler(problem: KernelProblem) -> Iterator[KernelProblem]:
     """The boldest steps come first."""
     sizes = [*problem.shape, *problem.launch_size]
 

@@ -1,13 +1,11 @@
 """`fuzz_kernels`: takes a file's kernels through the compiler, the simulator and the GPU."""
 
 import os
-import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -15,8 +13,9 @@ from typing import Any
 
 from ...kernels.errors import BackendError
 from ..findings import ParityError
+from ..report import chosen_seed
 from .findings import KernelFinding, KernelReport, Outcome
-from .problem import DTYPES, KernelProblem
+from .problem import DTYPES, KernelProblem, flattened, require_dtypes
 from .source import PARAMETERS, UnusableFile
 from .worker import Task
 
@@ -64,7 +63,7 @@ def fuzz_kernels(
         >>> fuzz_kernels(plain, only=["add_bias_kernel"], examples=5).findings
         []
     """
-    report = KernelReport(_path(file), secrets.randbelow(10**9) if seed is None else seed)
+    report = KernelReport(_path(file), chosen_seed(seed))
     task = task_for(report, only, dtypes, shapes, max_size, examples)
     return _raise_for(run(report, task, device, time_limit, timeout))
 
@@ -108,13 +107,12 @@ def task_for(
     """It checks the options."""
     if isinstance(only, str) or not {*only} <= PARAMETERS.keys():
         raise ValueError(f"only must be a list of some of {', '.join(PARAMETERS)}; got {only!r}")
-    if isinstance(dtypes, str) or not dtypes or not {*dtypes} <= {*DTYPES}:
-        raise ValueError(f"the plain kernels take float32 and float64, got {dtypes!r}")
+    require_dtypes(dtypes)
     if any(len(shape) < 2 or min(shape) < 1 for shape in shapes):
         raise ValueError(f"a shape must be two or more positive integers, got {shapes!r}")
     if examples < 1:
         raise ValueError(f"examples must be 1 or more, got {examples}")
-    flat = [(shape[0], shape[1], prod(shape[2:])) for shape in shapes]
+    flat = [flattened(shape) for shape in shapes]
     return Task(report.file, "", only, dtypes, max_size, flat, examples, report.seed or 0)
 
 

@@ -1,11 +1,13 @@
 """One launch of a plain kernel, as a short recipe. Its repr is enough to make it again."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from ..problem import recipe
 from .formulas import SIGNATURES, TENSORS, Signature
 
 DTYPES = ("float32", "float64")
@@ -31,8 +33,7 @@ class KernelProblem:
     seed: int = 0
 
     def __repr__(self) -> str:
-        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"KernelProblem({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+        return recipe("KernelProblem", self)
 
     @property
     def function(self) -> str:
@@ -95,6 +96,16 @@ class KernelProblem:
 
 
 _ADDENDS = "biases", "bias_updates", "scale_updates"
+
+
+def require_dtypes(dtypes: Sequence[str]) -> None:
+    if isinstance(dtypes, str) or not dtypes or not {*dtypes} <= {*DTYPES}:
+        raise ValueError(f"the plain kernels take float32 and float64, got {dtypes!r}")
+
+
+def flattened(shape: Sequence[int]) -> tuple[int, int, int]:
+    """Batch, filters and spatial: the axes after the second count as one."""
+    return shape[0], shape[1], prod(shape[2:])
 
 
 def extents(extent: Extent) -> tuple[int, ...]:
