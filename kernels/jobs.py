@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .convolution import Convolution
 from .formulas.activations import IDENTITY, Activation
 from .formulas.structs import STATISTICS_ROWS, StatsPtr
 from .tensor.array import Array
@@ -32,9 +33,9 @@ def statistics_pitch(channels: int) -> int:
     return (channels + 3) // 4 * 4  # cuDNN needs every row 16-byte aligned
 
 
-def statistics_layout(view: ReductionView, synchronised: bool = False) -> TensorLayout:
+def statistics_layout(view: ReductionView, further_rows: int = 0) -> TensorLayout:
     columns = max(view.channels, view.samples * (view.groups or 0))
-    rows = STATISTICS_ROWS + synchronised
+    rows = STATISTICS_ROWS + further_rows
     return row_major((rows, statistics_pitch(columns)), view.working.dtype.acc)
 
 
@@ -56,6 +57,8 @@ class Forward(NamedTuple):
     activation: Activation
     residual: Array | None
     totals: Array | None = None  # every rank's moments, in a synchronised norm
+    convolution: Convolution | None = None  # y is then its result
+    filters: Array | None = None
 
     @property
     def fused(self) -> bool:
@@ -77,6 +80,8 @@ class Backward(NamedTuple):
     dresidual: Array | None
     reserve: dict[str, Array]  # what this back end's own forward left, if it ran that
     totals: Array | None = None  # every rank's sums, in a synchronised norm
+    convolution: Convolution | None = None
+    dfilters: Array | None = None
 
     @property
     def fused(self) -> bool:

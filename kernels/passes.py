@@ -96,7 +96,7 @@ class Passes(ABC):
     def _differentiate_groups(self, job: Backward, fusion: Fusion, params: BackwardParams) -> None:
         tensors, terms = (job.x.address, job.dy.address, job.dx.address), None
         if job.dweight is not None or job.dbias is not None:
-            terms = self._partials(Sums, self._terms(fusion), self.view.channels)
+            terms = self.partials(Sums, self._terms(fusion), self.view.channels)
             params = params._replace(terms=terms.address)
         if not self._persistent("backward", tensors, fusion, params):
             self._differentiate_instances(*tensors, fusion, params)
@@ -109,7 +109,7 @@ class Passes(ABC):
         view = self.view
         pitch = statistics_pitch(view.instances) * view.working.dtype.acc.itemsize
         table = StatsPtr(self.plan.scratch(STATISTICS_ROWS * pitch), pitch)
-        fusion, weighted = fusion._replace(saved=table), self._partials(Sums, 1, view.instances)
+        fusion, weighted = fusion._replace(saved=table), self.partials(Sums, 1, view.instances)
         params = GroupBackwardParams(gradients, _groups(view), table, weighted.address, 0)
         self._each(group_norm.recall_instance, view.instances, params)
         partials = self.gradient_sums(x, dy, table.address, fusion)
@@ -119,7 +119,7 @@ class Passes(ABC):
         by_instance = self._each(group_norm.differentiate_instance, view.instances, params)
         self.input_gradient(x, dy, dx, by_instance, fusion)
 
-    def _partials(self, record: Any, parts: int, channels: int) -> Partials:
+    def partials(self, record: Any, parts: int, channels: int) -> Partials:
         nbytes = parts * channels * len(record._fields) * self.partials_dtype.itemsize
         return Partials(self.plan.scratch(nbytes), parts, channels)
 

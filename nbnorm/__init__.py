@@ -14,6 +14,8 @@ from .folding import fold
 from .functional import (
     batch_norm,
     batch_norm_backward,
+    batch_norm_depthwise,
+    batch_norm_depthwise_backward,
     group_norm,
     group_norm_backward,
     instance_norm,
@@ -31,6 +33,8 @@ __all__ = [
     "Saved",
     "batch_norm",
     "batch_norm_backward",
+    "batch_norm_depthwise",
+    "batch_norm_depthwise_backward",
     "cudnn",
     "darknet",
     "fold",

@@ -6,7 +6,7 @@ from typing import Any
 from . import backends
 from .backends import Backend, Choice
 from .backends.sync import TOTALS, SyncBackend
-from .kernels import checks
+from .kernels import checks, convolution
 from .kernels.errors import BackendError
 from .kernels.jobs import Backward, Forward, Statistics, statistics_layout
 from .kernels.pipeline.plan import PlanBuilder
@@ -77,7 +77,7 @@ def run_backward(
         arrays[TOTALS] = as_array(totals, TOTALS)
     choice = saved._choice if choice is None else choice
     _, results, executable = backends.run(choice, plan_backward, arrays, (saved._settings,))
-    gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None}
+    gradients = {"dx": out, "dweight": None, "dbias": None, "dresidual": None, "dfilters": None}
     for name in (*gradients, TOTALS):
         if name in results:
             gradients[name] = results[name].native
@@ -96,6 +96,9 @@ def plan_forward(
         for name in ("weight", "bias", "running_mean", "running_var")
     )
     counter = checks.counter(arrays[COUNTER], COUNTER, x) if COUNTER in arrays else None
+    follows = None
+    if filters := arrays.get("filters"):
+        follows = convolution.checked(x, filters, spec.channel_axis, spec.stride, spec.activation)
     settings = Settings(
         view=view,
         weight=layout_or_none(weight),
@@ -106,6 +109,7 @@ def plan_forward(
         activation=checks.activation(spec.activation, spec.negative_slope, residual is not None),
         had_residual=residual is not None,
         x_overwritten=out is not None and checks.same_elements(out, x),
+        convolution=follows,
     )
     momentum = None if spec.momentum is None else checks.finite(spec.momentum, "momentum")
     running_ddof = checks.degrees_of_freedom(spec.running_ddof, "running_ddof")
@@ -119,9 +123,9 @@ def plan_forward(
         raise ValueError("num_batches_tracked must be given when momentum=None, got None")
     state = {"running_mean": mean, "running_var": variance, COUNTER: counter}
     read = {"x": None if settings.x_overwritten else x, "weight": weight, "bias": bias}
-    read |= {"residual": residual}
+    read |= {"residual": residual, "filters": filters}
     checks.outputs({"out": out, **(state if training else {})}, read if training else read | state)
-    _accept(backend, x, view)
+    _accept(backend, x, settings)
     staging = Staging(plan, view)
     if isinstance(backend, SyncBackend) and TOTALS not in arrays:
         backend.share_moments(plan, view, staging.tensor(x))
@@ -131,9 +135,10 @@ def plan_forward(
     plan.mutated += [name for name, array in (("out", out), (COUNTER, counter)) if array]
     if view.groups is not None and mean:  # torch counts these writes in instance norm only
         plan.mutated += ["running_mean", "running_var"]
-    y = out or plan.output("y", view.result)
+    y = out or plan.output("y", follows.y if follows else view.result)
+    further_rows = follows.taps if follows else backend.spans_ranks
     # A temporary, because a captured graph writes it even if the caller drops `saved`.
-    table = plan.temporary(statistics_layout(view, backend.spans_ranks), "statistics")
+    table = plan.temporary(statistics_layout(view, further_rows), "statistics")
     statistics = Statistics(table, view)
     if _nothing_to_do(view, backend):
         plan.fill(statistics.array, math.nan)
@@ -146,7 +151,7 @@ def plan_forward(
     job = Forward(
         view=view,
         x=staging.tensor(x),
-        y=staging.tensor(y, read=False, write=True),
+        y=staging.in_layout(y, settings.working_y, read=False, write=True),
         weight=staging.per_channel(weight),
         bias=staging.per_channel(bias),
         running_mean=staging.per_channel(mean, write=training),
@@ -161,6 +166,8 @@ def plan_forward(
         activation=settings.activation,
         residual=residual and staging.tensor(residual),
         totals=arrays.get(TOTALS),
+        convolution=follows,
+        filters=staging.in_layout(filters, follows.filters) if filters and follows else None,
     )
     backend.forward(plan, job)
     staging.commit()
@@ -173,7 +180,8 @@ def plan_backward(
     plan: PlanBuilder, arrays: dict[str, Array], backend: Backend, settings: Settings
 ) -> None:
     x, saved, view = arrays["x"], arrays["saved"], settings.view
-    dy, out = checks.like(arrays["dy"], "dy", x), checks.optional_like(arrays.get("out"), "out", x)
+    follows, out = settings.convolution, checks.optional_like(arrays.get("out"), "out", x)
+    dy = checks.like(arrays["dy"], "dy", *((x.seen_as(follows.y), "y") if follows else (x, "x")))
     if settings.x_overwritten and settings.needs_x:
         raise ValueError(
             "saved must come from a forward that kept x, but out=x overwrote it, "
@@ -183,7 +191,7 @@ def plan_backward(
         read = {"dy": None if checks.same_elements(out, dy) else dy, "saved": saved}
         checks.outputs({"out": out}, read | {"x": None if settings.x_overwritten else x})
         plan.mutated.append("out")
-    _accept(backend, x, view)
+    _accept(backend, x, settings)
 
     sums_only = backend.spans_ranks and TOTALS not in arrays
     dx = None if sums_only else out or plan.output("dx", view.result)
@@ -192,15 +200,16 @@ def plan_backward(
         for name, layout in (("dweight", settings.weight), ("dbias", settings.bias))
     )
     dresidual = plan.output("dresidual", view.result) if dx and settings.had_residual else None
+    dfilters = plan.output("dfilters", follows.filters) if follows else None
     if _nothing_to_do(view, backend):
-        for gradient in filter(None, (dweight, dbias)):
+        for gradient in filter(None, (dweight, dbias, dfilters)):
             plan.fill(gradient, 0)
         return
     staging = Staging(plan, view)
     job = Backward(
         view=view,
         x=staging.tensor(x),
-        dy=(dy := staging.tensor(dy)),
+        dy=(dy := staging.in_layout(dy, settings.working_y)),
         dx=staging.tensor(dx, read=False, write=True) if dx else dy,
         dweight=staging.per_channel(dweight, read=False, write=True),
         dbias=staging.per_channel(dbias, read=False, write=True),
@@ -212,6 +221,8 @@ def plan_backward(
         dresidual=dresidual and staging.tensor(dresidual, read=False, write=True),
         reserve={name: arrays[name] for name in backend.reserve if name in arrays},
         totals=arrays.get(TOTALS),
+        convolution=follows,
+        dfilters=dfilters,
     )
     if sums_only and settings.had_residual:  # dy stands in for the results, which are not written
         job = job._replace(dresidual=dy)
@@ -228,8 +239,10 @@ def view_of(x: Array, spec: NormSpec) -> tuple[Array, ReductionView]:
     return checks.tensor(x, spec.channel_axis)
 
 
-def _accept(backend: Backend, x: Array, view: ReductionView) -> None:
-    norm = "batch" if view.groups is None else "group" if view.group_size > 1 else "instance"
+def _accept(backend: Backend, x: Array, settings: Settings) -> None:
+    view, norm = settings.view, "depthwise" if settings.convolution else "batch"
+    if view.groups is not None:
+        norm = "group" if view.group_size > 1 else "instance"
     if not backend.takes(norm):
         raise BackendError(NEEDS[norm])
     backend.accept(x.device)

@@ -8,6 +8,8 @@ from .kernels import checks
 from .results import Gradients, Saved
 from .spec import NormSpec, Operands
 
+DEPTHWISE = "batch_norm_depthwise"
+
 
 def batch_norm(
     x: Any,
@@ -105,6 +107,72 @@ def batch_norm_backward(
         ([3.0], [7.0])
     """
     return _backward("batch_norm", dy, saved, out, backend)
+
+
+def batch_norm_depthwise(
+    x: Any,
+    filters: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    stride: int | tuple[int, int] = 1,
+    activation: str | None = None,
+    running_mean: Any = None,
+    running_var: Any = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    backend: Choice = "auto",
+) -> tuple[Any, Saved]:
+    """`batch_norm` in training, its activation, and then a depthwise convolution, on a GPU.
+
+    The activation is never written to memory. It is padded with K // 2 zeros, so y's height and
+    width are x's divided by the stride and rounded up.
+
+    Args:
+        x: float16, bfloat16 or float32 images, channels-last in memory. Their shape is
+            (N, C, H, W), or (N, H, W, C) with `channel_axis=-1`.
+        filters: (C, 1, K, K) of any float dtype, where K is 3 or 5. They are not flipped.
+        stride: 1 or 2.
+        activation: None, "relu", "relu6", "silu" or "hardswish".
+        backend: "auto", "cuda" or "cudnn", which makes the calls one after another.
+
+    Raises:
+        ValueError, TypeError: a bad argument. Nothing has been written.
+        BackendError: it is none of the cases above. Nothing has been written.
+
+    Example:
+        >>> import cupy as cp
+        >>> x, filters = cp.ones((8, 56, 56, 96), "float16"), cp.ones((96, 1, 3, 3), "float16")
+        >>> y, saved = batch_norm_depthwise(x, filters, stride=2, channel_axis=-1)
+        >>> y.shape
+        (8, 28, 28, 96)
+    """
+    if filters is None:
+        raise TypeError("filters must be an array of shape (C, 1, K, K), got None")
+    if momentum is None:  # there is no count of batches to average over
+        raise TypeError("momentum must be a number before a convolution, got None")
+    spec = NormSpec(
+        "batch", True, momentum, eps, activation, stride=stride, channel_axis=channel_axis
+    )
+    operands = Operands(x, weight, bias, running_mean, running_var, filters=filters)
+    y, saved, _ = run_forward(spec, operands, backend)
+    return y, saved
+
+
+def batch_norm_depthwise_backward(
+    dy: Any, saved: Saved, *, backend: Choice | None = None
+) -> Gradients:
+    """`batch_norm_backward`, for the `saved` of a `batch_norm_depthwise`. It also gives dfilters.
+
+    Example:
+        >>> import cupy as cp
+        >>> x, filters = cp.ones((8, 56, 56, 96), "float16"), cp.ones((96, 1, 3, 3), "float16")
+        >>> y, saved = batch_norm_depthwise(x, filters, channel_axis=-1)
+        >>> batch_norm_depthwise_backward(cp.ones_like(y), saved).dfilters.shape
+        (96, 1, 3, 3)
+    """
+    return _backward(DEPTHWISE, dy, saved, None, backend)
 
 
 def group_norm(
@@ -215,4 +283,7 @@ def instance_norm_backward(
 def _backward(forward: str, dy: Any, saved: Saved, out: Any, backend: Choice | None) -> Gradients:
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be {forward}'s second result, got {type(saved).__name__}")
+    if (forward == DEPTHWISE) != (saved._settings.convolution is not None):
+        got = "that of a norm with no convolution" if forward == DEPTHWISE else f"{DEPTHWISE}'s"
+        raise ValueError(f"saved must be {forward}'s second result, got {got}")
     return Gradients(**run_backward(dy, saved, out, backend)[0])

@@ -14,6 +14,7 @@ from .kernels.tensor.array import HOST, import_cupy
 NEEDS = {
     "group": "group norm needs the cuda or the cpu back end",
     "instance": "instance norm in training needs the cudnn, the cuda or the cpu back end",
+    "depthwise": "batch norm inside a convolution needs a GPU, and the cuda or the cudnn back end",
 }
 
 
@@ -29,6 +30,7 @@ class Backend(ABC):
     spans_ranks = False  # x is only a part of the batch, and may be empty
     takes_groups = False  # statistics for each sample: group norm, and instance norm in training
     takes_instances = False  # if not those, then at least groups of one channel
+    takes_depthwise = False  # batch norm with the depthwise convolution that follows
     reserve: tuple[str, ...] = ()  # the names of the arrays that its forward may leave its backward
 
     def require(self) -> None:
@@ -44,7 +46,9 @@ class Backend(ABC):
         return {}
 
     def takes(self, norm: str) -> bool:
-        """Whether it trains "batch", "group" or "instance" norm."""
+        """Whether it trains "batch", "group" or "instance" norm, or the first with "depthwise"."""
+        if norm == "depthwise":
+            return self.takes_depthwise
         return norm == "batch" or self.takes_groups or (norm == "instance" and self.takes_instances)
 
     def accept(self, device: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .backends import Choice
 from .kernels import checks
+from .kernels.convolution import Convolution
 from .kernels.formulas.activations import IDENTITY, NO_ACTIVATION, Activation
 from .kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
 from .kernels.jobs import Statistics, statistics_layout
@@ -30,6 +31,12 @@ class Settings(NamedTuple):
     activation: Activation = NO_ACTIVATION
     had_residual: bool = False
     x_overwritten: bool = False
+    convolution: Convolution | None = None
+
+    @property
+    def working_y(self) -> TensorLayout:
+        """The layout in which the kernels write y and read dy."""
+        return self.convolution.y if self.convolution else self.view.working
 
     @property
     def needs_x(self) -> bool:
@@ -153,3 +160,4 @@ class Gradients:
     dweight: Any
     dbias: Any
     dresidual: Any
+    dfilters: Any = None

@@ -23,6 +23,7 @@ class NormSpec(NamedTuple):
     activation: str | None = None
     negative_slope: float = 0.0
     num_groups: int | None = None  # of group norm
+    stride: int | tuple[int, int] = 1  # of the depthwise convolution, if there are filters
     channel_axis: int | tuple[int, ...] = 1
     ddof: int = 0
     running_ddof: int = 1
@@ -39,5 +40,6 @@ class Operands(NamedTuple):
     running_var: Any = None  # (C,)
     residual: Any = None  # like x
     totals: Any = None  # (ranks * C * 4,): every rank's moments, if the norm is synchronised
+    filters: Any = None  # (C, 1, K, K): of a depthwise convolution that follows
     num_batches_tracked: Any = None  # one int64
     out: Any = None  # like x

@@ -62,13 +62,14 @@ def test_the_readmes_kernel_in_numbas_simulator():
 
 
 @pytest.mark.parametrize(
-    "package",
+    ("package", "on_a_gpu"),
     [
-        "nbnorm", "nbnorm.darknet", "nbnorm.testing", "nbnorm.torch",
-        pytest.param("nbnorm.cudnn", marks=[pytest.mark.gpu, pytest.mark.cudnn]),
+        *((f"nbnorm{name}", False) for name in ("", ".darknet", ".testing", ".torch")),
+        pytest.param("nbnorm", True, marks=pytest.mark.gpu),
+        pytest.param("nbnorm.cudnn", True, marks=[pytest.mark.gpu, pytest.mark.cudnn]),
     ],
-)  # fmt: skip
-def test_every_public_function_has_an_example_that_runs(package):
+)
+def test_every_public_function_has_an_example_that_runs(package, on_a_gpu):
     if package in ("nbnorm.testing", "nbnorm.torch"):
         pytest.importorskip("torch")
     module = importlib.import_module(package)
@@ -76,6 +77,8 @@ def test_every_public_function_has_an_example_that_runs(package):
         member = getattr(module, name)
         if inspect.isroutine(member) or name in ("BatchNorm", "BatchNormLayer", "RNN"):
             example, *_ = doctest.DocTestFinder().find(inspect.unwrap(member))
+            if "import cupy" in example.docstring and not on_a_gpu:
+                continue
             failed, tried = doctest.DocTestRunner().run(example)
             assert tried > failed == 0, name
 

@@ -102,7 +102,7 @@ class CpuPasses(Passes):
         return self._launch_finalizer(finalizer, count, LEAST_CHANNELS, (), params)
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        partials = self._partials(record, self._parts, self.view.instances)
+        partials = self.partials(record, self._parts, self.view.instances)
         self._pass(name, fusion, *inputs, partials)
         return partials
 

@@ -94,7 +94,7 @@ def hardswish_derivative(z: Acc) -> Acc:
 
 def clamp(z: Acc, low: Acc, high: Acc) -> Acc:
     """Unlike `min` and `max`, it keeps a NaN."""
-    z = low if z < low else z
+    z = low if z <= low else z
     return high if z > high else z
 
 

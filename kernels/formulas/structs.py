@@ -73,6 +73,7 @@ class StatsPtr(NamedTuple):
 MEAN, MEAN_LOW, INVSTD, WEIGHT, BIAS, M2 = range(6)  # the table starts as an array of means
 STATISTICS_ROWS = 6
 COUNT = STATISTICS_ROWS  # a further row in a synchronised norm: the values of all ranks
+TAPS = STATISTICS_ROWS  # further rows before a depthwise convolution: its filters, tap by tap
 
 
 class Fusion(NamedTuple):

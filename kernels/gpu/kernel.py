@@ -14,7 +14,14 @@ from ..formulas.activations import PIECEWISE_LINEAR, SILU
 from ..formulas.intrinsics import Fused, acc_constants, fusion_constants
 from ..formulas.structs import Moments
 from ..jit.kernel import Kernel
-from .block.geometry import COLUMN_THREADS, HELD_TILES, LOOKAHEAD, VECTOR_BYTES
+from .block.geometry import (
+    COLUMN_THREADS,
+    DEPTHWISE_VECTOR_BYTES,
+    HELD_TILES,
+    LOOKAHEAD,
+    VECTOR_BYTES,
+    Stencil,
+)
 from .block.intrinsics import ANY_ACTIVATION
 
 # vector: whole 16-byte vectors; ragged: the same, masked where planes or the tensor end in one;
@@ -124,23 +131,26 @@ class Variant(NamedTuple):
     finalizer: Any = None  # what a finalizing kernel runs
     activation: int = ANY_ACTIVATION  # its kind
     grouped: bool = False
+    stencil: Stencil | None = None  # of a depthwise kernel
 
     @property
     def name(self) -> str:
         finalizer = self.finalizer and self.finalizer.__name__
         kind = None if self.activation == ANY_ACTIVATION else f"kind{self.activation}"
         parts = self.kernel.name, finalizer, self.dtype, self.access, self.fused, kind
-        return "_".join(filter(None, (*parts, "grouped" * self.grouped)))
+        return "_".join(map(str, filter(None, (*parts, "grouped" * self.grouped, self.stencil))))
 
     @property
     def width(self) -> int:
-        return 1 if self.access == "scalar" else VECTOR_BYTES // FLOATS[self.dtype].itemsize
+        nbytes = DEPTHWISE_VECTOR_BYTES if self.stencil else VECTOR_BYTES
+        return 1 if self.access == "scalar" else nbytes // FLOATS[self.dtype].itemsize
 
     def constants(self) -> dict[str, Any]:
         dtype = FLOATS[self.dtype]
         return {
             **acc_constants(dtype.acc),
             **fusion_constants(self.fused),
+            **(self.stencil.constants() if self.stencil else {}),
             "partial_t": dtype.acc.numpy.type,
             "GROUPED": self.grouped,
             "SAMPLED": self.grouped or not self.kernel.persistent,
@@ -157,7 +167,7 @@ class Variant(NamedTuple):
             "INPUTS": self.kernel.inputs,
             "PENDING": LOOKAHEAD * self.kernel.inputs - 1,
             "ACTIVATION": self.activation,
-            "MAY_BE_FROZEN": self.fused != "plain" and not self.kernel.persistent,
+            "MAY_BE_FROZEN": self.fused != "plain" and not (self.kernel.persistent or self.stencil),
             "KEEPS_DZ": self.kernel.keeps_dz and self.fused == "activation" and not self.grouped,
             "RAGGED": self.access == "ragged",
         }

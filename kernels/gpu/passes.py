@@ -27,11 +27,11 @@ class GpuPasses(Passes):
         policy: Policy,
     ) -> None:
         super().__init__(plan, view)
-        self._aligned = all(tensor.aligned_to(VECTOR_BYTES) for tensor in filter(None, tensors))
-        self._launcher, self._policy, self._dtype = launcher, policy, view.working.dtype
+        self.aligned = all(tensor.aligned_to(VECTOR_BYTES) for tensor in filter(None, tensors))
+        self._launcher, self.policy, self._dtype = launcher, policy, view.working.dtype
         props = launcher.props
-        self._props = props if plan.cooperative else props._replace(cooperative=False)
-        self._share = less_margin(self._props, plan.margin)
+        self.props = props if plan.cooperative else props._replace(cooperative=False)
+        self._share = less_margin(self.props, plan.margin)
         self.partials_dtype = self._dtype.acc
 
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
@@ -45,40 +45,40 @@ class GpuPasses(Passes):
         )
 
     def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
-        planned = plan_pass(name, self._shape(fusion), self._props, self._policy)
+        planned = plan_pass(name, self._shape(fusion), self.props, self.policy)
         instances = self.view.instances
-        partials = self._partials(record, planned.records // instances, instances)
+        partials = self.partials(record, planned.records // instances, instances)
         self._launch_pass(planned, *inputs, partials)
         return partials
 
     def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
-        planned = plan_pass(name, self._shape(fusion), self._props, self._policy)
+        planned = plan_pass(name, self._shape(fusion), self.props, self.policy)
         self._launch_pass(planned, *arguments)
 
     def _launch_pass(self, planned: KernelPlan, *arguments: Any) -> None:
-        self._launch(planned.variant, planned.grid, planned.block, (*arguments, planned.geometry))
+        self.launch(planned.variant, planned.grid, planned.block, (*arguments, planned.geometry))
 
     def _persistent(
         self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
     ) -> bool:
-        planned = plan_persistent(name, self._shape(fusion), self._share, self._policy)
+        planned = plan_persistent(name, self._shape(fusion), self._share, self.policy)
         if planned is None:
             return False
         variant, grid, block, geometry, records, shared_bytes = planned
         record = variant.kernel.reduces
         partials = self._cleared_partials(self._bytes(record, records)) if records else 0
         arguments = (*tensors, fusion, params, partials, geometry)
-        self._launch(variant, grid, block, arguments, shared_bytes, records > 0)
+        self.launch(variant, grid, block, arguments, shared_bytes, records > 0)
         return True
 
     def _terms(self, fusion: Fusion) -> int:
-        planned = plan_persistent("backward", self._shape(fusion), self._share, self._policy)
+        planned = plan_persistent("backward", self._shape(fusion), self._share, self.policy)
         return self.view.samples * terms_in_instance(planned)
 
     def _cleared_partials(self, nbytes: int) -> Address:
         address, words = self.plan.scratch(nbytes), nbytes // 8
-        grid = min(-(-words // (4 * COLUMN_THREADS)), self._props.multiprocessors), 1
-        self._launch(CLEAR_PARTIALS, grid, (COLUMN_THREADS, 1), (address, words))
+        grid = min(-(-words // (4 * COLUMN_THREADS)), self.props.multiprocessors), 1
+        self.launch(CLEAR_PARTIALS, grid, (COLUMN_THREADS, 1), (address, words))
         return address
 
     def _launch_finalizer(
@@ -91,18 +91,18 @@ class GpuPasses(Passes):
         params: Any,
     ) -> Address:
         coefficients = self.plan.scratch(self._bytes(Coefficients, count))
-        self._launch(
+        self.launch(
             finalizer_variant(finalizer, self._dtype), grid, block, (over, coefficients, params)
         )
         return coefficients
 
-    def _launch(self, *fields: Any) -> None:
+    def launch(self, *fields: Any) -> None:
         self.plan.launch(self._launcher, Launch(*fields))
 
     def _shape(self, fusion: Fusion) -> ProblemShape:
         view = self.view
         sizes = view.outer, view.channels, view.inner
-        shape = ProblemShape(*sizes, self._dtype, self._aligned, fused_by(fusion), fusion.kind)
+        shape = ProblemShape(*sizes, self._dtype, self.aligned, fused_by(fusion), fusion.kind)
         if view.groups is None:
             return shape
         if view.channels == 1:  # a sample is one plane

@@ -16,7 +16,7 @@ class Staging:
         self._write_backs: list[tuple[Array, Array]] = []
 
     def tensor(self, array: Array, *, read: bool = True, write: bool = False) -> Array:
-        return self._in_layout(array, self._view.working, read, write)
+        return self.in_layout(array, self._view.working, read, write)
 
     @overload
     def per_channel(self, array: Array, *, read: bool = ..., write: bool = ...) -> Array: ...
@@ -31,18 +31,20 @@ class Staging:
         if array is None:
             return None
         view, dtype = self._view, array.layout.dtype
-        array = self._in_layout(array, row_major(array.layout.shape, dtype), read, write)
+        array = self.in_layout(array, row_major(array.layout.shape, dtype), read, write)
         if view.channels_permuted:
             array = array.seen_as(row_major(view.channel_shape, dtype))
             permuted = dense_layout(view.channel_shape, view.channel_order, dtype)
-            array = self._in_layout(array, permuted, read, write)
+            array = self.in_layout(array, permuted, read, write)
         return array
 
     def commit(self) -> None:
         for target, copy in reversed(self._write_backs):
             self._plan.call(ExecutionContext.copy, target, copy)
 
-    def _in_layout(self, array: Array, layout: TensorLayout, read: bool, write: bool) -> Array:
+    def in_layout(
+        self, array: Array, layout: TensorLayout, read: bool = True, write: bool = False
+    ) -> Array:
         if write:
             self._plan.written.append(array)
         usable = laid_out_alike(array.layout, layout) and array.aligned_to(layout.dtype.itemsize)

@@ -1,10 +1,11 @@
 """Our kernels, on a GPU."""
 
+from ..kernels.gpu import depthwise_passes
 from ..kernels.gpu.passes import GpuPasses
 from ..kernels.gpu.policy import AUTOMATIC, Policy
 from ..kernels.gpu.runtime.launcher import gpu
 from ..kernels.jobs import Backward, Forward
-from ..kernels.passes import MASK, Passes
+from ..kernels.passes import MASK
 from ..kernels.pipeline.plan import PlanBuilder
 from ..kernels.tensor.array import Array, import_cupy
 from ..kernels.tensor.layout import ReductionView
@@ -14,6 +15,7 @@ from ..protocol import Backend
 class CudaBackend(Backend):
     name = "cuda"
     takes_groups = True
+    takes_depthwise = True
     reserve = (MASK,)
 
     def __init__(self, policy: Policy = AUTOMATIC) -> None:
@@ -24,12 +26,20 @@ class CudaBackend(Backend):
         return {"CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}"}
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
-        self.passes(plan, job.view, (job.x, job.y, job.residual)).forward(job)
+        passes = self.passes(plan, job.view, (job.x, job.y, job.residual))
+        if job.convolution:
+            depthwise_passes.forward(passes, job, job.convolution)
+        else:
+            passes.forward(job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
-        self.passes(plan, job.view, (job.x, job.dy, job.dx, job.dresidual)).backward(job)
+        passes = self.passes(plan, job.view, (job.x, job.dy, job.dx, job.dresidual))
+        if job.convolution:
+            depthwise_passes.backward(passes, job, job.convolution)
+        else:
+            passes.backward(job)
 
     def passes(
         self, plan: PlanBuilder, view: ReductionView, tensors: tuple[Array | None, ...]
-    ) -> Passes:
+    ) -> GpuPasses:
         return GpuPasses(plan, view, tensors, gpu(plan.device), self.policy)

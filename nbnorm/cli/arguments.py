@@ -41,12 +41,12 @@ def refuse_without_a_target(options: argparse.Namespace, names: list[str]) -> No
             raise UsageError(f"--{name.replace('_', '-')} goes with a forward, as {TARGET}")
 
 
-def refuse_beside_kernels(options: argparse.Namespace, names: list[str]) -> None:
+def refuse_beside(options: argparse.Namespace, chosen: str, names: list[str]) -> None:
     for name in names:
         if all(getattr(options, name) is not unset for unset in (None, False)):
             flag = "a function" if name == "forward" else f"--{name.replace('_', '-')}"
             if (name, getattr(options, name)) != ("norm", "batch"):
-                raise UsageError(f"{flag} does not go with --kernels")
+                raise UsageError(f"{flag} does not go with {chosen}")
 
 
 def load(name: str) -> Any:

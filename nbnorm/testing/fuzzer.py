@@ -187,8 +187,9 @@ def replay(
     if module is not None and any(functions.values()):
         raise ValueError("module must not be given together with functions")
     if module is not None or any(functions.values()):
-        if problem.residual:
-            raise ValueError(f"problem must have no residual for your norm, got {problem}")
+        if problem.residual or problem.filter_size:
+            extra = "residual" if problem.residual else "convolution"
+            raise ValueError(f"problem must have no {extra} for your norm, got {problem}")
         subject: Subject = Modules(module, device) if module else Functions(functions, saved)
         if not subject.calls(problem):
             role = "forward" if problem.training else "inference"

@@ -109,6 +109,8 @@ class Problem:
     zeros_in_dy: bool = False  # about half of it, as after a ReLU or dropout
     dead: bool = False  # in inference, every third channel is constant, with a running_var of 0
     weight_scale: float = 1.0  # about each weight's size
+    filter_size: int | None = None  # of a depthwise convolution that follows
+    stride: int = 1
 
     def __repr__(self) -> str:
         return recipe("Problem", self)
@@ -145,6 +147,8 @@ class Problem:
             self.eps and self.non_finite in non_finite_for(self.activation)
         ):
             return f"a positive eps, and an activation that is sure to pass on {self.non_finite}"
+        if self.filter_size and (len(self.shape), self.channel_axis) != (4, 1):
+            return "four axes, with the channels second, before a convolution"
         if self.norm != "batch" and self.channel_axis != 1:
             return "its channels on axis 1"
         if self.norm == "instance" and len(self.shape) < 3:
@@ -186,9 +190,12 @@ class Problem:
             num_groups=self.groups_in_a_sample,
             backward_ddof=self.backward_ddof,
         )
+        if self.filter_size:
+            dtype = self.parameter_dtype and FLOATS[self.parameter_dtype].numpy
+            case = case.with_convolution(self.filter_size, self.stride, dtype, self.seed)
         if self.non_finite:
             self._plant(self.non_finite, case, random)
-        return replace(case, dy=self._beside_x(dy, self.dy_view)).off_the_kink()
+        return replace(case, dy=self._beside_x(case.dy, self.dy_view)).off_the_kink()
 
     def _plant(self, non_finite: NonFinite, case: Case, random: np.random.Generator) -> None:
         """In dy it goes to a unit that is clearly off, if there is one, where it must stop."""
@@ -200,6 +207,8 @@ class Problem:
             exact = case.forward()
             clearance = distance_to_a_kink(exact.z, self.activation) / y_scale(exact)
             ranked = (np.minimum(clearance, 1) + exact.off * (clearance > 0.1)).reshape(self.shape)
+            if follows := case.convolution:  # all the units that it reaches should be so
+                ranked = follows.of_ones().convolve(ranked - 2)
             place = np.unravel_index(ranked[: len(tensor)].argmax(), tensor.shape)
         tensor[place] = float(value)
 

@@ -1,7 +1,9 @@
 """The norms in plain float64 NumPy. They share no code with any back end, and are their judge."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -245,3 +247,59 @@ def rows(values: Floats, axes: tuple[int, ...]) -> Floats:
 
 def _summed_shape(values: Floats, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """A convolution of (N, C, H, W) values, with half a filter of zeros as the padding."""
+
+    filters: Floats  # (1, C, K, K)
+    stride: int
+    x_shape: tuple[int, ...]
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return *self.x_shape[:2], *(-(-length // self.stride) for length in self.x_shape[2:])
+
+    def of_sizes(self) -> "Depthwise":
+        """The one whose filters are the absolute values of these."""
+        return replace(self, filters=np.abs(self.filters))
+
+    def of_ones(self) -> "Depthwise":
+        return replace(self, filters=np.ones_like(self.filters))
+
+    @np.errstate(all="ignore")
+    def convolve(self, x: Any) -> Floats:
+        y = np.zeros(self.y_shape)
+        for tap, in_x, in_y in self._meetings():
+            y[in_y] += self.filters[tap] * x[in_x]
+        return y
+
+    @np.errstate(all="ignore")
+    def input_gradient(self, dy: Any) -> Floats:
+        dx = np.zeros(self.x_shape)
+        for tap, in_x, in_y in self._meetings():
+            dx[in_x] += self.filters[tap] * dy[in_y]
+        return dx
+
+    @np.errstate(all="ignore")
+    def filter_gradient(self, x: Floats, dy: Floats) -> Floats:
+        dfilters = np.zeros(self.filters.shape)
+        for tap, in_x, in_y in self._meetings():
+            dfilters[tap] = (x[in_x] * dy[in_y]).sum((0, 2, 3), keepdims=True)
+        return dfilters
+
+    def _meetings(self) -> Iterator[tuple[Any, ...]]:
+        """The indices of a tap, of the pixels of x that it takes, and of their places in y."""
+        for rows, columns in product(self._along(2), self._along(3)):
+            yield tuple((..., *pair) for pair in zip(rows, columns, strict=True))
+
+    def _along(self, axis: int) -> Iterator[tuple[slice, slice, slice]]:
+        size = self.filters.shape[axis]
+        for tap in range(size):
+            of_x = np.arange(self.y_shape[axis]) * self.stride + tap - size // 2
+            (of_y,) = np.nonzero((of_x >= 0) & (of_x < self.x_shape[axis]))
+            if len(of_y):
+                first, last = of_y[0], of_y[-1]
+                in_x = slice(of_x[first], of_x[last] + 1, self.stride)
+                yield slice(tap, tap + 1), in_x, slice(first, last + 1)

@@ -13,7 +13,7 @@ except ModuleNotFoundError as _error:
 from . import exact_classes as _exact_classes
 from .compiler.patch import patch_inductor
 from .conversion import convert, fusions, revert
-from .functional import batch_norm, group_norm, instance_norm
+from .functional import batch_norm, batch_norm_depthwise, group_norm, instance_norm
 from .modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -37,6 +37,7 @@ __all__ = [
     "InstanceNorm3d",
     "SyncBatchNorm",
     "batch_norm",
+    "batch_norm_depthwise",
     "compare",
     "convert",
     "fusions",

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
+from ..kernels import convolution
 from ..kernels.dtypes import FLOATS
+from ..kernels.errors import BackendError
+from ..kernels.tensor.array import as_array
 from ..spec import NormSpec, Operands
 from . import _private
 from ._private import dispatch_modes, in_forward_ad, in_func_transform, in_jit_trace
@@ -81,7 +84,7 @@ def obstacle(spec: NormSpec, operands: Operands) -> str | None:
     x, residual = operands.x, operands.residual
     statistics = [t for t in (operands.running_mean, operands.running_var) if t is not None]
     per_channel = [t for t in (operands.weight, operands.bias) if t is not None] + statistics
-    tensors = [x, *per_channel, *([] if residual is None else [residual])]
+    tensors = [x, *per_channel, *(t for t in (residual, operands.filters) if t is not None)]
     if not all(map(in_memory, tensors)):
         if all(in_memory(unwrapped(each)) for each in tensors):
             return SUBCLASS
@@ -102,7 +105,23 @@ def obstacle(spec: NormSpec, operands: Operands) -> str | None:
         return "it is given an inference tensor outside inference mode"
     if any(each.requires_grad for each in statistics):
         return "its running statistics require a gradient"
+    if operands.filters is not None and not _takes_convolution(spec, x, operands.filters):
+        return "the kernels do not take this convolution"
     return None if spec.norm == "batch" else _obstacle_to_groups(spec, x, per_channel)
+
+
+def _takes_convolution(spec: NormSpec, x: Tensor, filters: Tensor) -> bool:
+    try:
+        arrays = as_array(x, "x"), as_array(filters, "filters")
+        convolution.checked(*arrays, spec.channel_axis, spec.stride, spec.activation)
+    except (BackendError, TypeError, ValueError):
+        return False
+    return convolves_on(x)
+
+
+def convolves_on(x: Tensor) -> bool:
+    """Whether the depthwise kernels take its device and dtype."""
+    return x.is_cuda and str(x.dtype).removeprefix("torch.") in convolution.DTYPES
 
 
 def _obstacle_to_groups(spec: NormSpec, x: Tensor, per_channel: list[Tensor]) -> str | None:

@@ -56,6 +56,48 @@ def batch_norm(
     return _fused(spec, operands, partial(functional.batch_norm, *arguments))
 
 
+def batch_norm_depthwise(
+    x: Tensor,
+    filters: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    stride: int | tuple[int, int] = 1,
+    activation: str | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`nbnorm.batch_norm_depthwise` with autograd: batch norm in training, then `conv2d`.
+
+    What its kernels do not take, such as a tensor on the CPU, runs as those two calls.
+
+    Example:
+        >>> import torch
+        >>> x, filters = torch.randn(8, 96, 56, 56), torch.randn(96, 1, 3, 3)
+        >>> batch_norm_depthwise(x, filters, stride=2, activation="relu6").shape
+        torch.Size([8, 96, 28, 28])
+    """
+    if filters.ndim != 4 or filters.shape[:2] != (x.shape[1], 1):
+        raise ValueError(
+            f"filters must have shape ({x.shape[1]}, 1, K, K), one for each of x's channels, "
+            f"got {tuple(filters.shape)}"
+        )
+    device = x.device.type
+    recasts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not x.dtype
+    if not (torch_is_watching() or recasts):
+        spec = NormSpec("batch", True, momentum, eps, activation, stride=stride)
+        operands = Operands(x, weight, bias, running_mean, running_var, filters=filters)
+        if not isinstance(y := normalize(spec, operands), str):
+            return y
+    filters = filters if recasts else filters.to(x.dtype)
+    statistics = running_mean, running_var
+    y = batch_norm(x, *statistics, weight, bias, True, momentum, eps, activation=activation)
+    padding = filters.shape[2] // 2, filters.shape[3] // 2
+    return functional.conv2d(y, filters, None, stride, padding, 1, x.shape[1])
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,

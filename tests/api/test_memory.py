@@ -31,7 +31,7 @@ BOUNDED_BY = {  # what has no size of its own to stop at, and why it stops
     "kernels/jit/specialize.py _helpers": "the functions of one kernel",
     "kernels/jit/cache.py announce_compilation": "the processor and the architectures of the GPUs",
     "kernels/jit/toolchain.py _library": "the two libraries of the compiler",
-    "nbnorm/cudnn/batch_norm/calls.py _kernel": "the snippets in that file",
+    "nbnorm/cudnn/batch_norm/calls.py elementwise": "the snippets in that file",
     "nbnorm/cudnn/batch_norm/calls.py reserve": "the arrays that one call leaves",
     "nbnorm/cudnn/graph/autotune.py plans": "MOST_REMEMBERED",
     "kernels/tensor/driver.py primary_context": "the devices",

@@ -10,7 +10,7 @@ from nbnorm.cli.check import grading
 from nbnorm.cli.info import missing_backends
 from nbnorm.testing.oracle.cases import Case
 
-from ..support import ROOT, varied, worst_shares
+from ..support import ROOT, python, varied, worst_shares
 
 
 @pytest.fixture(autouse=True)
@@ -129,3 +129,21 @@ def test_blocks_give_the_grade_of_the_whole_in_less_memory_than_x(monkeypatch, g
     assert grade.off == ["dx"]
     assert grade.shares == pytest.approx(worst_shares(case.bars(), results), rel=1e-3)
     assert peak < case.x.nbytes
+
+
+@pytest.mark.cudnn
+def test_depthwise(capfd):
+    assert main(["check", "--depthwise", "--shape", "4,16,9,12", "--json"]) == 0
+    rows = json.loads(capfd.readouterr().out)["results"]
+    assert [row["convolution"] for row in rows[::2]] == ["3x3/1", "3x3/2", "5x5/1", "5x5/2"]
+    assert {row["backend"] for row in rows if "dfilters" in row["share_of_bar"]} == {
+        "cuda",
+        "cudnn",
+    }
+
+
+@pytest.mark.parametrize("command", ["check", "fuzz"])
+def test_depthwise_needs_a_gpu(command):
+    done = python("-m", "nbnorm", command, "--depthwise", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert "GPU" in done.stderr

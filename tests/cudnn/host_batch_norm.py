@@ -33,7 +33,7 @@ class HostBatchNorm(FakeCudnn):
         loaded = library.Library(self)
         monkeypatch.setattr(library, "_search", lambda: loaded)
         monkeypatch.setattr(loaded, "handle", lambda _: 1)
-        monkeypatch.setattr(calls, "_kernel", lambda _, outputs, __: KERNELS[outputs])
+        monkeypatch.setattr(calls, "elementwise", lambda _, outputs, __: KERNELS[outputs])
         fresh = tensor_descriptor.__wrapped__  # the cached ones are the real library's
         monkeypatch.setattr("nbnorm.cudnn.batch_norm.binding.tensor_descriptor", fresh)
 

@@ -17,7 +17,7 @@ from nbnorm.kernels.formulas import activations
 from nbnorm.kernels.tensor.array import numpy_view
 from nbnorm.testing import Plan, Problem, Report, problems, replay
 from nbnorm.testing.generate.scope import Scope
-from nbnorm.testing.generate.strategies import draw_problems
+from nbnorm.testing.generate.strategies import depthwise_scope, draw_problems
 from nbnorm.testing.judges.implementations import Implementation, present
 from nbnorm.testing.judges.parity import Parity
 from nbnorm.testing.oracle.bounds import CaseBounds
@@ -25,6 +25,7 @@ from nbnorm.testing.oracle.bounds import CaseBounds
 from ..simulator import Simulator
 from ..support import DTYPES, forget_plans, long_run
 from ..support.cudnn import few_examples
+from ..support.separate_calls import on_the_host
 
 CPU = Implementation(CpuBackend())
 STEPS = Implementation(DarknetBackend(on_host=True), may_refuse=True)
@@ -84,6 +85,29 @@ def test_cuda_beside_cudnn_and_the_step_kernels(problem):
 def test_group_and_instance_norm_on_cuda_beside_cudnn(norm, data):
     problem = data.draw(problems(max_size=50_000, norm=norm))
     assert Parity(present(["cuda", "cudnn"])[0])(problem).findings == []
+
+
+def depthwise_report(implementations, max_size, examples):
+    judge, report = Parity(implementations), Report(seed=0)
+    drawn = draw_problems(depthwise_scope(max_size=max_size), report.seed)
+    for problem in islice((p for p in drawn if p.shape[1] <= max_size // 50), examples):
+        report.add(judge(problem))
+    return report
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_depthwise_kernels_in_the_simulator_beside_separate_calls(monkeypatch):
+    separate = Implementation(on_the_host(monkeypatch), "one_pass", may_refuse=True)
+    report = depthwise_report([SIMULATOR, separate], 400, settings().max_examples // 3)
+    assert report.findings == []
+    assert {"plan", "direct", "crossed", "shift"} <= set(report.coverage["checks"])
+
+
+@pytest.mark.cudnn
+def test_the_depthwise_kernels_beside_cudnn():
+    report = depthwise_report(present(["cuda", "cudnn"])[0], 50_000, settings().max_examples // 2)
+    assert report.findings == []
+    assert report.coverage["checks"]["direct"] > report.examples / 2
 
 
 def for_graph_mode(problem):

@@ -7,7 +7,7 @@ from math import prod
 import pytest
 
 from nbnorm.kernels.dtypes import BFLOAT16
-from nbnorm.kernels.formulas.activations import GELU
+from nbnorm.kernels.formulas.activations import GELU, SILU
 from nbnorm.kernels.gpu.block.intrinsics import ANY_ACTIVATION
 from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
 from nbnorm.kernels.gpu.nchw import persistent as nchw_persistent
@@ -30,7 +30,9 @@ FLOAT64_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|div|rcp|r?sqrt|setp|neg|a
 
 def is_tested(variant):
     """Every kind of kernel in float16, which needs the most registers, and some in each dtype."""
-    if variant.finalizer:
+    if variant.stencil:  # SiLU needs the most registers
+        return long_run() or (variant.dtype, variant.activation) == ("float16", SILU)
+    if variant.finalizer or variant.kernel.name.startswith("depthwise"):
         return variant.dtype == "float32"
     if variant.grouped and variant.fused != "residual" and not long_run():
         return False
@@ -58,12 +60,12 @@ def loops_over_the_tensor(ptx):
     labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
     jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
     loops = [ptx[labels[jump[1]] : jump.end()] for jump in jumps if labels[jump[1]] < jump.start()]
-    loops = [loop for loop in loops if re.search(r"ld\.global\.c[gs]|cp\.async\.cg", loop)]
+    loops = [loop for loop in loops if re.search(r"ld\.global\.c[ags]|cp\.async\.cg", loop)]
     return [loop for loop in loops if not any(other in loop for other in set(loops) - {loop})]
 
 
 def test_there_are_few_variants():
-    assert len(VARIANTS) < 500
+    assert len(VARIANTS) < 700
     assert Counter(variant.name for variant in VARIANTS).most_common(1)[0][1] == 1
 
 
@@ -80,6 +82,9 @@ def test_machine_code(variant):
     assert ".local" not in ptx
     assert not re.search(r"\b(atom|red)\.(?!global\.(and|or)\.b32)", ptx)  # those set mask bits
     assert int(re.search(r"(\d+) registers", report)[1]) <= variant.registers
+    if variant.stencil:
+        (loop,) = loops_over_the_tensor(ptx)
+        assert not FLOAT64_ARITHMETIC.findall(loop)
     if variant.kernel not in TENSOR_KERNELS:
         return
     loops = loops_over_the_tensor(ptx)

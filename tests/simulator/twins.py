@@ -143,9 +143,10 @@ def twins(machine):
 
     return {
         "registers": lambda length, value: [value] * length,
+        "pixels": lambda rows, columns: np.zeros((rows, columns, width), real),
         "i32": i32,
         "vector_index": lambda index: _fits(index, 0, 2**32 if width > 1 else 2**63),
-        "range32": lambda *bounds: range(*map(_natural, bounds)),
+        "range32": lambda *bounds: range(*map(i32, bounds)),
         "unrolled": range,
         "divmod_u32": lambda a, b: divmod(_natural(a), _natural(b)),
         "popc": int.bit_count,
@@ -158,6 +159,7 @@ def twins(machine):
         "no_vector": lambda: [real.type(0)] * width,
         "element": list.__getitem__,
         "pack": list,
+        "ld_ca": ld_cg,
         "ld_cs": ld_cg,
         "pdl_launch_dependents": lambda: None,
         "pdl_wait": machine.pdl_wait,

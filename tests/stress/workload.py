@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nbnorm
+from nbnorm.kernels import convolution
 from nbnorm.kernels.formulas.activations import NAMES
 from nbnorm.kernels.gpu.policy import AUTOMATIC, Policy
 from nbnorm.testing.arrays.transfer import LAYOUTS, to_host
@@ -65,6 +66,8 @@ FUSIONS = {
 }
 # Only the persistent kernels have a variant for each kind of activation.
 OTHER_KINDS = {name: {"activation": name} for name in NAMES if name not in ("mish", "leaky_relu")}
+STENCILS = list(product(convolution.SIZES, convolution.STRIDES))
+IMAGES = (5, 6, 7, 13), (5, 6, 6, 3), (3, 3, 7, 11)  # wide strips, narrow ones, and odd channels
 STEP_INPUTS = {
     "ragged": ((9, 5, 13, 13), LAYOUTS["nchw"]),
     "channels-last": ((13, 3, 11, 13), LAYOUTS["nhwc"]),
@@ -113,6 +116,11 @@ def trials(dtype):
         options = {**(FUSIONS | OTHER_KINDS)[fusion], "num_groups": groups}
         run = partial(_norm, shape, dtype, layout, options)
         listed.append(Trial(f"group norm, {plan}, {fusion}", policy, run))
+    for stencil, activation, shape in product(STENCILS, convolution.ACTIVATIONS[1:], IMAGES):
+        if dtype in convolution.DTYPES:
+            options = {"depthwise": stencil, "activation": activation}
+            run = partial(_norm, shape, dtype, "nhwc", options)
+            listed.append(Trial(f"depthwise {stencil}, {activation}, {shape}", AUTOMATIC, run))
     return sorted(
         listed, key=lambda trial: bool(re.search("groups.*training|exchange", trial.name))
     )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
+DEPTHWISE_VECTOR_BYTES = 4  # with more channels, a thread would have no room for their filters
 PDL_ARCH = 90  # the first with programmatic dependent launch: see `pdl`
 CP_ASYNC_ARCH = 80  # the first with asynchronous copies to shared memory
 COLUMN_THREADS = 256  # the most threads in a block that reduces columns through shared memory
@@ -69,3 +70,36 @@ class ChannelTiles(NamedTuple):
     held: int  # row tiles of a thread that wait in registers
     stages: int  # and in shared memory
     stage_multiplier: int  # (row_tile * stage_multiplier) >> STAGE_SHIFT is row_tile // stages
+
+
+class Stencil(NamedTuple):
+    """What a variant fixes of a depthwise convolution. depthwise/geometry.py has its constants."""
+
+    size: int
+    stride: int
+    columns: int  # of y, in a thread's strip
+
+    def __str__(self) -> str:
+        return f"{self.size}x{self.size}_stride{self.stride}_strip{self.columns}"
+
+    @property
+    def after(self) -> int:
+        return (self.stride - 1 + self.size // 2) // self.stride
+
+    def constants(self) -> dict[str, int]:
+        size, stride, columns = self
+        before, x_reach = size // 2 // stride, (columns - 1) * stride + size
+        return {
+            "SIZE": size,
+            "STRIDE": stride,
+            "PAD": size // 2,
+            "BEFORE": before,
+            "AFTER": self.after,
+            "WINDOW": before + 1 + self.after,
+            "Y_COLUMNS": columns,
+            "X_COLUMNS": stride * columns,
+            "Y_REACH": before + columns + self.after,
+            "X_REACH": x_reach,
+            "X_PIXELS": stride * stride * columns,
+            "X_PIXELS_IN_REACH": stride * x_reach,
+        }

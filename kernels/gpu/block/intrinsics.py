@@ -1,7 +1,7 @@
 """The compile-time constants and intrinsics of GPU kernels. `codegen/ptx.py` implements them.
 
-A vector is VEC_SIZE elements as they lie in memory, not yet widened: 16 bytes, or one element in
-the variants for unaligned tensors. A `mask` has a bit for each element.
+A vector is VEC_SIZE elements as they lie in memory, not yet widened: 16 bytes, or 4 in the
+depthwise kernels, or one element in the scalar variants. A `mask` has a bit for each element.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from ...jit.specialize import constant, intrinsic
 
 Vector = Any
 Registers = Any
+Pixels = Any
 Shared = Any
 
 WARP = 32
@@ -38,6 +39,11 @@ RAGGED = constant("RAGGED")  # the data may start and end inside vectors
 @intrinsic
 def registers(length: int, value: Any) -> Registers:
     """A thread's own array, filled with `value`. Index it only in `unrolled` loops."""
+
+
+@intrinsic
+def pixels(rows: int, columns: int) -> Pixels:
+    """`registers` of `acc_t` zeros, to be indexed by [row, column, element of a vector]."""
 
 
 @intrinsic
@@ -98,6 +104,11 @@ def element(vector: Vector, index: int) -> Acc:
 @intrinsic
 def pack(values: Registers) -> Vector:
     """VEC_SIZE values of `acc_t`, rounded to the tensor's type."""
+
+
+@intrinsic
+def ld_ca(address: Address) -> Vector:
+    """ld.global.ca: load a vector, and leave it in the L1 cache for a neighbouring thread."""
 
 
 @intrinsic

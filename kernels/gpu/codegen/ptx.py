@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
+from math import prod
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -172,11 +173,30 @@ def build_intrinsics(target: Target) -> dict[str, Any]:
 
 @_intrinsic(lambda _, length, value: types.CPointer(types.unliteral(value)), literal=0)
 def registers(e: Emitter, length: Value, value: Value) -> Value:
-    count = e.types[0].literal_value
+    return _filled(e, e.types[0].literal_value, value)
+
+
+def _filled(e: Emitter, count: int, value: Value) -> Value:
     array = cgutils.alloca_once(e.builder, ir.ArrayType(value.type, count))
     for index in range(count):
         e.builder.store(value, e.builder.gep(array, [I32(0), I32(index)]))
     return e.builder.gep(array, [I32(0), I32(0)])
+
+
+@_intrinsic(lambda target, *_: types.Array(_arithmetic_type(target.dtype), 3, "C"), literal=0)
+def pixels(e: Emitter, rows: Value, columns: Value) -> Value:
+    shape = e.types[0].literal_value, e.types[1].literal_value, e.width
+    real, size = e.context.get_value_type(e.result.dtype), e.result.dtype.bitwidth // 8
+    array = e.context.make_array(e.result)(e.context, e.builder)
+    e.context.populate_array(
+        array,
+        data=_filled(e, prod(shape), real(0)),
+        shape=[I64(length) for length in shape],
+        strides=[I64(size * prod(shape[axis + 1 :])) for axis in range(3)],
+        itemsize=I64(size),
+        meminfo=None,
+    )
+    return array._getvalue()
 
 
 @_intrinsic(lambda _, length, like: types.CPointer(like), literal=0)
@@ -335,6 +355,11 @@ def _load_vector(e: Emitter, operation: str, address: Value) -> Value:
     if e.vector_bytes == 2:
         return _vector_of(e, e.ptx(f"{operation}.b16 $0, [$1];", [I16], address))
     return e.vector(_load(e, operation, address, e.vector_bytes // 4))
+
+
+@_intrinsic(VECTOR)
+def ld_ca(e: Emitter, address: Value) -> Value:
+    return _load_vector(e, "ld.global.ca", address)
 
 
 @_intrinsic(VECTOR)

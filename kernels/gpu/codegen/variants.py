@@ -8,6 +8,7 @@ from ...dtypes import FLOAT32, FLOATS, Dtype
 from ...formulas.activations import NAMES, activations
 from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
+from ..depthwise import plan as depthwise
 from ..kernel import GpuKernel, Variant
 from ..nchw import multipass as nchw_multipass
 from ..nchw import persistent as nchw_persistent
@@ -37,4 +38,5 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
             for access, grouped in product(kernel.access, (False, True)):
                 variants.append(kernel.variant(dtype, access, fused, kind, grouped))
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
+        variants += depthwise.variants(dtype)
     return list(dict.fromkeys(variants))

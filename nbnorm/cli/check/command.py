@@ -13,6 +13,7 @@ import numpy as np
 from ...backends import BY_NAME, Backend
 from ...backends.darknet import DarknetBackend
 from ...cudnn.batch_norm.backend import MODES, CudnnBackend
+from ...kernels import convolution
 from ...kernels.dtypes import FLOATS
 from ...kernels.errors import BackendError
 from ...protocol import NEEDS
@@ -21,7 +22,7 @@ from ...testing.generate.scope import NORMS
 from ...testing.oracle.cases import Case, Results
 from ...testing.problem import Problem
 from .. import networks
-from ..arguments import add_target, at_least, refuse_beside_kernels, refuse_without_a_target, shape
+from ..arguments import add_target, at_least, refuse_beside, refuse_without_a_target, shape
 from ..info import gather
 from ..terminal import UsageError, progress_bar
 from .grading import grade
@@ -36,8 +37,11 @@ STEPS = DarknetBackend(on_host=True).name
 BATCHES_WITH_GPU, BATCHES_WITHOUT = (16, 2), (4, 1)
 NOT_FOR_KERNELS = [
     *("forward", "backward", "device", "arrays", "tolerance"),
-    *("input", "norm", "num_groups", "layout", "backend"),
+    *("input", "norm", "num_groups", "layout", "backend", "depthwise"),
 ]
+# For --depthwise: layers of mobile networks, and the activation for each filter size and stride.
+DEPTHWISE_SHAPES = [(16, 144, 56, 56), (16, 240, 28, 28), (16, 672, 14, 14), (16, 1152, 7, 7)]
+CONVOLUTIONS = {(3, 1): "relu6", (3, 2): "relu6", (5, 1): "silu", (5, 2): "silu"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--norm", choices=NORMS, default="batch", help="(default: batch)")
     parser.add_argument(
         "--num-groups", type=at_least(1), help="(default: 32, or its gcd with the channels)"
+    )
+    parser.add_argument(
+        "--depthwise", action="store_true", help="batch norm inside a depthwise convolution"
     )
     parser.add_argument(
         "--dtype",
@@ -89,12 +96,14 @@ def run(options: argparse.Namespace) -> int:
     if options.kernels is not None:
         from .kernels import check_file  # it imports greenlet
 
-        refuse_beside_kernels(options, NOT_FOR_KERNELS)
+        refuse_beside(options, "--kernels", NOT_FOR_KERNELS)
         return check_file(options)
-    facts = gather()
-    if options.norm != "batch":
-        others = [name for name, backend in BY_NAME.items() if not backend.takes(options.norm)]
-        facts["missing"] |= dict.fromkeys([*others, STEPS], NEEDS[options.norm])
+    if options.depthwise:
+        refuse_beside(options, "--depthwise", ["forward", "norm", "layout"])
+    facts, norm = gather(), "depthwise" if options.depthwise else options.norm
+    if norm != "batch":
+        others = [name for name, backend in BY_NAME.items() if not backend.takes(norm)]
+        facts["missing"] |= dict.fromkeys([*others, STEPS], NEEDS[norm])
     with_gpu = "cuda" not in facts["missing"]
     backends = _backends(options.backend, facts["missing"])
     given = None if options.input is None else _given(options.input, options.channel_axis)
@@ -103,6 +112,9 @@ def run(options: argparse.Namespace) -> int:
     for dtype in () if given is None else dtypes:
         refuse_overflow(options.input, given, dtype)
     layouts = list(dict.fromkeys(options.layout or (["nchw"] if options.forward else LAYOUTS)))
+    if options.depthwise:
+        _refuse_what_no_convolution_follows(shapes, dtypes, backends)
+        layouts = ["nhwc"]
     groups = {each: _groups(each, options) for each in shapes}
     if not options.forward:
         refuse_without_a_target(options, ["backward", "device", "arrays", "tolerance"])
@@ -111,16 +123,15 @@ def run(options: argparse.Namespace) -> int:
     rows: list[Row] = []
     with progress_bar() as progress:
         runs = len(dtypes) * len(shapes) * len(layouts) * (len(backends) + bool(user_functions))
-        task = progress.add_task("", total=runs)
+        task = progress.add_task("", total=runs * (len(CONVOLUTIONS) if options.depthwise else 1))
         for dtype, each in product(dtypes, shapes):
             progress.update(task, description=f"{dtype} {shape_text(each)}")
             x = _activations(each) if given is None else given
             x = x.astype(FLOATS[dtype].numpy, copy=False)
-            for row in _rows(
-                Case.around(x, num_groups=groups[each]), layouts, backends, user_functions
-            ):
-                rows.append(row)
-                progress.advance(task)
+            for case in _cases(x, groups[each], options.depthwise):
+                for row in _rows(case, layouts, backends, user_functions):
+                    rows.append(row)
+                    progress.advance(task)
     if options.json:
         print_json(rows, facts)
     else:
@@ -134,6 +145,24 @@ def _backends(names: list[str] | None, missing: dict[str, str]) -> list[Backend]
     every = *BY_NAME.values(), DarknetBackend(on_host="cuda" in missing)
     found = [backend for backend in every if backend.name not in missing]
     return [backend for backend in found if not names or backend.name in names]
+
+
+def _refuse_what_no_convolution_follows(
+    shapes: list[tuple[int, ...]], dtypes: list[str], backends: list[Backend]
+) -> None:
+    if wrong := [each for each in shapes if len(each) != 4]:
+        raise UsageError(f"--depthwise needs four axes, got shape {wrong[0]}")
+    if set(dtypes) - set(convolution.DTYPES):
+        raise UsageError(f"--depthwise takes {', '.join(convolution.DTYPES)}, got {dtypes}")
+    if not backends:
+        raise BackendError(NEEDS["depthwise"])
+
+
+def _cases(x: Any, groups: int | None, depthwise: bool) -> Iterator[Case]:
+    if depthwise:
+        yield from (Case.around(x, depthwise=k, activation=a) for k, a in CONVOLUTIONS.items())
+    else:
+        yield Case.around(x, num_groups=groups)
 
 
 def _rows(
@@ -156,6 +185,8 @@ def _rows(
 def _row(case: Case, laid_out: Case, layout: str, backend: Backend) -> Row:
     """The reference reads `case`, which has the same values with each channel's side by side."""
     row = Row(case.x.shape, case.x.dtype.name, layout, backend.name)
+    if case.filters is not None:
+        row.convolution = "{0}x{0}/{1}".format(case.filters.shape[-1], case.stride)
     try:
         if isinstance(backend, CudnnBackend):
             results = _in_fastest_modes(laid_out, row)
@@ -193,7 +224,7 @@ def _shapes(options: argparse.Namespace, with_gpu: bool) -> list[tuple[int, ...]
         raise UsageError("--channel-axis goes with --input; --shape has its channels second")
     resnet, yolo = BATCHES_WITH_GPU if with_gpu else BATCHES_WITHOUT
     default = [*networks.shapes(networks.RESNET50, resnet), *networks.shapes(networks.YOLO, yolo)]
-    return list(options.shape or default)
+    return list(options.shape or (DEPTHWISE_SHAPES if options.depthwise else default))
 
 
 def _groups(shape: tuple[int, ...], options: argparse.Namespace) -> int | None:

@@ -43,6 +43,7 @@ class Row:
     modes: dict[str, str] = field(default_factory=dict)  # cuDNN's fastest, by direction
     ill_conditioned: bool = False  # the tolerance could ask little or nothing of some channel
     floor_us: dict[str, float] = field(default_factory=dict)  # by direction, for the user's row
+    convolution: str | None = None  # the depthwise one that follows, as 3x3/2 for a stride of 2
 
     def take(self, grade: Grade, if_off: Literal["wrong", "inexact"]) -> None:
         self.share_of_bar, self.error = grade.shares, grade.errors
@@ -60,7 +61,11 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.backend} on {shape_text(self.shape)} {self.dtype} {self.layout.upper()}"
+        return f"{self.backend} on {shape_text(self.shape)} {self.dtype} {self.arrangement}"
+
+    @property
+    def arrangement(self) -> str:
+        return " ".join(filter(None, (self.layout.upper(), self.convolution)))
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -157,7 +162,7 @@ def _table(dtype: str, rows: list[Row]) -> Table:
                 f"{row.microseconds:,.0f}",
                 f"{row.speedup_over_cudnn:.2f}x" if row.speedup_over_cudnn else "-",
             ]
-        names = shape_text(row.shape), row.layout.upper(), row.backend
+        names = shape_text(row.shape), row.arrangement, row.backend
         table.add_row(*names, *figures, style=STYLES.get(row.status))
     return table
 

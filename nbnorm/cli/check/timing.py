@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ...backends import Backend
-from ...functional import batch_norm_backward
 from ...kernels.cpu.threads.pool import thread_count
 from ...kernels.tensor.array import import_cupy
 from ...testing.arrays.transfer import to_device
@@ -22,20 +21,22 @@ MOST_ROTATIONS = 32
 
 def microseconds(case: Case, backend: Backend) -> tuple[float, float]:
     """Medians, for the forward and the backward."""
-    arrays = [case.x, case.dy, case.weight, case.bias, case.running_mean, case.running_var]
+    arrays = [case.x, case.dy, case.weight, case.bias, case.filters]
+    arrays += case.running_mean, case.running_var
     copies, measure = rotations(case.x, backend.on_host), _host_time
     if not backend.on_host:
         arrays = [None if array is None else to_device(array) for array in arrays]
         measure = device_time
-    x, dy, weight, bias, mean, variance = arrays
+    x, dy, weight, bias, filters, mean, variance = arrays
     options = {} if mean is None else {"running_mean": mean.copy(), "running_var": variance.copy()}
+    options["filters"] = filters
 
     def calls_on_fresh_copies() -> tuple[Callable[[], Any], Callable[[], Any]]:
         own_x, own_dy = x.copy("K"), dy.copy("K")
         out, saved = case.call(own_x, weight, bias, **options, backend=backend)
         return (
             lambda: case.call(own_x, weight, bias, **options, out=out, backend=backend),
-            lambda: batch_norm_backward(own_dy, saved, out=out),
+            lambda: case.backward(own_dy, saved, out),
         )
 
     forwards, backwards = zip(*(calls_on_fresh_copies() for _ in range(copies)), strict=True)

@@ -3,8 +3,10 @@
 import argparse
 import math
 
+from ...kernels import convolution
 from ...kernels.dtypes import FLOATS
 from ...kernels.formulas import activations
+from ...protocol import require_gpu
 from ...testing.generate.scope import (
     NORMS,
     RANKS,
@@ -21,7 +23,7 @@ from ..arguments import (
     TARGET,
     add_target,
     at_least,
-    refuse_beside_kernels,
+    refuse_beside,
     refuse_without_a_target,
     shape,
     target,
@@ -61,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--norm", choices=NORMS, default="batch", help="(default: batch)")
     add("--num-groups", type=at_least(1), action="append", help="may be repeated")
+    add("--depthwise", action="store_true", help="batch norm inside a depthwise convolution")
     add("--backend", choices=NAMES, action="append", help="may be repeated (default: all found)")
     add("--dtype", choices=FLOATS, action="append", help="may be repeated")
     add("--layout", choices=LAYOUTS, action="append", help="may be repeated")
@@ -81,12 +84,15 @@ def run(options: argparse.Namespace) -> int:
     if options.kernels is not None:
         from .kernels import fuzz_file
 
-        refuse_beside_kernels(options, [*ROLES, *NOT_FOR_KERNELS, *NORM, *CONVENTIONS, *DIVISORS])
+        others = [*ROLES, *NOT_FOR_KERNELS, *NORM, *CONVENTIONS, *DIVISORS, "depthwise"]
+        refuse_beside(options, "--kernels", others)
         return fuzz_file(options)
     from .campaign import campaign
 
     if options.only:
         raise UsageError("--only goes with --kernels")
+    if options.depthwise:
+        refuse_beside(options, "--depthwise", [*ROLES, *NORM, "layout", "rank"])
     targets = {role: getattr(options, role) for role in ROLES if getattr(options, role)}
     try:
         subject, scope = _yours(options, targets) if targets else _ours(options)
@@ -105,14 +111,20 @@ def run(options: argparse.Namespace) -> int:
 def _ours(options: argparse.Namespace) -> tuple[Subject, Scope]:
     interface = ("device", "arrays", "tolerance", "strict", "saved", "shape")
     refuse_without_a_target(options, [*interface, *CONVENTIONS, *DIVISORS])
-    choices = choices_of_a_norm(options.norm, options.num_groups)
-    scope = Scope(
-        options.dtype or list(FLOATS),
-        options.layout or list(LAYOUTS),
-        ranks_of_a_norm(options.norm, options.rank or RANKS),
-        options.max_size,
-        choices=choices | ({"non_finite": (None,)} if options.finite else {}),
-    )
+    finite = {"non_finite": (None,)} if options.finite else {}
+    if options.depthwise:
+        from ...testing.generate.strategies import depthwise_scope  # it imports Hypothesis
+
+        scope = depthwise_scope(options.dtype or convolution.DTYPES, options.max_size, **finite)
+        require_gpu()
+    else:
+        scope = Scope(
+            options.dtype or list(FLOATS),
+            options.layout or list(LAYOUTS),
+            ranks_of_a_norm(options.norm, options.rank or RANKS),
+            options.max_size,
+            choices=choices_of_a_norm(options.norm, options.num_groups) | finite,
+        )
     return Subject(backends=tuple(options.backend or ())), scope
 
 

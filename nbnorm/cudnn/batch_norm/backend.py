@@ -14,7 +14,7 @@ from ...kernels.tensor.layout import ReductionView
 from ...protocol import Backend, current_arch, require_gpu
 from ..buffers import ALIGNMENT
 from ..library import INSTALL, load
-from . import binding, calls, graph
+from . import binding, calls, depthwise, graph
 from .calls import Setting
 from .instances import batches_of
 
@@ -38,7 +38,8 @@ class CudnnBackend(Backend):
     name = "cudnn"
     peer = True
     takes_instances = True
-    reserve = ("cudnn_reserve", "cudnn_mask", "fused_y")
+    takes_depthwise = True
+    reserve = ("cudnn_reserve", "cudnn_mask", "fused_y", *depthwise.RESERVE)
 
     def __init__(self, mode: Mode = "auto", check_overflow: bool = False) -> None:
         checks.one_of(mode, "mode", MODES)
@@ -67,12 +68,18 @@ class CudnnBackend(Backend):
         binding.admit(view, binding.MODES[self._mode(view, fused)], training)
 
     def forward(self, plan: PlanBuilder, job: Forward) -> None:
+        if job.convolution:
+            depthwise.forward(self, plan, job, job.convolution)
+            return
         self.admit(job.view, job.training, job.fused)
         if self.mode == "graph":
             self._setting(job, job.residual)  # so that it refuses while planning
         plan.call(self._forward, job)
 
     def backward(self, plan: PlanBuilder, job: Backward) -> None:
+        if job.convolution:
+            depthwise.backward(self, plan, job, job.convolution)
+            return
         self.admit(job.view, job.training, job.fused)
         if not job.training:
             raise BackendError(

@@ -131,7 +131,7 @@ class _Call:
         """Not by CuPy's sum, which may allocate."""
         if terms is not total:
             view = self._job.view
-            _kernel(
+            elementwise(
                 "raw T terms, int64 instances, int64 channels, float64 factor",
                 "T total",
                 "double sum = 0;"
@@ -235,7 +235,7 @@ def _infer(call: _Call, job: Forward) -> None:
     means, variances = call.per_channel(job.running_mean), call.per_channel(job.running_var)
     _save_parameters(call, job)
     saved = call.saved_view(MEAN), call.saved_view(INVSTD)
-    _kernel(
+    elementwise(
         "T m, T variance, T eps", "T mean, T invstd", "mean = m; invstd = rsqrt(variance + eps)"
     )(call.wrap(means), call.wrap(variances), job.eps, *saved)
     call.cudnn.infer(
@@ -255,7 +255,7 @@ def _save_parameters(call: _Call, job: Forward) -> None:
     weight = 1.0 if job.weight is None else call.wrap(call.per_channel(job.weight))
     bias = 0.0 if job.bias is None else call.wrap(call.per_channel(job.bias))
     rows = [call.saved_view(row) for row in (WEIGHT, BIAS, MEAN_LOW)]
-    _kernel("T w, T b", "T weight, T bias, T low", "weight = w; bias = b; low = 0")(
+    elementwise("T w, T b", "T weight, T bias, T low", "weight = w; bias = b; low = 0")(
         weight, bias, *rows
     )
 
@@ -265,7 +265,7 @@ def _blend(
 ) -> None:
     """`wide` is room for a float64 for each channel."""
     wide[...] = call.wrap(running)
-    _kernel(
+    elementwise(
         "T batch, float64 factor, float64 momentum, int64 seen",
         "float64 running",
         "double share = seen < 0 ? momentum : 1.0 / (seen + 1);"
@@ -280,5 +280,5 @@ def _past(addresses: tuple[int, int], nbytes: int) -> tuple[int, int]:
 
 
 @cache
-def _kernel(inputs: str, outputs: str, operation: str) -> Any:
+def elementwise(inputs: str, outputs: str, operation: str) -> Any:
     return import_cupy().ElementwiseKernel(inputs, outputs, operation, "nbnorm_cudnn")

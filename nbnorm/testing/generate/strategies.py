@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, get_args
 import hypothesis
 from hypothesis import strategies as st
 
+from ...kernels import convolution
 from ...kernels.dtypes import FLOATS
 from ...kernels.formulas import activations
 from ..problem import LAYOUTS, Family, NonFinite, Pattern, Plan, Problem, non_finite_for
 from ..reference import AFTER_A_RESIDUAL
-from .scope import LARGEST, RANKS, Scope, Shape, choices_of_a_norm, ranks_of_a_norm
+from .scope import LARGEST, RANKS, Scope, Shape, choices_of_a_norm, ranks_of_a_norm, some_of
 
 DTYPES = ("float32", *(name for name in FLOATS if name != "float32"))
 SMALL = tuple(range(1, 10))
@@ -81,6 +82,16 @@ OTHER_INTERFACES: dict[str, Sequence[Any]] = {
     "ddof": (0,),
     "running_ddof": (1,),
     "channel_axis": (1,),
+}
+# Of batch norm inside a depthwise convolution.
+DEPTHWISE: dict[str, Sequence[Any]] = {
+    **OTHER_INTERFACES,
+    "filter_size": convolution.SIZES,
+    "stride": convolution.STRIDES,
+    "activation": convolution.ACTIVATIONS,
+    "training": (True,),
+    "residual": (False,),
+    "out": ("new",),
 }
 GROUPS = (1, 2, 2, 3, 4, 8, 32, None)  # None: one for each channel
 BATCH = 25  # problems in one example, which Hypothesis limits in size
@@ -189,6 +200,13 @@ def problems(
     choices |= {} if inference else {"training": (True,)}
     choices |= {} if non_finite else {"non_finite": (None,)}
     return _problems(Scope(dtypes, layouts, ranks, max_size, plain, None, choices))
+
+
+def depthwise_scope(
+    dtypes: Sequence[str] = convolution.DTYPES, max_size: int | None = None, **choices: Any
+) -> Scope:
+    some_of(dtypes, "dtypes", convolution.DTYPES)
+    return Scope(dtypes, ["channels_last"], [4], max_size, choices=DEPTHWISE | choices)
 
 
 def draw_problems(scope: Scope, seed: int) -> Iterator[Problem]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends import Backend
-from ...functional import batch_norm_backward
 from ...kernels.errors import BackendError
 from ..arrays.arena import Arena
 from ..arrays.transfer import to_host
@@ -49,7 +48,7 @@ def _run(
         if case.options.get("training", True):
             outputs |= {name: arguments.get(name) for name in RUNNING_STATE}
         if backward is not None:
-            gradients = batch_norm_backward(dy, saved, out=dy if in_place else dx, backend=backward)
+            gradients = case.backward(dy, saved, out=dy if in_place else dx, backend=backward)
             outputs |= {field.name: getattr(gradients, field.name) for field in fields(gradients)}
     except BackendError as error:
         refusal = str(error)

@@ -178,6 +178,7 @@ class _Trial:
 
     def _refused(self, impl: Implementation, refusal: str, label: str) -> None:
         offered = impl.backend.takes_groups or self.case.num_groups is None
+        offered &= impl.backend.takes_depthwise or self.case.filters is None
         if offered and not impl.may_refuse:
             self.verdict.add(label, "refusal", "", f"in the {self.check} check, {refusal}")
         # Without the value that was refused, like refusals are counted together.

@@ -36,16 +36,15 @@ def permuted(case: Case, axis: int, seed: int) -> tuple[Case, Callable[[Results]
     """The case shuffled along an axis with no channels, and what puts its results back in order."""
     order = np.random.default_rng(seed).permutation(case.x.shape[axis])
 
-    def is_tensor(value: Any) -> bool:
-        return isinstance(value, np.ndarray) and value.shape == case.x.shape
-
     def restore(results: Results) -> Results:
         back = np.argsort(order)
-        moved = [name for name, array in results.items() if is_tensor(array)]
+        moved = [*results.keys() & {"y", "dx", "dresidual"}]
         moved += results.keys() & {"mean", "invstd"} if case.num_groups else ()
         return results | {name: results[name].take(back, axis) for name in moved}
 
-    tensors = {name: value for name, value in vars(case).items() if is_tensor(value)}
+    tensors = {
+        name: a for name in ("x", "dy", "residual") if (a := getattr(case, name)) is not None
+    }
     shuffled = {name: stored_like(a, a.take(order, axis)) for name, a in tensors.items()}
     return replace(case, **shuffled), restore
 

@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 
 from ...backends import Choice
-from ...functional import batch_norm, batch_norm_backward, group_norm, instance_norm
-from ...results import Saved
+from ...functional import (
+    batch_norm,
+    batch_norm_backward,
+    batch_norm_depthwise,
+    batch_norm_depthwise_backward,
+    group_norm,
+    instance_norm,
+)
+from ...results import Gradients, Saved
 from .. import reference
 from ..arrays.transfer import stored_like, to_device, to_host
+from .convolution import convolution_bounds
 from .tolerances import (
     TOLERANCE,
     ErrorBound,
@@ -23,6 +31,9 @@ from .tolerances import (
 
 Results = dict[str, Any]  # NumPy arrays, by the names that `Case.bars` uses
 RUNNING_STATE = ("running_mean", "running_var", "num_batches_tracked")
+BEFORE_A_CONVOLUTION = {
+    *("weight", "bias", "running_mean", "running_var", "momentum", "eps", "activation", "backend")
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Case:
     num_batches_tracked: Any = None  # for momentum=None
     num_groups: int | None = None  # statistics for each sample and group, not for the batch
     backward_ddof: int | None = None
+    filters: Any = None  # of a depthwise convolution that follows; dy is then its result's
+    stride: int = 1
 
     @classmethod
     def around(
@@ -48,9 +61,13 @@ class Case:
         seed: int = 0,
         residual: bool = False,
         num_groups: int | None = None,
+        depthwise: tuple[int, int] | None = None,
         **options: Any,
     ) -> Case:
-        """x, with random values for all the other arrays, and for a residual if asked."""
+        """x, with random values for all the other arrays, and for a residual if asked.
+
+        `depthwise` is the filter size and the stride of a convolution to follow.
+        """
         random = np.random.default_rng(seed)
         shape = [x.shape[axis] for axis in np.atleast_1d(options.get("channel_axis", 1))]
         real = np.float64 if x.dtype == np.float64 else np.float32
@@ -64,7 +81,21 @@ class Case:
         case = cls(x, dy, weight, bias, mean, variance, options, added, num_groups=num_groups)
         if num_groups not in (None, shape[0]):  # only instance norm has running statistics too
             case = replace(case, running_mean=None, running_var=None)
-        return case.off_the_kink()
+        return (case.with_convolution(*depthwise) if depthwise else case).off_the_kink()
+
+    def with_convolution(self, size: int, stride: int, dtype: Any = None, seed: int = 0) -> Case:
+        """With random filters, of x's dtype by default, and with as much of dy as y then needs."""
+        filters = np.random.default_rng(seed).standard_normal((self.x.shape[1], 1, size, size))
+        filters = (filters / size).astype(dtype or self.x.dtype)
+        dy = self.dy[:, :, ::stride, ::stride].copy("K")
+        return replace(self, dy=dy, filters=filters, stride=stride)
+
+    @property
+    def convolution(self) -> reference.Depthwise | None:
+        if self.filters is None:
+            return None
+        filters = np.asarray(self.filters, np.float64).swapaxes(0, 1)
+        return reference.Depthwise(filters, self.stride, self.x.shape)
 
     def off_the_kink(self) -> Case:
         """With dy = 0 where rounding may take either side of a kink, so that both are right."""
@@ -77,6 +108,8 @@ class Case:
         near = (distance <= TOLERANCE[arithmetic] * y_scale(exact)).reshape(self.x.shape)
         if np.isnan(self.x).any():  # what it spoils is on neither side
             near |= np.isnan(distance).reshape(self.x.shape)
+        if follows := self.convolution:
+            near = follows.of_ones().convolve(near) > 0
         broadcast = tuple(axis for axis, stride in enumerate(self.dy.strides) if stride == 0)
         dy = np.where(near.any(broadcast, keepdims=True), np.zeros_like(self.dy), self.dy)
         return replace(self, dy=stored_like(self.dy, dy))
@@ -98,17 +131,23 @@ class Case:
     def bars(self, exact: reference.Reference | None = None) -> dict[str, ErrorBound]:
         """The strict tolerance of each result; of the forward's alone if there is no dy."""
         exact, dtype = exact or self.forward(), self.x.dtype.name
-        bounds = forward_bounds(exact, dtype)
-        if self.dy is not None:
-            gradients = reference.backward(self.dy, exact, self.backward_ddof)
-            bounds |= backward_bounds(gradients, exact, self.dy, dtype)
-        bounds = excuse_nan_past_the_range(bounds, exact, dtype)
+        if follows := self.convolution:
+            bounds = convolution_bounds(exact, follows, self.dy)
+        else:
+            bounds = forward_bounds(exact, dtype)
+            if self.dy is not None:
+                gradients = reference.backward(self.dy, exact, self.backward_ddof)
+                bounds |= backward_bounds(gradients, exact, self.dy, dtype)
+            bounds = excuse_nan_past_the_range(bounds, exact, dtype)
         absent = {"dweight": self.weight is None, "dbias": self.bias is None}
         return {name: bound for name, bound in bounds.items() if not absent.get(name)}
 
-    def call(self, x: Any, *arrays: Any, **keywords: Any) -> tuple[Any, Saved]:
+    def call(self, x: Any, *arrays: Any, filters: Any = None, **keywords: Any) -> tuple[Any, Saved]:
         """Our norm of the case's kind, with its options, on these arrays."""
         keywords |= self.options
+        if filters is not None:
+            keywords = {name: keywords[name] for name in BEFORE_A_CONVOLUTION & keywords.keys()}
+            return batch_norm_depthwise(x, filters, *arrays, stride=self.stride, **keywords)
         if self.num_groups is None:
             return batch_norm(x, *arrays, **keywords)
         if keywords.pop("ddof", 0) != 0 or keywords.pop("running_ddof", 1) != 1:
@@ -120,6 +159,12 @@ class Case:
             keywords.pop(name, None)
         return group_norm(x, self.num_groups, *arrays, **keywords)
 
+    def backward(self, dy: Any, saved: Saved, out: Any = None, **keywords: Any) -> Gradients:
+        """That of `call`. After a convolution there is no `out`."""
+        if self.filters is not None:
+            return batch_norm_depthwise_backward(dy, saved, **keywords)
+        return batch_norm_backward(dy, saved, out=out, **keywords)
+
     def run(self, backend: Choice, on_host: bool, backward: Choice | None = None) -> Results:
         def move(array: Any, written: bool = False) -> Any:
             if array is None:
@@ -128,9 +173,9 @@ class Case:
 
         running = {name: move(getattr(self, name), True) for name in RUNNING_STATE}
         x, weight, bias = move(self.x), move(self.weight), move(self.bias)
-        residual = move(self.residual)
-        y, saved = self.call(x, weight, bias, **running, residual=residual, backend=backend)
-        gradients = batch_norm_backward(move(self.dy), saved, backend=backward)
+        more = {"residual": move(self.residual), "filters": move(self.filters)}
+        y, saved = self.call(x, weight, bias, **running, **more, backend=backend)
+        gradients = self.backward(move(self.dy), saved, backend=backward)
         results = {"y": y, "mean": saved.mean, "invstd": saved.invstd, **running}
         results |= {entry.name: getattr(gradients, entry.name) for entry in fields(gradients)}
         return {name: to_host(array) for name, array in results.items() if array is not None}
@@ -142,7 +187,9 @@ def channels_of(arrays: dict[str, Any], part: slice, group_size: int = 1) -> dic
         ("mean", "invstd"), slice(part.start // group_size, part.stop // group_size)
     )
     return {
-        name: array[:, of_groups.get(name, part)] if array.ndim > 1 else array[part]
+        name: array[part]
+        if array.ndim == 1 or name.endswith("filters")
+        else array[:, of_groups.get(name, part)]
         for name, array in arrays.items()
         if isinstance(array, np.ndarray) and name != "num_batches_tracked"
     }

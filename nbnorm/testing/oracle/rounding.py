@@ -1,5 +1,6 @@
 """What rounding may cost an honest implementation, on this data: see docs/accuracy.md."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -7,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from .. import reference
-from ..reference import Floats, Reference, rows, total
+from ..reference import Depthwise, Floats, Reference, rows, total
 from .cases import Case
 from .summation import STEPS, relative_error
 from .tolerances import without_what_stops, y_scale
@@ -30,7 +31,8 @@ def losses(case: Case, exact: Reference, one_pass: bool) -> Losses:
     relative = np.maximum(growth - 1, 1 - 1 / np.sqrt(1 + above * exact.invstd**2))
     shift = mean * exact.invstd * growth
     normalized = shift + relative * np.abs(exact.normalized)
-    y, slope = _through_the_activation(case, exact, np.abs(exact.weight) * normalized)
+    z, follows = np.abs(exact.weight) * normalized, case.convolution
+    y, slope = _through_the_activation(case, exact, z + _stored(case, exact.z) if follows else z)
     lost = {
         "y": y,
         "normalized": shift + relative,
@@ -40,11 +42,35 @@ def losses(case: Case, exact: Reference, one_pass: bool) -> Losses:
     }
     if exact.training and exact.running_mean is not None:
         lost |= _of_the_running_statistics(case, exact, roundoff, mean, above)
+    stored: Floats | None = None
+    if follows:
+        of_the_convolution, stored = _of_a_convolution(case, exact, follows, y, roundoff)
+        lost |= of_the_convolution
+        case = replace(case, dy=follows.input_gradient(case.dy))
     if case.dy is not None:
-        lost |= _of_the_gradients(case, exact, roundoff, (shift, relative, growth), slope)
+        lost |= _of_the_gradients(case, exact, roundoff, (shift, relative, growth), slope, stored)
         if one_pass and exact.training:
             lost["dx"] += _of_a_clamp(case, exact, below >= exact.variance)
     return lost
+
+
+def _of_a_convolution(
+    case: Case, exact: Reference, follows: Depthwise, activation: Floats, roundoff: float
+) -> tuple[Losses, Floats]:
+    """Of a separate one, given a bound on the activation's error. Also what it adds to dz's."""
+    sizes, dy = follows.of_sizes(), np.abs(np.asarray(case.dy, np.float64))
+    terms = activation + _stored(case, exact.y) + STEPS * roundoff * np.abs(exact.y)
+    lost = {"y": sizes.convolve(terms), "dfilters": follows.filter_gradient(terms, dy)}
+    gradient = without_what_stops(sizes.input_gradient(dy), exact.off, exact)
+    # It is stored at the activation's output, and again at its input.
+    return lost, 2 * _stored(case, max(STEEPEST.values()) * gradient) + STEPS * roundoff * gradient
+
+
+def _stored(case: Case, values: Floats) -> Floats:
+    """What rounding to x's type takes from values that pass from one call to the next."""
+    limits, size = ml_dtypes.finfo(case.x.dtype), np.abs(values)
+    rounding = float(limits.eps) * (size + float(limits.smallest_normal))
+    return np.where(size + rounding < float(limits.max), rounding, np.inf)
 
 
 def _of_the_statistics(
@@ -104,6 +130,7 @@ def _of_the_gradients(
     roundoff: float,
     of_normalized: tuple[Floats, Floats, Floats],
     slope: Floats,
+    stored: Floats | None,
 ) -> Losses:
     (shift, relative, growth), plane = of_normalized, exact.plane_axes
     dy = without_what_stops(case.dy, exact.off, exact)
@@ -124,7 +151,9 @@ def _of_the_gradients(
     dot_size = size_of(products, plane)
     sums, dots = np.zeros_like(dot_size), relative * dot_size + shift * size_of(terms, plane)
     dx = relative * np.abs(gradients.dx)
-    if exact.activation_slope is not None:
+    if stored is not None:
+        dz = dz + stored
+    if exact.activation_slope is not None or stored is not None:
         sums += total(dz, plane)
         dots += total(dz * (magnitude + normalized), plane)
         dx += weight * exact.invstd * growth * dz

@@ -113,7 +113,8 @@ def excuse_nan_past_the_range(
     too_narrow = exact.invstd**-2 < np.finfo(arithmetic).smallest_normal
 
     def excused(name: str) -> Any:
-        where = too_wide | too_narrow if name in ("y", "invstd", "dx", "dweight") else too_wide
+        needs_invstd = name in ("y", "invstd", "dx", "dweight", "dfilters")
+        where = too_wide | too_narrow if needs_invstd else too_wide
         return where.any(exact.parameter_axes, keepdims=True) if name in PER_CHANNEL else where
 
     return {name: replace(bound, may_be_nan=excused(name)) for name, bound in bounds.items()}

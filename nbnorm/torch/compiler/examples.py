@@ -1,6 +1,6 @@
 """What Dynamo's graph knows of its tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import SymFloat, SymInt, Tensor, fx
@@ -35,6 +35,11 @@ def is_subclass_input(node: Any) -> bool:
         return False
     value = real_input_of(node)
     return node.meta.get(SUBCLASS, isinstance(value, Tensor) and type(value) not in PLAIN)
+
+
+def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    while (first := first.next) is not last:
+        yield first
 
 
 def switches_mode(node: fx.Node) -> bool:

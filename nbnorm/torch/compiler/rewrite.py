@@ -6,7 +6,6 @@ The operator stays where the norm was, so it reads what the norm read.
 import logging
 import operator
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +18,13 @@ from ..ops.schema import pack, unpack
 from ..patterns import ADDS, Match, activation_call, fusion_name, match
 from . import writes
 from .calls import LeftToInductor, is_torchs_norm, parse
+from .convolutions import FUSED, fuse_convolution
 from .examples import (
     SUBCLASS,
     add_node,
     are_alike,
     are_laid_out_alike,
+    between,
     example,
     is_subclass_input,
     storages,
@@ -45,10 +46,12 @@ class Verdict(NamedTuple):
     detail: str  # what it is fused with, or which layers are left to Inductor
     cure: str = ""
     kept: bool = False  # it came as our operator
+    apart: str = ""  # why the depthwise convolution that follows it is not fused, if there is one
 
     def __str__(self) -> str:
         if self.ours:
-            return f"on nbnorm's kernels, fused with {self.detail or 'nothing'}"
+            but = f", but not with the depthwise convolution: {self.apart}" * bool(self.apart)
+            return f"on nbnorm's kernels, fused with {self.detail or 'nothing'}{but}"
         return f"left to Inductor: those {self.detail}"
 
 
@@ -70,7 +73,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
             verdicts += rewrite(_body_of(node, module), in_checkpoint=True)
         elif node.target is NORM and not _is_fused(node):  # the layer has put it there itself
             for y in [user for user in node.users if user.args == (node, 0)]:
-                verdicts.append(Verdict(node, True, _fuse(node, _match(y)), kept=True))
+                verdicts.append(_fuse(node, _match(y))._replace(node=node, kept=True))
         elif is_torchs_norm(node):
             try:
                 spec, operands = _if_unnoticed(node, *parse(node))
@@ -79,7 +82,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
                 continue
             found = _match(node)
             written += _replace(node, spec, operands)
-            verdicts.append(Verdict(node, True, _fuse(node.args[0], found)))
+            verdicts.append(_fuse(node.args[0], found))
     if not in_checkpoint:  # its graph does not show what else uses a buffer
         writes.gather(graph, written)
     if verdicts:
@@ -89,7 +92,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
 
 def _is_fused(call: fx.Node) -> bool:
     spec, operands = unpack(call.args)
-    return spec.activation is not None or operands.residual is not None
+    return bool(spec.activation) or operands.residual is not None or operands.filters is not None
 
 
 def _body_of(checkpoint: fx.Node, module: fx.GraphModule) -> fx.GraphModule:
@@ -146,15 +149,18 @@ def _replace(node: fx.Node, spec: NormSpec, operands: Operands) -> list[writes.W
     return written
 
 
-def _fuse(call: fx.Node, found: Match) -> str:
-    """Has the operator do all that was found, and names that."""
+def _fuse(call: fx.Node, found: Match) -> Verdict:
+    """Has the operator do all that was found, and then a depthwise convolution if it can."""
     (spec, operands), (y, *steps), activation = unpack(call.args), found.nodes, found.activation
     spec = spec._replace(activation=activation.name, negative_slope=activation.slope)
     call.args = pack(spec, operands._replace(residual=found.residual))
     for step in steps:
         step.replace_all_uses_with(y)
         y.graph.erase_node(step)
-    return fusion_name(bool(found.add), activation.name)
+    name, outcome = fusion_name(bool(found.add), activation.name), fuse_convolution(call, y)
+    if outcome == FUSED:
+        return Verdict(y, True, "+".join(filter(None, (name, FUSED))))
+    return Verdict(y, True, name, apart=outcome or "")
 
 
 def _match(y: fx.Node) -> Match:
@@ -163,7 +169,7 @@ def _match(y: fx.Node) -> Match:
 
 def _allows(found: Match) -> bool:
     y, last = found.nodes[0], found.nodes[-1]
-    if not are_alike(example(last), example(y)) or any(map(switches_mode, _between(y, last))):
+    if not are_alike(example(last), example(y)) or any(map(switches_mode, between(y, last))):
         return False
     if found.last_step == "activation":
         # The backward after an add takes the sign of the activation's input from its output.
@@ -173,7 +179,7 @@ def _allows(found: Match) -> bool:
     if not is_add or other > _producer(y) or is_subclass_input(other):
         return False
     (memory,) = storages([other])
-    for node in _between(_producer(y), last):
+    for node in between(_producer(y), last):
         if node.target is not NORM and memory in storages(node.all_input_nodes):
             return False  # it may have changed the residual
     if ADDS[last.target] and last.args[0] is other:  # which will no longer be changed
@@ -187,8 +193,3 @@ def _producer(y: fx.Node) -> fx.Node:
     """Our operator, if y is its result. Otherwise y itself."""
     is_ours = y.target is operator.getitem and getattr(y.args[0], "target", None) is NORM
     return y.args[0] if is_ours else y
-
-
-def _between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
-    while (first := first.next) is not last:
-        yield first

@@ -10,6 +10,7 @@ from ...spec import NormSpec, Operands
 from .. import _private
 from .._private import increment_versions, saved_tensor_hooks
 from ..eligibility import Refusal, in_memory, obstacle, readable, torch_is_watching
+from . import depthwise
 from .double_backward import differentiable_backward, without_a_derivative
 from .hooks import as_torch_saves, obstacle_under_hooks
 from .launches import GRADIENTS, ForwardInfo, first_backward, first_forward, replay
@@ -46,6 +47,8 @@ def normalize(spec: NormSpec, operands: Operands) -> Tensor | str:
         return Refusal(error)
     if not is_grad_enabled():
         return results[0]
+    if operands.filters is not None:
+        return depthwise.attach(x, operands.weight, operands.bias, operands.filters, results)
     x = as_torch_saves(spec.norm, x) if hooks else x
     return attach(x, operands.weight, operands.bias, operands.residual, results)
 

@@ -21,7 +21,7 @@ from .layouts import is_channels_last
 
 
 def obstacle_under_hooks(spec: NormSpec, operands: Operands) -> str | None:
-    if spec.activation is not None or operands.residual is not None:
+    if spec.activation or operands.residual is not None or operands.filters is not None:
         return "nothing is fused under saved-tensor hooks"
     if _updates_after_saving(spec.norm, operands) and in_checkpoint():
         return "it is an instance norm with running statistics, in a checkpoint"

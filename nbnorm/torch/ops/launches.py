@@ -115,7 +115,7 @@ def first_backward(
 
 def as_planned(info: ForwardInfo, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     """x and dy as the backward's kernels take them."""
-    wanted = info.settings.view.working
+    wanted = info.settings.working_y
     if not laid_out_alike(as_array(dy, "dy").layout, wanted):
         # As after a pool or a sum. A plan that makes a copy of its own has no replay.
         dy = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)

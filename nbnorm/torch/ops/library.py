@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ...calls import view_of
+from ...kernels import convolution
 from ...kernels.formulas.activations import activations
 from ...kernels.formulas.structs import COUNT, INVSTD, M2, MEAN, STATISTICS_ROWS, Moments, Sums
 from ...kernels.jobs import statistics_pitch
@@ -26,6 +27,7 @@ from ...kernels.tensor.array import as_array
 from ...kernels.tensor.layout import row_major
 from ...results import Settings
 from ...spec import NormSpec, Operands
+from . import depthwise
 from .double_backward import differentiable_backward, without_a_derivative
 from .launches import ForwardInfo, first_backward, first_forward, replay
 from .layouts import as_ours, laid_out_like
@@ -66,13 +68,17 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
         y, table = _FORWARD(*pack(local, operands))
         below = y <= 0 if operands.residual is not None and spec.activation else None
         ctx.spec = spec
-        ctx.save_for_backward(operands.x, operands.weight, operands.bias, table, below)
+        parameters = operands.weight, operands.bias, operands.filters
+        ctx.save_for_backward(operands.x, *parameters, table, below)
         ctx.mark_non_differentiable(table)
         return y, table
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias, table, below), spec = ctx.saved_tensors, ctx.spec
+        (x, weight, bias, filters, table, below), spec = ctx.saved_tensors, ctx.spec
+        if filters is not None:
+            operands = Operands(x, weight, bias, filters=filters)
+            return _wanted(ctx, _through_a_convolution(spec, operands, table, dy))
         if below is not None:
             dy = torch.where(below, dy * spec.negative_slope if spec.negative_slope else 0, dy)
             spec = spec._replace(activation=None, negative_slope=0.0)
@@ -87,6 +93,18 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
             gradients = _BACKWARD(dy, x, table, *spec[: len(SPEC)])
         dx, dweight, dbias = gradients
         return _wanted(ctx, Operands(dx, dweight, dbias, residual=dy))
+
+
+def _through_a_convolution(
+    spec: NormSpec, operands: Operands, table: Tensor, dy: Tensor
+) -> Operands:
+    """The gradients, each in its operand's place."""
+    if torch.is_grad_enabled():
+        *gradients, dfilters = depthwise.in_torchs_operators(spec, operands, table, dy)
+    else:
+        arguments = dy, operands.x, table, operands.filters, *spec[: len(SPEC)]
+        *gradients, dfilters = _DEPTHWISE_BACKWARD(*arguments)
+    return Operands(*gradients)._replace(filters=dfilters)
 
 
 def _joint_backward(
@@ -109,8 +127,10 @@ def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """y, and the table of statistics."""
     spec, operands = unpack(arguments)
+    if convolves := operands.filters is not None:
+        operands = operands._replace(x=operands.x.contiguous(memory_format=torch.channels_last))
     y, table, _, _ = replay((spec, operands.x.shape), operands) or first_forward(spec, operands)
-    return laid_out_like(operands.x, y), table
+    return y if convolves else laid_out_like(operands.x, y), table
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -118,8 +138,12 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     samples, columns = (x := operands.x).shape[:2]
     if spec.training and spec.norm != "batch":
         columns = torch.sym_max(columns, samples * (spec.num_groups or columns))
-    rows = STATISTICS_ROWS + (operands.totals is not None)
-    return torch.empty_like(x), _empty_table(x, statistics_pitch(columns), rows)
+    y, rows = torch.empty_like(x), STATISTICS_ROWS + (operands.totals is not None)
+    if operands.filters is not None:
+        height, width = ((length + spec.stride - 1) // spec.stride for length in x.shape[2:])
+        y = x.new_empty(samples, height, width, columns).movedim(-1, 1)
+        rows += operands.filters.shape[-1] ** 2
+    return y, _empty_table(x, statistics_pitch(columns), rows)
 
 
 def _moments(*arguments: Any) -> Tensor:
@@ -137,6 +161,19 @@ def _backward(dy: Tensor, x: Tensor, table: Tensor, *fields: Any) -> tuple[Tenso
         gradients = first_backward(key, _info(fields, x, dy), x, table, None, dy)
     dx, dweight, dbias, _, _ = gradients
     return laid_out_like(x, dx), dweight, dbias
+
+
+def _depthwise_backward(
+    dy: Tensor, x: Tensor, table: Tensor, filters: Tensor, *fields: Any
+) -> tuple[Tensor, ...]:
+    """Also dfilters. `filters` only lends its layout, since the table has the values."""
+    table, key = _as_written(table, dy), (fields, x.shape, table.shape, filters.dtype)
+    dense = x.contiguous(memory_format=torch.channels_last)
+    if not (gradients := replay(key, (dense, table.data_ptr(), None, dy))):
+        info = _info(fields, dense, dy, filters)
+        gradients = first_backward(key, info, dense, table, None, dy, names=depthwise.GRADIENTS)
+    dx, dweight, dbias, dfilters, _ = gradients
+    return laid_out_like(x, dx), dweight, dbias, laid_out_like(filters, dfilters)
 
 
 def _sums(dy: Tensor, x: Tensor, table: Tensor, *fields: Any) -> tuple[Tensor, ...]:
@@ -163,12 +200,15 @@ def _as_written(table: Tensor, dy: Tensor) -> Tensor:
     return table.to(torch.promote_types(dy.dtype, torch.float32)).contiguous()
 
 
-def _info(fields: Sequence[Any], x: Tensor, dy: Tensor) -> ForwardInfo:
+def _info(fields: Sequence[Any], x: Tensor, dy: Tensor, filters: Any = None) -> ForwardInfo:
     spec = NormSpec(*fields)
-    _, view = view_of(as_array(x.to(dy.dtype), "x"), spec)
+    array, view = view_of(as_array(x.to(dy.dtype), "x"), spec)
     row = row_major((view.channels,), view.working.dtype.acc)
     activation = activations(spec.negative_slope)[spec.activation]
     planned = Settings(view, row, row, training=spec.training, ddof=0, activation=activation)
+    if filters is not None:
+        arguments = as_array(filters, "filters"), spec.channel_axis, spec.stride, spec.activation
+        planned = planned._replace(convolution=convolution.checked(array, *arguments))
     return ForwardInfo(spec, planned)
 
 
@@ -216,6 +256,13 @@ _LIBRARY, _DIGEST = torch.library.Library("nbnorm", "FRAGMENT"), digest(Path(__f
 _FORWARD = _define("forward", OPERANDS + SPEC, "(Tensor, Tensor)", _forward, _fake_forward)
 _BACKWARD = _define(
     "backward", GRADIENT_OPERANDS + SPEC, "(Tensor, Tensor, Tensor)", _backward, _fake_backward
+)
+_DEPTHWISE_BACKWARD = _define(
+    "depthwise_backward",
+    (*GRADIENT_OPERANDS, "Tensor filters", *SPEC),
+    "(Tensor, Tensor, Tensor, Tensor)",
+    _depthwise_backward,
+    lambda dy, x, table, filters, *_: (*_fake_backward(dy, x, table), torch.empty_like(filters)),
 )
 _MOMENTS = _define("moments", OPERANDS + SPEC, "Tensor", _moments, _fake_moments)
 _SUMS = _define("sums", GRADIENT_OPERANDS + SPEC, "(Tensor, Tensor, Tensor)", _sums, _fake_sums)

@@ -14,10 +14,11 @@ OPERANDS = (
     "Tensor? running_var",  # (C,)
     "Tensor? residual",  # like x
     "Tensor? totals",  # (ranks * C * 4,)
+    "Tensor? filters",  # (C, 1, K, K)
 )
 SPEC = (
     *("str norm", "bool training", "float momentum", "float eps"),
-    *("str? activation", "float negative_slope", "int? num_groups"),
+    *("str? activation", "float negative_slope", "int? num_groups", "int stride"),
 )
 RANKS = "str? group_name=None", "int size=0", "bool through_host=False"  # last, and only in `NORM`
 GRADIENT_OPERANDS = (

@@ -22,6 +22,7 @@ class Fate(NamedTuple):
     detail: str = ""  # what it is fused with, or which layers are left to Inductor
     cure: str = ""
     kept: bool = False  # the layer puts our operator into the graph under any back end
+    apart: str = ""  # why the depthwise convolution that follows it is not fused
 
 
 NO_CALL = Fate()  # the layer ran, and no graph has one of torch's norms for it

@@ -139,6 +139,8 @@ def _compiled(eager: Outcome, layer: nn.Module, fate: Fate | None) -> Outcome:
         return Outcome(eager.kind, False, "", fate.detail, fate.cure)
     if fate.ours:
         reason = "" if fate.detail else "no add or activation that can be fused follows it"
+        if fate.apart:
+            reason = f"the depthwise convolution after it runs apart, as {fate.apart}"
         return Outcome(eager.kind, True, fate.detail, reason, "")
     if fate is not NO_CALL:
         reason = f"the back end leaves Inductor the layers {fate.detail}"
@@ -196,7 +198,8 @@ def _summary(layers: Outcomes) -> str:
 
 def _described(outcome: Outcome, example: str) -> str:
     if outcome.fused:
-        return f"fused with {outcome.fused}"
+        but = f", such as {example}; {outcome.reason}." * bool(outcome.reason)
+        return f"fused with {outcome.fused}{but}"
     state = "not fused" if outcome.ours else "not on nbnorm"
     cure = f" Cure: {outcome.cure}." if outcome.cure else ""
     return f"{state}, such as {example}: {outcome.reason}.{cure}"

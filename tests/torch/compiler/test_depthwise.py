@@ -1,0 +1,171 @@
+"""Batch norm goes inside the depthwise convolution that follows it, or `report` says why not."""
+
+import copy
+
+import pytest
+
+from nbnorm import backends
+
+from ...simulator import Simulator
+from ...support.layers import ours
+
+torch = pytest.importorskip("torch")
+nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+
+from nbnorm.torch import eligibility  # noqa: E402
+from nbnorm.torch.compiler import backend, convolutions  # noqa: E402
+
+from ...support.compiling import Traced, without_code_generation  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _fused_at_any_size(device, monkeypatch, no_plans):
+    """On the CPU, the simulator stands in for the GPU."""
+    monkeypatch.setattr(convolutions, "gains_from_fusion", lambda *_: True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device == "cpu":
+        monkeypatch.setitem(backends.BY_NAME, "cpu", Simulator())
+        for module in eligibility, convolutions:
+            monkeypatch.setattr(module, "convolves_on", lambda x: x.dtype is not torch.float64)
+
+
+class Block(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.norm, self.source = nn.BatchNorm2d(4), source
+        self.conv = nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False)
+        self.wide = nn.Conv2d(4, 4, 5, stride=2, padding=2, groups=4, bias=False)
+        for parameter in self.norm.parameters():
+            nn.init.uniform_(parameter, 0.5, 2)
+
+
+def block(source, device):
+    names = {"torch": torch, "F": F, "checkpoint": torch.utils.checkpoint.checkpoint}
+    exec("def forward(self, x):\n w = self.conv.weight\n " + source.replace("\n", "\n "), names)
+    model = type("Custom", (Block,), {"forward": names["forward"]})(source)
+    return model.to(device, memory_format=torch.channels_last)
+
+
+def images(device, shape=(3, 4, 5, 6)):
+    return torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
+
+
+def step(model, x, run=None):
+    y = (model if run is None else run)(x := x.clone().requires_grad_())
+    inputs = [x, *model.parameters()]
+    dy = torch.linspace(-1, 2, y.numel(), device=y.device).sin().view(y.shape).to(y.dtype)
+    return y, y.stride(), torch.autograd.grad(y, inputs, dy, allow_unused=True), model.state_dict()
+
+
+def assert_like_torch(model, x, backend, tolerance=2e-4, **options):
+    stock, compiled = copy.deepcopy(model), torch.compile(model, backend=backend, **options)
+    assert_close(step(model, x, compiled), step(stock, x), rtol=tolerance, atol=tolerance)
+
+
+FUSED = {
+    "return self.conv(F.relu6(self.norm(x), inplace=True))": "relu6+depthwise",
+    "return self.wide(F.silu(self.norm(x))).relu_()": "silu+depthwise",
+    "return self.wide(self.norm(x))": "depthwise",
+    "return F.conv2d(self.norm(x).relu(), weight=w, padding='same', groups=4)": "relu+depthwise",
+    "w = w * 2\nreturn F.conv2d(F.hardswish(self.norm(x)), w, None, 2, 1, 1, 4)": (
+        "hardswish+depthwise"
+    ),
+    "y = self.conv(self.norm(x).relu())\nreturn self.conv(self.norm(y).relu()) + y": (
+        "relu+depthwise relu+depthwise"
+    ),
+    "return checkpoint(lambda x: self.conv(F.silu(F.batch_norm(x, None, None, training=True))), "
+    "x, use_reentrant=False)": "silu+depthwise",
+}
+APART = {
+    "y = self.norm(x).relu()\nreturn self.conv(y) + y": "something else reads its input",
+    "return self.conv(F.gelu(self.norm(x)))": "only ReLU, ReLU6, SiLU and hardswish",
+    "return self.conv(F.relu(self.norm(x) + x))": "it takes no add",
+    "return self.conv(self.norm(x.contiguous()))": "it needs channels",
+    "return F.conv2d(self.norm(x), w, self.norm.bias * 2, 1, 1, 1, 4)": "it has a bias",
+    "return F.conv2d(self.norm(x), w, None, (1, 2), 1, 1, 4)": "with a stride of 1 or 2",
+    "return F.conv2d(self.norm(x), w, None, 1, 0, 1, 4)": "its padding is not half a filter",
+    "return F.conv2d(self.norm(x), w, None, 1, 1, 2, 4)": "it is dilated",
+    "return F.conv2d(self.norm(x), w * 2, None, 1, 1, 1, 4)": "computed or used after the norm",
+    "v = w * 2\ny = self.norm(x)\nv.mul_(3)\nreturn F.conv2d(y, v, None, 1, 1, 1, 4)": (
+        "computed or used after the norm"
+    ),
+    "y = self.norm(x)\nwith torch.no_grad():\n y = self.conv(y)\nreturn y * x": "another mode",
+}
+
+
+@pytest.mark.parametrize("source", FUSED)
+def test_what_is_fused(device, source):
+    assert_like_torch(block(source, device), images(device), traced := Traced())
+    assert " ".join(traced.fused) == FUSED[source]
+
+
+@pytest.mark.parametrize("source", APART)
+def test_what_is_left_apart(device, source):
+    model, x = block(source, device), images(device)
+    assert APART[source] in " ".join(str(ours.report(model, x)).split())
+    assert_like_torch(model, x, traced := Traced())
+    assert "depthwise" not in traced.fused[0]
+
+
+def test_a_size_at_which_it_would_be_slower(device, monkeypatch):
+    monkeypatch.setattr(convolutions, "gains_from_fusion", lambda *_: False)
+    report = ours.report(block("return self.conv(self.norm(x).relu())", device), images(device))
+    assert "runs apart, as it is faster apart at this size" in " ".join(str(report).split())
+
+
+def test_dynamic_shapes(device):
+    model, traced = block("return self.wide(F.silu(self.norm(x)))", device), Traced()
+    for shape in (3, 4, 7, 10), (2, 4, 8, 5), (5, 4, 6, 9):
+        assert_like_torch(model, images(device, shape), traced, dynamic=True)
+    assert traced.fused == ["silu+depthwise"]
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [("bfloat16", "silu+depthwise"), ("float32", "silu")])
+def test_autocast(device, dtype, fused):
+    model, traced = block("return self.conv(F.silu(self.norm(x)))", device), Traced()
+    with torch.autocast(device, torch.bfloat16):
+        assert_like_torch(model, images(device).to(getattr(torch, dtype)), traced, tolerance=0.1)
+    assert traced.fused == [fused]
+
+
+def test_through_inductor(device):
+    model = block("return self.wide(F.silu(self.norm(x * 2))) + 1", device)
+    assert_like_torch(
+        model, images(device), without_code_generation if device == "cpu" else backend
+    )
+
+
+def by_hand(model, x):
+    norm = model.norm
+    running = {"running_mean": norm.running_mean, "running_var": norm.running_var}
+    norm.num_batches_tracked += 1
+    return ours.batch_norm_depthwise(
+        x, model.wide.weight, norm.weight, norm.bias, stride=2, activation="silu", **running
+    )
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_function(device, channels_last):
+    model, x = block("return self.wide(F.silu(self.norm(x)))", device), images(device)
+    if not channels_last:
+        model, x = model.to(memory_format=torch.contiguous_format), x.contiguous()
+    stock = copy.deepcopy(model)
+    for _ in range(2):  # on a GPU the second is a replay
+        results = step(model, x, lambda x: by_hand(model, x))
+        assert_close(results, step(stock, x), rtol=2e-4, atol=2e-4)
+        assert ("Depthwise" in results[0].grad_fn.name()) == channels_last
+
+
+def test_the_function_has_a_second_derivative(device):
+    model, x = block("return self.wide(F.silu(self.norm(x)))", device), images(device)
+    inputs, results = [x.requires_grad_(), model.wide.weight, *model.norm.parameters()], []
+    for y in by_hand(model, x), model(x):
+        first = torch.autograd.grad(y.square().mean(), inputs, create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in first), inputs))
+    assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_function_is_fused_when_compiled(device):
+    model, traced = block("return x", device), Traced()
+    torch.compile(by_hand, backend=traced, fullgraph=True)(model, images(device))
+    assert traced.fused == ["silu+depthwise"]
