@@ -10,6 +10,7 @@ from nbnorm.kernels.dtypes import BFLOAT16
 from nbnorm.kernels.formulas.activations import GELU, SILU
 from nbnorm.kernels.gpu.block.intrinsics import ANY_ACTIVATION
 from nbnorm.kernels.gpu.codegen.variants import TENSOR_KERNELS, all_variants
+from nbnorm.kernels.gpu.depthwise import plan as depthwise
 from nbnorm.kernels.gpu.nchw import persistent as nchw_persistent
 from nbnorm.kernels.gpu.nhwc import multipass as nhwc_multipass
 from nbnorm.kernels.gpu.nhwc import persistent as nhwc_persistent
@@ -124,3 +125,11 @@ def test_a_pass_on_the_oldest_card():
     """It has no instructions for bfloat16, asynchronous copies or launches that overlap."""
     variant = nhwc_multipass.normalize.variant(BFLOAT16, "vector", "residual")
     assert ".target sm_75" in compiled(variant, 75).ptx
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("arch", "key"), combinations([75, 86, 120], list(depthwise.BUDGETS)[::4]))
+def test_a_depthwise_kernel_on_another_card(arch, key):
+    ptx = compiled(depthwise.candidates(*key, BFLOAT16, True, SILU)[-1], arch).ptx
+    assert f".target sm_{arch}" in ptx
+    assert ".local" not in ptx

@@ -19,6 +19,7 @@ THREADS = 128
 STRIP_OVERHEAD = 2  # what a strip's halo and addresses cost, in columns
 FEWEST_STEPS = 4  # in a band, which also loads WINDOW - 1 rows of its neighbours'
 MOST_STEPS = 64  # longer bands were up to 18% slower, and their float32 sums would be less exact
+MOST_WORK = 1.5  # see `is_worth_fusing`
 SECTOR = 8  # float32 values that memory delivers together
 SAVE_FILTERS = filters.save.per_channel_variant(FLOAT32)
 ADD_UP_FILTERS = filters.add_up.per_channel_variant(FLOAT32)
@@ -118,6 +119,19 @@ def plan_walk(
     within_limit(parts * lanes, "threads")
     walk = Walk(x, y, channels, lanes, strips, parts, steps, band_steps)
     return WalkPlan(variant, ceil_div(parts * lanes, threads), threads, walk)
+
+
+def is_worth_fusing(size: int, stride: int, height: int, width: int, pairs: bool) -> bool:
+    """Beside a norm and then cuDNN's convolution.
+
+    Only 5x5 at stride 1 is so bound by arithmetic that the work on padding can outweigh the bytes
+    that are saved. On a 7x7 plane it does 1.47 times the useful work, and gains 3% to 9%.
+    """
+    if (size, stride) != (5, 1):
+        return True
+    columns = BUDGETS[differentiate, size, stride][0].columns
+    work = (height + size // 2) * ceil_div(width, columns) * columns
+    return pairs and work <= MOST_WORK * height * width
 
 
 def plan_add_up(parts: int, sums: int) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -7,6 +7,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels.convolution import ACTIVATIONS, SIZES, STRIDES
+from ...kernels.gpu.depthwise.plan import is_worth_fusing
 from ...spec import NormSpec, Operands
 from .._private import is_plain_fake
 from ..eligibility import convolves_on
@@ -22,7 +23,7 @@ from .examples import (
 )
 
 FUSED = "depthwise"
-SMALL_PLANE = 100  # pixels
+LARGE = 1024
 
 
 class Conv2d(NamedTuple):
@@ -51,7 +52,7 @@ def fuse_convolution(call: fx.Node, y: fx.Node) -> str | None:
         return why
     (stride,) = _both_axes(conv.stride)
     if not gains_from_fusion(example(y), example(conv.weight).shape[-1], stride):
-        return "it is faster apart at this size"
+        return "fusing it would gain no time at this size and dtype"
     call.args = pack(spec._replace(stride=stride), operands._replace(filters=conv.weight))
     y.meta[EXAMPLE], call.meta[EXAMPLE] = example(node), [example(node), *example(call)[1:]]
     node.replace_all_uses_with(y)
@@ -60,10 +61,10 @@ def fuse_convolution(call: fx.Node, y: fx.Node) -> str | None:
 
 
 def gains_from_fusion(x: Any, size: int, stride: int) -> bool:
-    """A size that is dynamic counts as large, so that no guard is added."""
-    _, _, height, width = x.shape
-    bound_by_arithmetic = statically_known_true((size == 5) & (stride == 1))
-    return not (bound_by_arithmetic and statically_known_true(height * width < SMALL_PLANE))
+    """A length that is dynamic counts as large and even, so that no guard is added."""
+    channels, height, width = (n if type(n) is int else LARGE for n in x.shape[1:])
+    pairs = x.element_size() == 2 and channels % 2 == 0
+    return is_worth_fusing(size, stride, height, width, pairs)
 
 
 def _is_depthwise(node: fx.Node, y: fx.Node) -> bool:

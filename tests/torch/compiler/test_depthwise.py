@@ -19,9 +19,8 @@ from ...support.compiling import Traced, without_code_generation  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
-def _fused_at_any_size(device, monkeypatch, no_plans):
+def _kernels_on_the_device(device, monkeypatch, no_plans):
     """On the CPU, the simulator stands in for the GPU."""
-    monkeypatch.setattr(convolutions, "gains_from_fusion", lambda *_: True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device == "cpu":
         monkeypatch.setitem(backends.BY_NAME, "cpu", Simulator())
@@ -30,9 +29,9 @@ def _fused_at_any_size(device, monkeypatch, no_plans):
 
 
 class Block(nn.Module):
-    def __init__(self, source):
+    def __init__(self):
         super().__init__()
-        self.norm, self.source = nn.BatchNorm2d(4), source
+        self.norm = nn.BatchNorm2d(4)
         self.conv = nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False)
         self.wide = nn.Conv2d(4, 4, 5, stride=2, padding=2, groups=4, bias=False)
         for parameter in self.norm.parameters():
@@ -42,7 +41,7 @@ class Block(nn.Module):
 def block(source, device):
     names = {"torch": torch, "F": F, "checkpoint": torch.utils.checkpoint.checkpoint}
     exec("def forward(self, x):\n w = self.conv.weight\n " + source.replace("\n", "\n "), names)
-    model = type("Custom", (Block,), {"forward": names["forward"]})(source)
+    model = type("Custom", (Block,), {"forward": names["forward"]})()
     return model.to(device, memory_format=torch.channels_last)
 
 
@@ -107,10 +106,16 @@ def test_what_is_left_apart(device, source):
     assert "depthwise" not in traced.fused[0]
 
 
-def test_a_size_at_which_it_would_be_slower(device, monkeypatch):
-    monkeypatch.setattr(convolutions, "gains_from_fusion", lambda *_: False)
-    report = ours.report(block("return self.conv(self.norm(x).relu())", device), images(device))
-    assert "runs apart, as it is faster apart at this size" in " ".join(str(report).split())
+@pytest.mark.parametrize(
+    ("side", "dtype", "fused"),
+    [(7, "bfloat16", True), (5, "bfloat16", False), (8, "float32", False)],
+)
+def test_5x5_at_stride_1_is_fused_only_where_it_gains(device, side, dtype, fused):
+    model = block("return F.conv2d(self.norm(x), self.wide.weight, None, 1, 2, 1, 4)", device)
+    x = images(device, (2, 4, side, side)).to(getattr(torch, dtype))
+    _, compiled, _ = ours.report(model.to(x.dtype), x).sections.values()
+    assert (compiled["norm"].fused == "depthwise") == fused
+    assert ("would gain no time" in compiled["norm"].reason) != fused
 
 
 def test_dynamic_shapes(device):
