@@ -56,6 +56,7 @@ def checked(
         )
     if dtype.name not in DTYPES:
         raise BackendError(f"x must be one of {DTYPES} before a convolution, got {dtype.name}")
+    checks.activation(activation, 0.0, after_residual=False)
     if activation not in ACTIVATIONS:
         raise BackendError(
             f"activation must be one of {ACTIVATIONS} before a convolution, got {activation!r}"
@@ -79,12 +80,15 @@ def _size(filters: Array, channels: int) -> int:
     return shape[2]
 
 
-def _stride(stride: Any) -> int:
-    """It may be a pair, as a layer of torch's keeps it."""
+def strides_of(stride: Any) -> tuple[int, int]:
+    """Down and across. It may be one integer, or a pair as a layer of torch's keeps it."""
     is_pair = isinstance(stride, tuple | list) and len(stride) == 2
-    down, across = (
-        checks.integer(each, "stride", 1) for each in (stride if is_pair else [stride] * 2)
-    )
+    down, across = stride if is_pair else (stride, stride)
+    return checks.integer(down, "stride", 1), checks.integer(across, "stride", 1)
+
+
+def _stride(stride: Any) -> int:
+    down, across = strides_of(stride)
     if down != across or down not in STRIDES:
         raise BackendError(f"stride must be 1 or 2, the same along both axes, got {stride}")
     return down

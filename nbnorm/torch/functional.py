@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from ..kernels import checks
+from ..kernels.convolution import strides_of
 from ..spec import NormSpec, Operands
 from ._private import constant_when_compiled, in_func_transform, is_exporting
 from .eligibility import SUBCLASS, Refusal, torch_is_watching
@@ -79,11 +80,8 @@ def batch_norm_depthwise(
         >>> batch_norm_depthwise(x, filters, stride=2, activation="relu6").shape
         torch.Size([8, 96, 28, 28])
     """
-    if filters.ndim != 4 or filters.shape[:2] != (x.shape[1], 1):
-        raise ValueError(
-            f"filters must have shape ({x.shape[1]}, 1, K, K), one for each of x's channels, "
-            f"got {tuple(filters.shape)}"
-        )
+    _check_convolution(x, filters)
+    stride = strides_of(stride)
     device = x.device.type
     recasts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not x.dtype
     if not (torch_is_watching() or recasts):
@@ -96,6 +94,21 @@ def batch_norm_depthwise(
     y = batch_norm(x, *statistics, weight, bias, True, momentum, eps, activation=activation)
     padding = filters.shape[2] // 2, filters.shape[3] // 2
     return functional.conv2d(y, filters, None, stride, padding, 1, x.shape[1])
+
+
+def _check_convolution(x: Any, filters: Any) -> None:
+    """Before the norm updates its statistics. And `conv2d` would take 3 axes for one image."""
+    for name, tensor in ("x", x), ("filters", filters):
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+            got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"{name} must be a tensor of floats, got {got}")
+    if x.ndim != 4:
+        raise ValueError(f"x must have shape (N, C, H, W), got {tuple(x.shape)}")
+    if filters.ndim != 4 or filters.shape[:2] != (x.shape[1], 1):
+        raise ValueError(
+            f"filters must have shape ({x.shape[1]}, 1, K, K), one for each of x's channels, "
+            f"got {tuple(filters.shape)}"
+        )
 
 
 def group_norm(

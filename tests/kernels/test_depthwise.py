@@ -152,6 +152,7 @@ REFUSED = {
 }
 BAD = {
     r"shape \(4, 1, K, K\)": (ValueError, {"filters": normal((4, 4, 3, 3))}),
+    "activation must be one of": (ValueError, {"activation": "foo"}),
     "stride must be at least 1": (ValueError, {"stride": 0}),
     "channel_axis must be 1 or -1": (ValueError, {"x": normal((3, 4, 4, 4)), "channel_axis": 2}),
     "filters must be an array": (TypeError, {"filters": None}),

@@ -117,8 +117,9 @@ def differentiate(
     partials: Partials,
     walk: Walk,
 ) -> None:
-    """dx, and partial sums of the filters' gradient. Its stores leave this pass time for those.
+    """dx, and partial sums of the filters' gradient.
 
+    Those are made here since this pass moves more bytes than the first, which hides the arithmetic.
     Reads x, dy, the coefficients and the saved table. Writes dx, and to `partials` one sum for each
     strip, tap and channel.
     """

@@ -70,7 +70,7 @@ def convolve(x: Address, y: Address, coefficients: Address, fusion: Fusion, walk
     for step in range32(start, stop, 1):
         is_padding = not exists(source)
         source = activate_step(activations, xs, source, forward, fusion)
-        load_step(xs, source, strip, step + 1, i32(step + 1) < stop)  # in flight till then
+        load_step(xs, source, strip, step + 1, i32(step + 1) < stop)  # for the next step
         move_down(sums)
         if STRIDE == 1 or not is_padding:  # at stride 1, a branch costs more than it saves
             add_step(sums, activations, filters)

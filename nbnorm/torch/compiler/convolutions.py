@@ -80,12 +80,14 @@ def _is_depthwise(node: fx.Node, y: fx.Node) -> bool:
 def _in_the_norm(spec: NormSpec, operands: Operands) -> str | None:
     if spec.norm != "batch" or not spec.training or spec.ranks:
         return "only batch norm that trains on one rank goes inside it"
-    if operands.residual is not None or spec.activation not in ACTIVATIONS:
-        return "it takes no add, and only ReLU, ReLU6, SiLU and hardswish"
+    if operands.residual is not None:
+        return "an add comes before it"
+    if spec.activation not in ACTIVATIONS:
+        return "it takes only ReLU, ReLU6, SiLU and hardswish"
     if not convolves_on(x := example(operands.x)):
         return "it needs float16, bfloat16 or float32 on a GPU"
     if not _is_channels_last(x):
-        return "it needs channels-last tensors"
+        return "it needs dense, channels-last tensors"
     return None
 
 
@@ -114,7 +116,7 @@ def _in_the_graph(call: fx.Node, y: fx.Node, node: fx.Node) -> str | None:
         return "its filters are computed or used after the norm"
     if result.dtype is not example(y).dtype or any(map(switches_mode, between(call, node))):
         return "autocast or another mode sets it apart from the norm"
-    return None if _is_channels_last(result) else "it needs channels-last tensors"
+    return None if _is_channels_last(result) else "it needs dense, channels-last tensors"
 
 
 def _is_channels_last(tensor: Any) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
+from ...kernels.formulas.structs import MEAN, TAPS
 from ...spec import NormSpec, Operands
 from .._private import bare_apply, never_compiled
 from ..eligibility import in_memory, torch_is_watching
@@ -21,13 +22,14 @@ class NbnormDepthwise(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, filters: Any, results: Any) -> Tensor:
         y, ctx.table, _, ctx.info = results
-        ctx.save_for_backward(x, weight, bias, filters)
+        ctx.filters = filters  # the table has their values, so they may change before the backward
+        ctx.save_for_backward(x, weight, bias)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, filters = ctx.saved_tensors
-        return _backward(ctx.info, Operands(x, weight, bias, filters=filters), ctx.table, dy)
+        x, weight, bias = ctx.saved_tensors
+        return _backward(ctx.info, Operands(x, weight, bias, filters=ctx.filters), ctx.table, dy)
 
 
 @never_compiled
@@ -48,7 +50,11 @@ def in_torchs_operators(
     spec: NormSpec, operands: Operands, table: Tensor, dy: Tensor
 ) -> tuple[Tensor, ...]:
     """The `GRADIENTS`, which can be differentiated again."""
-    x, filters = operands.x.to(table.dtype), operands.filters.to(table.dtype)
+    columns = table[:, : operands.x.shape[1]]
+    x = operands.x.to(table.dtype) - columns[MEAN].view(-1, 1, 1)  # torch's norm is inexact far off
+    # The forward's values, with the gradient of the caller's tensor.
+    filters = operands.filters - operands.filters.detach()
+    filters = filters.to(table.dtype) + columns[TAPS:].T.reshape(filters.shape)
     weight, bias = (p if p is None else p.to(table.dtype) for p in (operands.weight, operands.bias))
     options = {"stride": spec.stride, "padding": filters.shape[-1] // 2, "groups": x.shape[1]}
     z = functional.batch_norm(x, None, None, weight, bias, True, 0.0, spec.eps)

@@ -67,17 +67,16 @@ class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
             operands = operands._replace(totals=traceable_gather(own, spec.ranks))
         y, table = _FORWARD(*pack(local, operands))
         below = y <= 0 if operands.residual is not None and spec.activation else None
-        ctx.spec = spec
-        parameters = operands.weight, operands.bias, operands.filters
-        ctx.save_for_backward(operands.x, *parameters, table, below)
+        ctx.spec, ctx.filters = spec, operands.filters  # the table has their values
+        ctx.save_for_backward(operands.x, operands.weight, operands.bias, table, below)
         ctx.mark_non_differentiable(table)
         return y, table
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias, filters, table, below), spec = ctx.saved_tensors, ctx.spec
-        if filters is not None:
-            operands = Operands(x, weight, bias, filters=filters)
+        (x, weight, bias, table, below), spec = ctx.saved_tensors, ctx.spec
+        if ctx.filters is not None:
+            operands = Operands(x, weight, bias, filters=ctx.filters)
             return _wanted(ctx, _through_a_convolution(spec, operands, table, dy))
         if below is not None:
             dy = torch.where(below, dy * spec.negative_slope if spec.negative_slope else 0, dy)
@@ -102,7 +101,9 @@ def _through_a_convolution(
     if torch.is_grad_enabled():
         *gradients, dfilters = depthwise.in_torchs_operators(spec, operands, table, dy)
     else:
-        arguments = dy, operands.x, table, operands.filters, *spec[: len(SPEC)]
+        filters = operands.filters  # the graph must not keep them, since they may change
+        like = table.new_empty_strided(filters.shape, filters.stride(), dtype=filters.dtype)
+        arguments = dy, operands.x, table, like, *spec[: len(SPEC)]
         *gradients, dfilters = _DEPTHWISE_BACKWARD(*arguments)
     return Operands(*gradients)._replace(filters=dfilters)
 

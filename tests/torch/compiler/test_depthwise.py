@@ -78,8 +78,8 @@ FUSED = {
 APART = {
     "y = self.norm(x).relu()\nreturn self.conv(y) + y": "something else reads its input",
     "return self.conv(F.gelu(self.norm(x)))": "only ReLU, ReLU6, SiLU and hardswish",
-    "return self.conv(F.relu(self.norm(x) + x))": "it takes no add",
-    "return self.conv(self.norm(x.contiguous()))": "it needs channels",
+    "return self.conv(F.relu(self.norm(x) + x))": "an add comes before it",
+    "return self.conv(self.norm(x.contiguous()))": "it needs dense",
     "return F.conv2d(self.norm(x), w, self.norm.bias * 2, 1, 1, 1, 4)": "it has a bias",
     "return F.conv2d(self.norm(x), w, None, (1, 2), 1, 1, 4)": "with a stride of 1 or 2",
     "return F.conv2d(self.norm(x), w, None, 1, 0, 1, 4)": "its padding is not half a filter",
@@ -174,3 +174,57 @@ def test_the_function_is_fused_when_compiled(device):
     model, traced = block("return x", device), Traced()
     torch.compile(by_hand, backend=traced, fullgraph=True)(model, images(device))
     assert traced.fused == ["silu+depthwise"]
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_filters_may_change_before_the_backward_under_autocast(device, compiled):
+    source = "y = self.wide(F.silu(self.norm(x)))\nwith torch.no_grad():\n self.wide.weight.zero_()"
+    model, x = block(f"{source}\nreturn y", device), images(device).bfloat16()
+
+    def then_changed(x):
+        y = by_hand(model, x)
+        model.wide.weight.detach().zero_()
+        return y
+
+    with torch.autocast(device, torch.bfloat16):
+        expected = step(copy.deepcopy(model), x)
+        run = torch.compile(model, backend=Traced()) if compiled else then_changed
+        assert_close(step(model, x, run), expected, rtol=0.1, atol=0.1)
+
+
+def test_a_differentiable_backward_far_from_zero(device):
+    model, x = block("return x", device), images(device) + 1e6
+    y, inputs = by_hand(model, x.requires_grad_()), [x, model.wide.weight]
+    dy = torch.randn_like(y)
+    differentiable = torch.autograd.grad(y, inputs, dy, create_graph=True)
+    assert_close(differentiable, torch.autograd.grad(y, inputs, dy), rtol=1e-4, atol=1e-4)
+
+
+def test_a_stride_that_is_a_list(device):
+    x, filters = images(device).requires_grad_(), torch.ones(4, 1, 3, 3, device=device)
+    mean, variance = torch.zeros(4, device=device), torch.ones(4, device=device)
+    y = ours.batch_norm_depthwise(
+        x, filters, stride=[2, 2], running_mean=mean, running_var=variance
+    )
+    assert "Depthwise" in y.grad_fn.name()
+    assert_close(mean, 0.1 * x.mean((0, 2, 3)))
+
+
+BAD = {
+    "stride must be at least 1": {"stride": 0},
+    "stride must be an integer": {"stride": 1.0},
+    r"x must have shape \(N, C, H, W\)": {"x": torch.ones(4, 4, 6)},
+    "filters must be a tensor of floats, got NoneType": {"filters": None},
+    "floats, got torch.int64": {"filters": torch.ones(4, 1, 3, 3, dtype=torch.int64)},
+    r"filters must have shape \(4, 1, K, K\)": {"filters": torch.ones(4, 4, 3, 3)},
+    "activation must be one of": {"activation": "foo"},
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_argument_writes_nothing(device, message):
+    running = {name: torch.ones(4, device=device) for name in ("running_mean", "running_var")}
+    usual = {"x": images(device), "filters": torch.ones(4, 1, 3, 3, device=device)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        ours.batch_norm_depthwise(**(usual | running | BAD[message]))
+    assert all((each == 1).all() for each in running.values())
