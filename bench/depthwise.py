@@ -104,7 +104,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")
-    for name, batch, side, dtype in product(*vars(options).values()):
+    runs = product(options.network, options.batch, options.side, options.dtype)
+    for name, batch, side, dtype in runs:
         lines = [["Layer", "Count", "Apart, us", "Fused, us", "Speed-up", "Share of bound"]]
         layers, total = layers_of(name, side), Times(0, 0, 0)
         for layer, count in layers.items():

@@ -56,7 +56,6 @@ def checked(
         )
     if dtype.name not in DTYPES:
         raise BackendError(f"x must be one of {DTYPES} before a convolution, got {dtype.name}")
-    checks.activation(activation, 0.0, after_residual=False)
     if activation not in ACTIVATIONS:
         raise BackendError(
             f"activation must be one of {ACTIVATIONS} before a convolution, got {activation!r}"

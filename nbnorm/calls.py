@@ -96,6 +96,7 @@ def plan_forward(
         for name in ("weight", "bias", "running_mean", "running_var")
     )
     counter = checks.counter(arrays[COUNTER], COUNTER, x) if COUNTER in arrays else None
+    activation = checks.activation(spec.activation, spec.negative_slope, residual is not None)
     follows = None
     if filters := arrays.get("filters"):
         follows = convolution.checked(x, filters, spec.channel_axis, spec.stride, spec.activation)
@@ -106,7 +107,7 @@ def plan_forward(
         training=(training := checks.flag(spec.training, "training")),
         eps=checks.finite(spec.eps, "eps", 0),
         ddof=checks.degrees_of_freedom(spec.ddof, "ddof"),
-        activation=checks.activation(spec.activation, spec.negative_slope, residual is not None),
+        activation=activation,
         had_residual=residual is not None,
         x_overwritten=out is not None and checks.same_elements(out, x),
         convolution=follows,

@@ -8,7 +8,8 @@ ALIGNMENT = 16
 
 
 def usable(array: Array, layout: TensorLayout) -> bool:
-    return array.address % ALIGNMENT == 0 and laid_out_alike(array.layout, layout)
+    aligned = array.address % ALIGNMENT == 0
+    return aligned and array.layout.dtype is layout.dtype and laid_out_alike(array.layout, layout)
 
 
 def readable(ctx: ExecutionContext, array: Array, layout: TensorLayout) -> Array:

@@ -1,6 +1,5 @@
 """cuDNN's batch norm and then its depthwise convolution, with CuPy for the activation between."""
 
-from math import prod
 from typing import Any
 
 from ...kernels.convolution import Convolution
@@ -14,7 +13,7 @@ from ...kernels.tensor.array import Array
 from ...kernels.tensor.context import ExecutionContext
 from ...kernels.tensor.layout import row_major, tensor_layout
 from ...protocol import Backend
-from ..buffers import usable
+from ..buffers import readable
 from ..conv.api import DEFAULTS
 from ..conv.operation import IDS, ConvComputation
 from ..conv.shapes import geometry_of
@@ -96,10 +95,11 @@ def _run(
     ctx: ExecutionContext, convolution: Convolution, written: str, result: Array, **given: Array
 ) -> None:
     """Of x, w and y, or their gradients, two are given."""
-    size, stride, samples, height, width, channels, _, _ = convolution
-    shapes = (samples, channels, height, width), (channels, 1, size, size)
-    geometry, dtype = geometry_of(*shapes, stride, size // 2, 1, channels), _dtype(convolution)
-    layout, result = row_major((prod(getattr(geometry, written)),), dtype), _flat(result)
+    channels, padding, dtype = convolution.channels, convolution.size // 2, _dtype(convolution)
+    x_shape = convolution.samples, channels, convolution.height, convolution.width
+    w_shape = convolution.filters.shape
+    geometry = geometry_of(x_shape, w_shape, convolution.stride, padding, 1, channels)
+    layout, result = row_major((result.layout.size,), dtype), _flat(result)
     target = result if result.layout.dtype is dtype else ctx.temporary(layout)
     rules = Rules(
         autotune=False,
@@ -129,11 +129,7 @@ def _saved_filters(job: Forward | Backward, convolution: Convolution) -> Array:
 
 def _as_dtype(ctx: ExecutionContext, array: Array, dtype: Dtype) -> Array:
     """Aligned, and in C order."""
-    layout = row_major(array.layout.shape, dtype)
-    if array.layout.dtype is dtype and usable(array, layout):
-        return array
-    ctx.copy(copy := ctx.temporary(layout), array)
-    return copy
+    return readable(ctx, array, row_major(array.layout.shape, dtype))
 
 
 def _flat(dense: Array) -> Array:

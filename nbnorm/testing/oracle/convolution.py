@@ -24,8 +24,6 @@ def convolution_bounds(exact: Reference, follows: Depthwise, dy: Any) -> dict[st
     """The norm's bounds, carried through the sizes of the convolution's terms."""
     bounds, sizes = forward_bounds(exact, ARITHMETIC), follows.of_sizes()
     bounds["y"] = ErrorBound(follows.convolve(exact.y), sizes.convolve(bounds["y"].allowed))
-    if dy is None:
-        return excuse_nan_past_the_range(bounds, exact, ARITHMETIC)
     dy, (_, u) = np.asarray(dy, np.float64), tolerances_of(ARITHMETIC)
     gradients = reference.backward(follows.input_gradient(dy), exact)
     bounds |= backward_bounds(gradients, exact, sizes.input_gradient(np.abs(dy)), ARITHMETIC)

@@ -47,7 +47,7 @@ def fuse_convolution(call: fx.Node, y: fx.Node) -> str | None:
     if (
         why := _in_the_norm(spec, operands)
         or _in_the_convolution(conv)
-        or _in_the_graph(call, y, node)
+        or _in_the_graph(call, conv, node)
     ):
         return why
     (stride,) = _both_axes(conv.stride)
@@ -105,9 +105,9 @@ def _in_the_convolution(conv: Conv2d) -> str | None:
     return None
 
 
-def _in_the_graph(call: fx.Node, y: fx.Node, node: fx.Node) -> str | None:
+def _in_the_graph(call: fx.Node, conv: Conv2d, node: fx.Node) -> str | None:
     """The operator stays where the norm was, so the convolution would run that much earlier."""
-    filters, result = Conv2d(*node.args, **node.kwargs).weight, example(node)
+    y, filters, result = conv.input, conv.weight, example(node)
     if len(y.users) > 1:
         return "something else reads its input too"
     (memory,) = storages([filters])
