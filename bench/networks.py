@@ -28,7 +28,7 @@ import torch
 
 import nbnorm.torch
 from nbnorm.torch.reporting.table import Comparison, Row
-from nbnorm.torch.reporting.trials import WAYS
+from nbnorm.torch.reporting.trials import WAYS, default_loss
 
 from .tables import markdown
 
@@ -69,15 +69,38 @@ NETWORKS = (
     Network("timm", "efficientnet_b0", 256),
     Network("timm", "cspdarknet53", 128, (3, 256, 256)),
     Network("torchvision", "densenet121", 128),
+    Network("ultralytics", "yolov8s", 64, (3, 640, 640)),
     Network("timm", "resnet50_gn", 128, stock_prefers_nchw=True),
     Network("diffusers", "vae_decoder", 8, (4, 32, 32), stock_prefers_nchw=True),
+    Network("diffusers", "unet", 8, (3, 256, 256), stock_prefers_nchw=True),
     Network("monai", "dynunet", 2, (1, 128, 128, 128), stock_prefers_nchw=True),
 )
+
+
+class Denoiser(torch.nn.Module):
+    """The DDPM U-Net of 114M parameters without its attention, and with fixed time steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unet = import_module("diffusers").UNet2DModel(
+            block_out_channels=(128, 128, 256, 256, 512, 512),
+            down_block_types=("DownBlock2D",) * 6,
+            up_block_types=("UpBlock2D",) * 6,
+            add_attention=False,
+        )
+
+    def forward(self, x: Any) -> Any:
+        return self.unet(x, torch.arange(len(x), device=x.device), return_dict=False)
 
 
 def build(network: Network) -> Any:
     modules: dict[str, Any] = sys.modules
     modules["kernels"] = None  # diffusers would take the checkout's folder for Hugging Face's
+    if network.name == "unet":
+        return Denoiser()
+    if network.library == "ultralytics":
+        detector = import_module("ultralytics.nn.tasks").DetectionModel
+        return detector(f"{network.name}.yaml", verbose=False)
     if network.library == "diffusers":
         decoder = import_module("diffusers.models.autoencoders.vae").Decoder
         return decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512), 2)
@@ -143,9 +166,9 @@ def run(job: Job, turns: Turns) -> Result:
 
 
 def scaled_loss(labels: Any, y: Any) -> Any:
-    if y.ndim == 2:
+    if torch.is_tensor(y) and y.ndim == 2:
         return LOSS_SCALE * torch.nn.functional.cross_entropy(y, labels)
-    return LOSS_SCALE * y.square().mean(dtype=torch.float32)
+    return LOSS_SCALE * default_loss(y)
 
 
 def launch_microseconds() -> float:
@@ -179,13 +202,14 @@ def jobs_of(network: Network, ways: list[str]) -> Iterator[Job]:
 
 def table(way: str, comparisons: dict[Network, list[Comparison]]) -> str:
     """One of our ways beside its peer, in the layout in which that is faster."""
-    lines = [["Network", "Device, ms", "Clock, ms", "Peak, MiB"]]
+    lines = [["Network", "Device, ms", "Clock, ms", "Peak, MiB", "Loss"]]
     for network, own in comparisons.items():
         ours, peer = _fastest(way, own), _fastest(PEERS[way], own)
         if ours and peer:
             peaks = (f"{(row.peak_bytes or 0) / 2**20:.0f}" for row in (peer, ours))
             times = _gain(peer.device_ms, ours.device_ms), _gain(peer.clock_ms, ours.clock_ms)
-            lines.append([str(network), *times, " to ".join(peaks)])
+            losses = (f"{(row.loss or 0) / LOSS_SCALE:.5g}" for row in (peer, ours))
+            lines.append([str(network), *times, " to ".join(peaks), " and ".join(losses)])
     return f"{WAYS[PEERS[way]].title}, then {WAYS[way].title}:\n\n{markdown(lines)}"
 
 

@@ -137,7 +137,7 @@ class _Run:
         if self._stock:
             row.output_difference = _difference(results.outputs, self._stock.outputs)
             row.gradient_difference = _difference(results.gradients, self._stock.gradients)
-        row.peak_bytes = trial.peak_bytes()
+        row.loss, row.peak_bytes = results.loss, trial.peak_bytes()
 
     def _finish(self, times: dict[str, list[float]], name: str, trial: Trial) -> None:
         self.rows[name].clock_ms = statistics.median(times[name])

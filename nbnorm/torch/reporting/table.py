@@ -20,6 +20,7 @@ class Row:
     output_difference: float | None = None  # from stock eager's first step, relative to its norm
     gradient_difference: float | None = None
     failure: str = ""
+    loss: float | None = None  # of the first step
 
     @property
     def is_finite(self) -> bool:

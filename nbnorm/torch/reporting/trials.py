@@ -64,6 +64,12 @@ class StepResults(NamedTuple):
 
     outputs: list[Tensor]
     gradients: list[Tensor]
+    loss: float | None
+
+
+class Step(NamedTuple):
+    output: Any
+    loss: Tensor | None
 
 
 class _Compiled(Exception):
@@ -91,7 +97,7 @@ class Trial:
                 self.step()
         self._may_run = True
 
-    def step(self) -> Any:
+    def step(self) -> Step:
         task = self._task
         self._forget_gradients()
         # With a cache, an autocast round the caller's code would keep the weights' casts for good.
@@ -103,14 +109,14 @@ class Trial:
             loss.backward()
             if self._optimizer:
                 self._optimizer.step()
-        return output
+        return Step(output, loss)
 
     def first_step(self) -> StepResults:
-        outputs = floats_in(self.step())
+        output, loss = self.step()
         parameters = list(self._model.parameters()) if self._task.loss else []
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        on_host = ([t.detach().to("cpu", copy=True) for t in part] for part in (outputs, gradients))
-        return StepResults(*on_host)
+        value = None if loss is None else loss.item()
+        return StepResults(_on_host(floats_in(output)), _on_host(gradients), value)
 
     def peak_bytes(self) -> int | None:
         """Beyond what rests between steps. These steps also record any CUDA graphs."""
@@ -211,6 +217,10 @@ def _copy_of(model: nn.Module) -> nn.Module:
     given = {id(t): _own(t) for t in values if isinstance(t, Tensor) and not t.is_leaf}
     groups = (getattr(module, "process_group", None) for module in model.modules())
     return copy.deepcopy(model, given | {id(group): group for group in groups})
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 def _own(tensor: Tensor) -> Tensor:
