@@ -103,6 +103,18 @@ def test_the_depthwise_kernels_in_the_simulator_beside_separate_calls(monkeypatc
     assert {"plan", "direct", "crossed", "shift"} <= set(report.coverage["checks"])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("non_finite", ["nan_in_dy", "inf_in_dy"])
+def test_a_tap_on_the_padding_may_be_nan_in_one_back_end_alone(monkeypatch, non_finite):
+    separate = Implementation(on_the_host(monkeypatch), "one_pass", may_refuse=True)
+    problem = Problem(
+        shape=(2, 2, 1, 3), layout="channels_last", non_finite=non_finite, filter_size=3
+    )
+    for order in [SIMULATOR, separate], [separate, SIMULATOR]:
+        verdict = Parity(order)(problem)
+        assert (verdict.findings, "direct" in verdict.checks) == ([], True)
+
+
 @pytest.mark.cudnn
 def test_the_depthwise_kernels_beside_cudnn():
     report = depthwise_report(present(["cuda", "cudnn"])[0], 50_000, settings().max_examples // 2)

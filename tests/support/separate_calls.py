@@ -49,9 +49,14 @@ def _execute(ctx, computation, rules, addresses):
     directions = {
         "y": lambda: follows.convolve(x),
         "x": lambda: follows.input_gradient(y),
-        "w": lambda: follows.filter_gradient(x, y).swapaxes(0, 1),
+        "w": lambda: _filter_gradient(follows, x, y).swapaxes(0, 1),
     }
     arrays[computation.written][...] = directions[computation.written]()
+
+
+def _filter_gradient(follows, x, dy):
+    """cuDNN multiplies by the padding's zeros, so a dy that is not finite spoils every tap."""
+    return follows.filter_gradient(x, dy) + (0 * dy).sum((0, 2, 3), keepdims=True)
 
 
 def _elementwise(inputs, outputs, code):

@@ -4,7 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ...convolution import DTYPES, Convolution
-from ...dtypes import FLOAT32, Dtype
+from ...dtypes import FLOAT16, FLOAT32, Dtype
 from ..block.geometry import Stencil
 from ..block.intrinsics import ANY_ACTIVATION
 from ..kernel import GpuKernel, Variant
@@ -121,17 +121,20 @@ def plan_walk(
     return WalkPlan(variant, ceil_div(parts * lanes, threads), threads, walk)
 
 
-def is_worth_fusing(size: int, stride: int, height: int, width: int, pairs: bool) -> bool:
+def is_worth_fusing(
+    size: int, stride: int, dtype: Dtype, channels: int, height: int, width: int
+) -> bool:
     """Beside a norm and then cuDNN's convolution.
 
     Only 5x5 at stride 1 is so bound by arithmetic that the work on padding can outweigh the bytes
-    that are saved. On a 7x7 plane it does 1.47 times the useful work, and gains 3% to 9%.
+    that are saved, and only in float16 is cuDNN fast enough for that to matter. On a 7x7 plane it
+    does 1.47 times the useful work, and gains 6%.
     """
-    if (size, stride) != (5, 1):
+    if (size, stride) != (5, 1) or dtype is not FLOAT16:
         return True
     columns = BUDGETS[differentiate, size, stride][0].columns
     work = (height + size // 2) * ceil_div(width, columns) * columns
-    return pairs and work <= MOST_WORK * height * width
+    return channels % 2 == 0 and work <= MOST_WORK * height * width
 
 
 def plan_add_up(parts: int, sums: int) -> tuple[tuple[int, int], tuple[int, int]]:

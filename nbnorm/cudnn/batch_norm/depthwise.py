@@ -84,7 +84,9 @@ def _differentiate(
     with ctx.computing():
         filters = _as_dtype(ctx, _saved_filters(job, convolution), dtype)
         dy, gradient = _as_dtype(ctx, _flat(job.dy), dtype), ctx.temporary(activated.layout)
-        _run(ctx, convolution, "w", job.dfilters, x=activated, y=dy)
+        # Some of cuDNN's 16-bit engines miss this gradient by several units in the last place.
+        wide_x, wide_dy = (_as_dtype(ctx, each, FLOAT32) for each in (activated, dy))
+        _run(ctx, convolution, "w", job.dfilters, x=wide_x, y=wide_dy)
         _run(ctx, convolution, "x", gradient, w=filters, y=dy)
         code = f"float z = input, g = gradient; output = T(float({formula}))"
         arrays = (ctx.wrap(_flat(each)) for each in (z, gradient, dz))
@@ -94,8 +96,9 @@ def _differentiate(
 def _run(
     ctx: ExecutionContext, convolution: Convolution, written: str, result: Array, **given: Array
 ) -> None:
-    """Of x, w and y, or their gradients, two are given."""
-    channels, padding, dtype = convolution.channels, convolution.size // 2, _dtype(convolution)
+    """Of x, w and y, or their gradients, two are given, in the dtype to compute in."""
+    channels, padding = convolution.channels, convolution.size // 2
+    (dtype,) = {each.layout.dtype for each in given.values()}
     x_shape = convolution.samples, channels, convolution.height, convolution.width
     w_shape = convolution.filters.shape
     geometry = geometry_of(x_shape, w_shape, convolution.stride, padding, 1, channels)

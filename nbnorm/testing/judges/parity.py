@@ -192,6 +192,5 @@ def _about(result: Any, its: ErrorBound, others: ErrorBound) -> ErrorBound:
     centre = np.array(result, np.float64, order="C").reshape(its.exact.shape)
     last_place = 2 * float(limits.eps) * (np.abs(centre) + float(limits.smallest_normal))
     allowed = its.allowed + others.allowed + last_place
-    return ErrorBound(
-        centre, np.where(np.abs(centre) < float(limits.max) - allowed, allowed, np.inf)
-    )
+    in_range = np.abs(centre) < float(limits.max) - allowed
+    return ErrorBound(centre, np.where(in_range, allowed, np.inf), others.may_be_nan)

@@ -7,6 +7,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...kernels.convolution import ACTIVATIONS, SIZES, STRIDES
+from ...kernels.dtypes import FLOATS
 from ...kernels.gpu.depthwise.plan import is_worth_fusing
 from ...spec import NormSpec, Operands
 from .._private import is_plain_fake
@@ -62,9 +63,8 @@ def fuse_convolution(call: fx.Node, y: fx.Node) -> str | None:
 
 def gains_from_fusion(x: Any, size: int, stride: int) -> bool:
     """A length that is dynamic counts as large and even, so that no guard is added."""
-    channels, height, width = (n if type(n) is int else LARGE for n in x.shape[1:])
-    pairs = x.element_size() == 2 and channels % 2 == 0
-    return is_worth_fusing(size, stride, height, width, pairs)
+    lengths = (n if type(n) is int else LARGE for n in x.shape[1:])
+    return is_worth_fusing(size, stride, FLOATS[str(x.dtype).removeprefix("torch.")], *lengths)
 
 
 def _is_depthwise(node: fx.Node, y: fx.Node) -> bool:

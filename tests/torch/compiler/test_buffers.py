@@ -1,6 +1,7 @@
 """In a compiled graph the running statistics are read, copied and changed as in eager PyTorch."""
 
 import copy
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -171,7 +172,9 @@ class Selecting(nn.Module):
     ],
     ids=["export", "strict export", "compile"],
 )
-def test_a_batch_whose_size_depends_on_the_data(device, capture):
+def test_a_batch_whose_size_depends_on_the_data(device, capture, monkeypatch):
+    # An export that fails leaves a hook here, which would break later tests.
+    monkeypatch.setattr(torch.nn.modules.module, "_global_buffer_registration_hooks", OrderedDict())
     model = Selecting().to(device).requires_grad_(False)
     inputs = torch.randn(8, 5, 3, 6, device=device), torch.arange(8, device=device) % 3 > 0
     try:

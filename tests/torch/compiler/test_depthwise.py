@@ -108,7 +108,7 @@ def test_what_is_left_apart(device, source):
 
 @pytest.mark.parametrize(
     ("side", "dtype", "fused"),
-    [(7, "bfloat16", True), (5, "bfloat16", False), (8, "float32", False)],
+    [(7, "float16", True), (5, "float16", False), (5, "bfloat16", True), (9, "float32", True)],
 )
 def test_5x5_at_stride_1_is_fused_only_where_it_gains(device, side, dtype, fused):
     model = block("return F.conv2d(self.norm(x), self.wide.weight, None, 1, 2, 1, 4)", device)
@@ -143,7 +143,7 @@ def test_through_inductor(device):
 def by_hand(model, x):
     norm = model.norm
     running = {"running_mean": norm.running_mean, "running_var": norm.running_var}
-    norm.num_batches_tracked += 1
+    norm.num_batches_tracked.add_(1)
     return ours.batch_norm_depthwise(
         x, model.wide.weight, norm.weight, norm.bias, stride=2, activation="silu", **running
     )
