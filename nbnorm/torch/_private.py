@@ -5,7 +5,7 @@ A fallback is slower, or answers so that torch's own code runs. It never changes
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from functools import partial, reduce, wraps
 from importlib import import_module
 from inspect import getclosurevars, unwrap
 from itertools import islice
@@ -171,6 +171,27 @@ def inductor_module() -> Any:
 
 def in_ahead_of_time_compile() -> bool:
     return import_module("torch._inductor.virtualized").V.aot_compilation is True
+
+
+def before_lowering(operator: Any, change: Callable[..., Sequence[Any]]) -> None:
+    """Inductor then calls the operator on `change(*arguments)`."""
+    with suppress(ImportError, AttributeError):
+        lowering = import_module("torch._inductor.lowering")
+        lowering.make_fallback(operator, warn=False)
+        call = lowering.lowerings[operator]
+        lowering.lowerings[operator] = wraps(call)(lambda *arguments: call(*change(*arguments)))
+
+
+def ordered_like(model: Any, value: Any) -> Any:
+    """One of Inductor's tensors, with its axes in the order in which the model's lie in memory."""
+    with suppress(ImportError, AttributeError):
+        ir = import_module("torch._inductor.ir")
+        if ir.is_storage_and_layout(model):
+            _, layout = ir.as_storage_and_layout(model, freeze=True)
+            shapes = import_module("torch._inductor.virtualized").V.graph.sizevars.shape_env
+            order = ir.get_stride_order(layout.stride, shapes)
+            return ir.ExternKernel.require_stride_order(value, order)
+    return value
 
 
 def forget_compiled_code() -> None:

@@ -16,7 +16,7 @@ from .._private import DUAL_LEVEL_NODE, is_checkpoint_node, was_written
 from ..ops.library import AS_OURS, NORM
 from ..ops.schema import pack, unpack
 from ..patterns import ADDS, Match, activation_call, fusion_name, match
-from . import writes
+from . import seams, writes
 from .calls import LeftToInductor, is_torchs_norm, parse
 from .convolutions import FUSED, fuse_convolution
 from .examples import (
@@ -59,6 +59,7 @@ def rewrite_once(module: Any) -> None:
     """Our back end and a patched Inductor may both ask, and Inductor calls itself."""
     if isinstance(module, fx.GraphModule) and REWRITTEN not in vars(module):
         vars(module)[REWRITTEN] = True
+        seams.share_layouts()
         for outcome, count in Counter(map(str, rewrite(module))).items():
             _LOG.info("norms in a compiled graph: %d %s", count, outcome)
 
@@ -83,9 +84,12 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
             found = _match(node)
             written += _replace(node, spec, operands)
             verdicts.append(_fuse(node.args[0], found))
+    for call in (calls := graph.find_nodes(op="call_function", target=NORM)):
+        for result in call.users:
+            seams.copy_slices_for_convolutions(result)
     if not in_checkpoint:  # its graph does not show what else uses a buffer
         writes.gather(graph, written)
-    if verdicts:
+    if verdicts or calls:
         module.recompile()
     return verdicts
 

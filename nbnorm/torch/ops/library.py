@@ -13,7 +13,7 @@ kernel that sums the gradients which meet there. That moves no more bytes.
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -278,6 +278,20 @@ _AFTER = _define("after", ("Tensor value", "Tensor awaited"), "Tensor", _copy, _
 NORM = _define("norm", OPERANDS + SPEC + RANKS, "Tensor[]", _norm)
 # One node, by which our back end knows a converted layer. Any other traces it away.
 AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
+
+
+class Places(NamedTuple):
+    """Among an operator's arguments."""
+
+    tensor: int
+    x: int
+
+
+# The tensor of each that the kernels must copy unless it is laid out like x.
+LIKE_X = {
+    _FORWARD: Places(Operands._fields.index("residual"), x=0),
+    **dict.fromkeys((_BACKWARD, _DEPTHWISE_BACKWARD, _SUMS, _INPUT_GRADIENT), Places(0, x=1)),
+}
 
 
 # Plain batch norm on the same two, under the fixed names that the manual shows.
