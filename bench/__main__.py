@@ -12,9 +12,9 @@ from nbnorm.cli.terminal import progress_bar
 from nbnorm.kernels.dtypes import FLOATS
 from nbnorm.kernels.tensor.layout import ReductionView, dense_layout, grouped_view, reduction_view
 
-from . import tables
+from .output import tables
+from .output.tables import Row
 from .suites import DTYPES, ENGINES, LAYOUTS, Site, Work, suites
-from .tables import Row
 
 PARTS = (*suites(1), "host", "cpu")
 
@@ -42,7 +42,8 @@ def main() -> None:
     results = gather()
     for reason in results["missing"].values():
         parser.error(reason)
-    from . import cpu, host, plots  # they import PyTorch, which --help should not need
+    from . import cpu, host  # they import PyTorch, which --help should not need
+    from .output import plots
 
     options.out.mkdir(parents=True, exist_ok=True)
     parts = options.only or PARTS

@@ -18,7 +18,7 @@ import nbnorm.torch
 from nbnorm.kernels.convolution import DTYPES
 
 from .networks import Network, build
-from .tables import markdown
+from .output.tables import markdown
 from .timing import device_microseconds, random_tensor, rotating_inputs
 
 NETWORKS = {  # each one's library and activation

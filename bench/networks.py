@@ -30,7 +30,7 @@ import nbnorm.torch
 from nbnorm.torch.reporting.table import Comparison, Row
 from nbnorm.torch.reporting.trials import WAYS, default_loss
 
-from .tables import markdown
+from .output.tables import markdown
 
 DEVICE = "cuda"
 LOSS_SCALE = 64  # fixed, since GradScaler reads back from the device
@@ -54,6 +54,10 @@ class Job(NamedTuple):
     network: Network
     ways: list[str]
     layout: str
+    tuned: bool = False  # Inductor searches for its kernels' settings
+
+    def __str__(self) -> str:
+        return f"{self.network._replace(layout=self.layout)}{', tuned' * self.tuned}"
 
 
 class Result(NamedTuple):
@@ -77,7 +81,7 @@ NETWORKS = (
 )
 
 
-class Denoiser(torch.nn.Module):
+class Denoiser(torch.nn.Module):  # type: ignore[misc]
     """The DDPM U-Net of 114M parameters without its attention, and with fixed time steps."""
 
     def __init__(self) -> None:
@@ -138,6 +142,9 @@ def run(job: Job, turns: Turns) -> Result:
     """
     # The backward, too, is compiled before the process takes its turn.
     import_module("torch._functorch.config").force_non_lazy_backward_lowering = True  # type: ignore[attr-defined]
+    if job.tuned:
+        inductor: Any = import_module("torch._inductor.config")
+        inductor.max_autotune_pointwise = inductor.coordinate_descent_tuning = True
     torch.manual_seed(0)
     network, layout = job.network, torch.contiguous_format
     if job.layout == "NHWC":
@@ -194,14 +201,16 @@ def run_all(jobs: list[Job]) -> Iterator[tuple[Job, Result]]:
                 yield job, future.result()
 
 
-def jobs_of(network: Network, ways: list[str]) -> Iterator[Job]:
+def jobs_of(network: Network, ways: list[str], tuned: bool) -> Iterator[Job]:
     yield Job(network, ways, network.layout)
     if network.stock_prefers_nchw and "stock" in ways:
         yield Job(network, ["stock"], "NCHW")
+    if tuned and "inductor" in ways:
+        yield Job(network, ["inductor", "inductor+graphs"], network.layout, tuned=True)
 
 
 def table(way: str, comparisons: dict[Network, list[Comparison]]) -> str:
-    """One of our ways beside its peer, in the layout in which that is faster."""
+    """One of our ways beside its peer, with the layout and the tuning that suit the peer best."""
     lines = [["Network", "Device, ms", "Clock, ms", "Peak, MiB", "Loss"]]
     for network, own in comparisons.items():
         ours, peer = _fastest(way, own), _fastest(PEERS[way], own)
@@ -232,6 +241,7 @@ def parse() -> argparse.Namespace:
     add("--network", choices=names, nargs="+", action="extend", help="by default all")
     add("--layout", choices=["NHWC", "NCHW"], help="resnet50 has both")
     add("--only", choices=["eager", "compiled"], help="compiling takes minutes")
+    add("--tuned", action="store_true", help="Inductor with its tuning too; minutes for each")
     add("--batch", type=int, nargs="+", action="extend", help="0 is each network's own")
     add("--jobs", type=int, default=CORES, help="processes at once, of some 6 GB each")
     add("--out", type=Path, default=Path("bench-results"), help="for JSON")
@@ -251,17 +261,16 @@ def main() -> None:
         sys.exit("none of these networks has that layout")
     kinds = {name: "compiled" if way.compiled else "eager" for name, way in WAYS.items()}
     ways = [name for name, kind in kinds.items() if options.only in (None, kind)]
-    jobs = [job for network in networks for job in jobs_of(network, ways)]
+    jobs = [job for network in networks for job in jobs_of(network, ways, options.tuned)]
     options.out.mkdir(parents=True, exist_ok=True)
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", sep=", ")
     comparisons: dict[Network, list[Comparison]] = {network: [] for network in networks}
     records: dict[str, Any] = {}
     for start in range(0, len(jobs), options.jobs):
         for job, (comparison, launch) in run_all(jobs[start : start + options.jobs]):
-            title = str(job.network._replace(layout=job.layout))
-            print(f"\n{title}; a launch takes the host {launch:.1f} us\n{comparison}", flush=True)
+            print(f"\n{job}; a launch takes the host {launch:.1f} us\n{comparison}", flush=True)
             comparisons[job.network].append(comparison)
-            records[title] = asdict(comparison) | {"launch_microseconds": launch}
+            records[str(job)] = asdict(comparison) | {"launch_microseconds": launch}
             (options.out / "networks.json").write_text(json.dumps(records))
     for way in filter(ways.__contains__, PEERS):
         print(f"\n{table(way, comparisons)}")

@@ -23,7 +23,7 @@ import nbnorm.torch
 from nbnorm.torch.reporting.trials import WAYS, Task, Trial
 
 from .networks import launch_microseconds, scaled_loss
-from .tables import markdown
+from .output.tables import markdown
 from .timing import random_tensor
 
 DEVICE, BATCH, ROUNDS = "cuda", 32, 15

@@ -10,7 +10,7 @@ from nbnorm.cli.info import missing_backends
 from nbnorm.testing.arrays.transfer import LAYOUTS
 from nbnorm.testing.oracle.cases import Case
 
-from .tables import markdown, markdown_row
+from .output.tables import markdown, markdown_row
 
 BATCH, SAMPLE = 32, (64, 56, 56)  # of ResNet-50's first stage
 

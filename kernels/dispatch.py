@@ -7,9 +7,11 @@ from .errors import BackendError
 from .gpu.passes import GpuPasses
 from .gpu.policy import AUTOMATIC
 from .gpu.runtime.launcher import gpu
+from .gpu.staging import GpuStaging
 from .jit.fork_lock import uninterrupted
 from .passes import Passes
 from .pipeline.plan import PlanBuilder
+from .pipeline.staging import Staging
 from .tensor.array import HOST, Array
 from .tensor.layout import ReductionView
 
@@ -20,6 +22,10 @@ def native_passes(
     if plan.device == HOST:
         return cpu_passes()(plan, view)
     return GpuPasses(plan, view, tensors, gpu(plan.device), AUTOMATIC)
+
+
+def native_staging(plan: PlanBuilder, view: ReductionView) -> Staging:
+    return Staging(plan, view) if plan.device == HOST else GpuStaging(plan, view, gpu(plan.device))
 
 
 def check_size(device: int, view: ReductionView, reduces: bool) -> None:

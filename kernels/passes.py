@@ -31,6 +31,7 @@ from .tensor.array import Array
 from .tensor.layout import ReductionView, row_major
 
 Finalizer = Callable[..., Coefficients]
+Tensors = tuple[Address, ...]  # a kernel's first arguments
 
 NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, StatsPtr(0, 0))
 MASK = "mask"  # the reserve that a forward leaves after a residual: see `Fusion.sign_mask`
@@ -133,17 +134,17 @@ class Passes(ABC):
             self._each(batch_norm.count_batch, 1, job.counter.address)
 
     def moments(self, x: Address) -> Partials:
-        return self._reduce("moments", Moments, NO_FUSION, x)
+        return self._reduce("moments", Moments, (x,), NO_FUSION)
 
     def gradient_sums(
         self, x: Address, dy: Address, means: Address, fusion: Fusion = NO_FUSION
     ) -> Partials:
-        return self._reduce("gradient_sums", Sums, fusion, x, dy, means, fusion)
+        return self._reduce("gradient_sums", Sums, (x, dy), fusion, means, fusion)
 
     def normalize(
         self, x: Address, y: Address, coefficients: Address, fusion: Fusion = NO_FUSION
     ) -> None:
-        self._pass("normalize", fusion, x, y, coefficients, fusion)
+        self._pass("normalize", (x, y), fusion, coefficients, fusion)
 
     def input_gradient(
         self,
@@ -153,7 +154,7 @@ class Passes(ABC):
         coefficients: Address,
         fusion: Fusion = NO_FUSION,
     ) -> None:
-        self._pass("input_gradient", fusion, x, dy, dx, coefficients, fusion)
+        self._pass("input_gradient", (x, dy, dx), fusion, coefficients, fusion)
 
     def each_channel(self, finalizer: Finalizer, params: Any) -> Address:
         """Run a finalizer that needs no reduction. Returns its coefficients."""
@@ -168,16 +169,16 @@ class Passes(ABC):
         """`each_channel`, for the first `count`."""
 
     @abstractmethod
-    def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+    def _reduce(
+        self, name: str, record: Any, tensors: Tensors, fusion: Fusion, *inputs: Any
+    ) -> Partials:
         """`_pass`, with room for the partial `record`s that the kernel leaves."""
 
     @abstractmethod
-    def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
+    def _pass(self, name: str, tensors: Tensors, fusion: Fusion, *arguments: Any) -> None:
         """Launch one of the four passes."""
 
-    def _persistent(
-        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
-    ) -> bool:
+    def _persistent(self, name: str, tensors: Tensors, fusion: Fusion, params: Any) -> bool:
         """Launch one kernel that is all of training's "forward" or "backward", if there is one."""
         return False
 

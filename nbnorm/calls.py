@@ -14,7 +14,7 @@ from .kernels.pipeline.runner import Executable
 from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, Array, as_array, numpy_view
 from .kernels.tensor.context import ExecutionContext
-from .kernels.tensor.layout import ReductionView, row_major
+from .kernels.tensor.layout import ReductionView, TensorLayout, row_major
 from .protocol import NEEDS
 from .results import Saved, Settings, layout_or_none
 from .spec import NormSpec, Operands
@@ -127,7 +127,7 @@ def plan_forward(
     read |= {"residual": residual, "filters": filters}
     checks.outputs({"out": out, **(state if training else {})}, read if training else read | state)
     _accept(backend, x, settings)
-    staging = Staging(plan, view)
+    staging = backend.staging(plan, view)
     if isinstance(backend, SyncBackend) and TOTALS not in arrays:
         backend.share_moments(plan, view, staging.tensor(x))
         return settings
@@ -151,8 +151,8 @@ def plan_forward(
         plan.written.append(counter)
     job = Forward(
         view=view,
-        x=staging.tensor(x),
-        y=staging.in_layout(y, settings.working_y, read=False, write=True),
+        x=_staged(staging, x, settings, view.working),
+        y=_staged(staging, y, settings, settings.working_y, read=False, write=True),
         weight=staging.per_channel(weight),
         bias=staging.per_channel(bias),
         running_mean=staging.per_channel(mean, write=training),
@@ -206,11 +206,11 @@ def plan_backward(
         for gradient in filter(None, (dweight, dbias, dfilters)):
             plan.fill(gradient, 0)
         return
-    staging = Staging(plan, view)
+    staging = backend.staging(plan, view)
     job = Backward(
         view=view,
-        x=staging.tensor(x),
-        dy=(dy := staging.in_layout(dy, settings.working_y)),
+        x=_staged(staging, x, settings, view.working),
+        dy=(dy := _staged(staging, dy, settings, settings.working_y)),
         dx=staging.tensor(dx, read=False, write=True) if dx else dy,
         dweight=staging.per_channel(dweight, read=False, write=True),
         dbias=staging.per_channel(dbias, read=False, write=True),
@@ -238,6 +238,15 @@ def view_of(x: Array, spec: NormSpec) -> tuple[Array, ReductionView]:
         if checks.flag(spec.training, "training"):
             return grouped
     return checks.tensor(x, spec.channel_axis)
+
+
+def _staged(
+    staging: Staging, array: Array, settings: Settings, dense: TensorLayout, **uses: bool
+) -> Array:
+    """The kernels with a convolution take no slice of channels."""
+    if settings.convolution:
+        return staging.in_layout(array, dense, **uses)
+    return staging.tensor(array, **uses)
 
 
 def _accept(backend: Backend, x: Array, settings: Settings) -> None:

@@ -9,7 +9,9 @@ from .kernels.gpu.codegen.variants import CLEAR_PARTIALS
 from .kernels.gpu.runtime.launcher import arch_of
 from .kernels.jobs import Backward, Forward
 from .kernels.pipeline.plan import PlanBuilder
+from .kernels.pipeline.staging import Staging
 from .kernels.tensor.array import HOST, import_cupy
+from .kernels.tensor.layout import ReductionView
 
 NEEDS = {
     "group": "group norm needs the cuda or the cpu back end",
@@ -57,6 +59,10 @@ class Backend(ABC):
             raise BackendError("it takes host arrays, and x is on a GPU; copy it to the host first")
         if device == HOST and not self.on_host:
             raise BackendError("it takes GPU arrays, and x is on the host; use cupy.asarray(x)")
+
+    def staging(self, plan: PlanBuilder, view: ReductionView) -> Staging:
+        """What copies the arguments that it does not take as they lie."""
+        return Staging(plan, view)
 
     @abstractmethod
     def forward(self, plan: PlanBuilder, job: Forward) -> None: ...

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbnorm.cli.info import gather
 
-from ..tables import Row, markdown, markdown_row
+from ..output.tables import Row, markdown, markdown_row
 
 PARTS = ("convolution", "lstm", "memory")
 HEADS = ["Work", "Pass", "nbnorm, ms", "PyTorch, ms", "Ratio"]

@@ -10,7 +10,7 @@ import torch
 from nbnorm import cudnn
 from nbnorm.cli.networks import Convolution, resnet50_convolutions
 
-from ..tables import Row
+from ..output.tables import Row
 from ..timing import device_microseconds, random_tensor
 from .comparison import Calls, Setting, check
 

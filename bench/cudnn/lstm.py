@@ -11,7 +11,7 @@ import torch
 
 from nbnorm import cudnn
 
-from ..tables import Row
+from ..output.tables import Row
 from .comparison import Calls, Setting, check
 
 WIDTH, LAYERS, STEPS, BATCH = 512, 2, 100, 64

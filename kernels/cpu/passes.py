@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..dtypes import FLOAT64
 from ..formulas.structs import Address, Coefficients, Fusion, Partials
-from ..passes import Finalizer, Passes, fused_by
+from ..passes import Finalizer, Passes, Tensors, fused_by
 from ..pipeline.plan import PlanBuilder, Start, bind
 from ..tensor.layout import ReductionView
 from . import matrix, nchw, nhwc
@@ -101,22 +101,23 @@ class CpuPasses(Passes):
     def _each(self, finalizer: Finalizer, count: int, params: Any) -> Address:
         return self._launch_finalizer(finalizer, count, LEAST_CHANNELS, (), params)
 
-    def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+    def _reduce(
+        self, name: str, record: Any, tensors: Tensors, fusion: Fusion, *inputs: Any
+    ) -> Partials:
         partials = self.partials(record, self._parts, self.view.instances)
-        self._pass(name, fusion, *inputs, partials)
+        self._pass(name, tensors, fusion, *inputs, partials)
         return partials
 
-    def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
+    def _pass(self, name: str, tensors: Tensors, fusion: Fusion, *arguments: Any) -> None:
         kernel = getattr(self._family, name)
         grouped = bool(self.view.groups) and name == "input_gradient"
         variant = Variant(kernel, self._dtype.name, None, fused_by(fusion), fusion.kind, grouped)
         items = self.view.samples * self._parts * self._blocks
         grain = max(LEAST_PART // self._geometry.size, 1)  # small samples go several at a time
-        self.plan.launch(self, Launch(variant, items, grain, (*arguments, self._geometry)))
+        arguments = *tensors, *arguments, self._geometry
+        self.plan.launch(self, Launch(variant, items, grain, arguments))
 
-    def _persistent(
-        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
-    ) -> bool:
+    def _persistent(self, name: str, tensors: Tensors, fusion: Fusion, params: Any) -> bool:
         if self._matrix is None:
             return False
         if name == "forward":

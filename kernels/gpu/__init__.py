@@ -6,4 +6,5 @@ per_channel/    the small kernels between the passes
 block/          the device functions that they are made of
 codegen/        compiles them; runtime/ launches them
 plan.py         chooses among them; passes.py and depthwise_passes.py put the launches in order
+staging.py      which tensors they take as they lie; transpose.py copies one from the other layout
 """

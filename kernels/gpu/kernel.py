@@ -54,6 +54,8 @@ class GpuKernel(Kernel):
     # It only trains, and has a variant for each kind of activation instead of a branch.
     persistent: bool = False
     grouped_access: tuple[Access, ...] = ()  # those with variants for groups, if it needs any
+    # To count a slice's gaps would slow it, so only its variants for any activation take slices.
+    prefers_dense: bool = False
 
     @property
     def inputs(self) -> int:
@@ -67,19 +69,24 @@ class GpuKernel(Kernel):
         fused: Fused,
         kind: int = ANY_ACTIVATION,
         grouped: bool = False,
+        pitched: bool = False,
     ) -> Variant:
         if grouped := grouped and access in self.grouped_access:
             access, fused, kind = self._serving_groups(dtype, access, fused, kind)
+        if pitched and self.prefers_dense:
+            fused, kind = "activation" if fused == "plain" else fused, ANY_ACTIVATION
         if not (self.persistent and fused == "activation" and dtype.itemsize < 8):
             kind = ANY_ACTIVATION
         if not self.fuses:
             fused = "plain"
         elif fused == "plain" and (dtype.itemsize == 8 or access not in self.unfused_access):
             fused = "activation"
-        vectors, registers = self._budget(dtype, access, fused, grouped)
+        vectors, registers = self._budget(dtype, access, fused, kind, grouped)
         return Variant(self, dtype.name, access, vectors, registers, fused, None, kind, grouped)
 
-    def _budget(self, dtype: Dtype, access: Access, fused: Fused, grouped: bool) -> Budget:
+    def _budget(
+        self, dtype: Dtype, access: Access, fused: Fused, kind: int, grouped: bool
+    ) -> Budget:
         """The first row of the table that applies."""
         two_tiles = fused == "residual" and self.loads_residual
         vectors = max(self.vectors // 2, 4) if two_tiles else self.vectors
@@ -87,6 +94,7 @@ class GpuKernel(Kernel):
         double = dtype.itemsize == 8
         small_planes = grouped and self.persistent and access == "ragged"
         wide_dz = self.keeps_dz and fused == "activation" and dtype.itemsize == 2
+        for_slices = self.prefers_dense and (fused, kind) == ("activation", ANY_ACTIVATION)
         table = (
             # In float64, totals and coefficients take twice the registers. Held tiles would then
             # leave too few for a smooth activation.
@@ -95,6 +103,8 @@ class GpuKernel(Kernel):
             # As a rule a group's ragged planes are small, and their threads have few vectors each.
             (small_planes and self.reduces is Moments, Budget(4, 64)),
             (small_planes, Budget(4, 96)),
+            # In batch norm a tile spans samples, and their numbers take registers.
+            (for_slices and not grouped, Budget(vectors * 3 // 4, registers)),
             # dz is twice as wide as dy. Groups need tiles of a power of two.
             (wide_dz and not grouped, Budget(vectors - 1, registers)),
             (True, Budget(vectors, registers)),
@@ -147,6 +157,7 @@ class Variant(NamedTuple):
 
     def constants(self) -> dict[str, Any]:
         dtype = FLOATS[self.dtype]
+        general = self.fused != "plain" and self.activation == ANY_ACTIVATION
         return {
             **acc_constants(dtype.acc),
             **fusion_constants(self.fused),
@@ -169,5 +180,6 @@ class Variant(NamedTuple):
             "ACTIVATION": self.activation,
             "MAY_BE_FROZEN": self.fused != "plain" and not (self.kernel.persistent or self.stencil),
             "KEEPS_DZ": self.kernel.keeps_dz and self.fused == "activation" and not self.grouped,
+            "PITCHED": general or not self.kernel.prefers_dense,
             "RAGGED": self.access == "ragged",
         }

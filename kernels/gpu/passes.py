@@ -3,12 +3,13 @@
 from typing import Any
 
 from ..formulas.structs import Address, Coefficients, Fusion, Partials
-from ..passes import Finalizer, Passes, fused_by
+from ..passes import Finalizer, Passes, Tensors, fused_by
 from ..pipeline.plan import PlanBuilder
 from ..tensor.array import Array
-from ..tensor.layout import ReductionView
-from .block.geometry import COLUMN_THREADS, VECTOR_BYTES
+from ..tensor.layout import ReductionView, gap_in
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES, Tensor
 from .codegen.variants import CLEAR_PARTIALS, finalizer_variant
+from .kernel import Variant
 from .plan import plan_finalize, plan_pass, plan_persistent, terms_in_instance
 from .policy import KernelPlan, Policy, ProblemShape, less_margin
 from .runtime.launch import Launch
@@ -16,7 +17,7 @@ from .runtime.launcher import GpuLauncher
 
 
 class GpuPasses(Passes):
-    """For the given tensors, whose alignment decides the kernels."""
+    """For the given tensors, whose alignment and gaps decide the kernels."""
 
     def __init__(
         self,
@@ -28,6 +29,7 @@ class GpuPasses(Passes):
     ) -> None:
         super().__init__(plan, view)
         self.aligned = all(tensor.aligned_to(VECTOR_BYTES) for tensor in filter(None, tensors))
+        self._gaps = {t.address: gap_in(t.layout, view) or 0 for t in filter(None, tensors)}
         self._launcher, self.policy, self._dtype = launcher, policy, view.working.dtype
         props = launcher.props
         self.props = props if plan.cooperative else props._replace(cooperative=False)
@@ -44,30 +46,37 @@ class GpuPasses(Passes):
             finalizer, grid, (min(count, COLUMN_THREADS), 1), count, count, params
         )
 
-    def _reduce(self, name: str, record: Any, fusion: Fusion, *inputs: Any) -> Partials:
+    def _reduce(
+        self, name: str, record: Any, tensors: Tensors, fusion: Fusion, *inputs: Any
+    ) -> Partials:
         planned = plan_pass(name, self._shape(fusion), self.props, self.policy)
         instances = self.view.instances
         partials = self.partials(record, planned.records // instances, instances)
-        self._launch_pass(planned, *inputs, partials)
+        self._launch_pass(planned, tensors, *inputs, partials)
         return partials
 
-    def _pass(self, name: str, fusion: Fusion, *arguments: Any) -> None:
+    def _pass(self, name: str, tensors: Tensors, fusion: Fusion, *arguments: Any) -> None:
         planned = plan_pass(name, self._shape(fusion), self.props, self.policy)
-        self._launch_pass(planned, *arguments)
+        residual = (fusion.residual,) if name == "normalize" else ()
+        self._launch_pass(planned, tensors + residual, *arguments)
 
-    def _launch_pass(self, planned: KernelPlan, *arguments: Any) -> None:
-        self.launch(planned.variant, planned.grid, planned.block, (*arguments, planned.geometry))
+    def _launch_pass(self, planned: KernelPlan, tensors: Tensors, *others: Any) -> None:
+        arguments = *self._with_gaps(tensors, planned.variant), *others, planned.geometry
+        self.launch(planned.variant, planned.grid, planned.block, arguments)
 
-    def _persistent(
-        self, name: str, tensors: tuple[Address, ...], fusion: Fusion, params: Any
-    ) -> bool:
+    def _with_gaps(self, tensors: Tensors, variant: Variant) -> list[Tensor]:
+        vector_bytes = variant.width * self._dtype.itemsize
+        return [Tensor(each, self._gaps.get(each, 0) // vector_bytes) for each in tensors]
+
+    def _persistent(self, name: str, tensors: Tensors, fusion: Fusion, params: Any) -> bool:
         planned = plan_persistent(name, self._shape(fusion), self._share, self.policy)
         if planned is None:
             return False
         variant, grid, block, geometry, records, shared_bytes = planned
         record = variant.kernel.reduces
         partials = self._cleared_partials(self._bytes(record, records)) if records else 0
-        arguments = (*tensors, fusion, params, partials, geometry)
+        tensors += (fusion.residual,) if name == "forward" else ()
+        arguments = *self._with_gaps(tensors, variant), fusion, params, partials, geometry
         self.launch(variant, grid, block, arguments, shared_bytes, records > 0)
         return True
 
@@ -103,6 +112,7 @@ class GpuPasses(Passes):
         view = self.view
         sizes = view.outer, view.channels, view.inner
         shape = ProblemShape(*sizes, self._dtype, self.aligned, fused_by(fusion), fusion.kind)
+        shape = shape._replace(pitched=any(self._gaps.values()))
         if view.groups is None:
             return shape
         if view.channels == 1:  # a sample is one plane

@@ -40,6 +40,7 @@ class ProblemShape(NamedTuple):
     activation: int = ANY_ACTIVATION  # its kind
     samples: int = 1  # each of the sizes above, with statistics of its own
     group_size: int = 0  # 0 for batch norm
+    pitched: bool = False  # a tensor has gaps between its rows
 
     @property
     def grouped(self) -> bool:
@@ -98,7 +99,8 @@ class KernelPlan(NamedTuple):
 
 
 def variant_for(kernel: GpuKernel, shape: ProblemShape, access: Access) -> Variant:
-    return kernel.variant(shape.dtype, access, shape.fused, shape.activation, shape.grouped)
+    fusion = shape.fused, shape.activation
+    return kernel.variant(shape.dtype, access, *fusion, shape.grouped, shape.pitched)
 
 
 def takes_vectors(shape: ProblemShape, policy: Policy) -> bool:

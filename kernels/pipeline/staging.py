@@ -40,7 +40,7 @@ class Staging:
 
     def commit(self) -> None:
         for target, copy in reversed(self._write_backs):
-            self._plan.call(ExecutionContext.copy, target, copy)
+            self._copy(target, copy)
 
     def in_layout(
         self, array: Array, layout: TensorLayout, read: bool = True, write: bool = False
@@ -52,7 +52,10 @@ class Staging:
             return array
         copy = self._plan.temporary(layout)
         if read:
-            self._plan.call(ExecutionContext.copy, copy, array)
+            self._copy(copy, array)
         if write:
             self._write_backs.append((array, copy))
         return copy
+
+    def _copy(self, target: Array, source: Array) -> None:
+        self._plan.call(ExecutionContext.copy, target, source)

@@ -99,6 +99,23 @@ class ReductionView:
         return self.outer * self.inner * self.group_size
 
 
+def gap_in(layout: TensorLayout, view: ReductionView) -> int | None:
+    """The bytes between two rows of (channels, inner), as in a slice of a wider tensor's channels.
+
+    None unless those gaps are all that tells the layout from the view's working one.
+    """
+    dense, row = view.working, view.channels * view.inner * layout.dtype.itemsize
+    if layout.shape != dense.shape or layout.order != dense.order or not layout.size:
+        return None
+    outer = [axis for axis in dense.order if dense.strides[axis] >= row]
+    pitch = layout.strides[outer[-1]] if outer else row
+    for axis in dense.order:
+        stride = dense.strides[axis]
+        if layout.strides[axis] != (stride // row * pitch if axis in outer else stride):
+            return None
+    return pitch - row if pitch >= row else None
+
+
 @lru_cache(maxsize=4096)
 def reduction_view(layout: TensorLayout, channel_axes: tuple[int, ...]) -> ReductionView:
     """`channel_axes` is ascending and not negative."""

@@ -3,7 +3,8 @@
 from ..kernels.gpu import depthwise_passes
 from ..kernels.gpu.passes import GpuPasses
 from ..kernels.gpu.policy import AUTOMATIC, Policy
-from ..kernels.gpu.runtime.launcher import gpu
+from ..kernels.gpu.runtime.launcher import GpuLauncher, gpu
+from ..kernels.gpu.staging import GpuStaging
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK
 from ..kernels.pipeline.plan import PlanBuilder
@@ -42,4 +43,10 @@ class CudaBackend(Backend):
     def passes(
         self, plan: PlanBuilder, view: ReductionView, tensors: tuple[Array | None, ...]
     ) -> GpuPasses:
-        return GpuPasses(plan, view, tensors, gpu(plan.device), self.policy)
+        return GpuPasses(plan, view, tensors, self.launcher(plan), self.policy)
+
+    def staging(self, plan: PlanBuilder, view: ReductionView) -> GpuStaging:
+        return GpuStaging(plan, view, self.launcher(plan))
+
+    def launcher(self, plan: PlanBuilder) -> GpuLauncher:
+        return gpu(plan.device)

@@ -16,6 +16,7 @@ from ..kernels.formulas.sync import SyncBackwardParams, SyncTrainParams
 from ..kernels.jobs import Backward, Forward
 from ..kernels.passes import MASK, NOT_GIVEN, Passes, backward_fusion, parameter_of, running_params
 from ..kernels.pipeline.plan import PlanBuilder
+from ..kernels.pipeline.staging import Staging
 from ..kernels.tensor.array import Array
 from ..kernels.tensor.layout import ReductionView, reduction_view, row_major
 from ..protocol import Backend
@@ -39,6 +40,9 @@ class SyncBackend(Backend):
 
     def accept(self, device: int) -> None:
         """It runs wherever x is."""
+
+    def staging(self, plan: PlanBuilder, view: ReductionView) -> Staging:
+        return dispatch.native_staging(plan, view)
 
     def share_moments(self, plan: PlanBuilder, view: ReductionView, x: Array) -> None:
         passes = _passes(plan, view, (x,))

@@ -15,8 +15,8 @@ from .oracle.cases import Case
 from .oracle.tolerances import y_scale
 from .reference import CLAMPED, KINKS, SMOOTH, distance_to_a_kink
 
-View = Literal["dense", "unaligned", "sliced", "reversed"]
-CompanionView = Literal["like_x", "dense", "other_layout", "broadcast"]
+View = Literal["dense", "unaligned", "sliced", "reversed", "some_channels"]
+CompanionView = Literal["like_x", "dense", "other_layout", "broadcast", "some_channels"]
 Out = Literal["new", "given", "in_place"]
 Outlier = Literal["first", "last", "anywhere"]
 Norm = Literal["batch", "group", "instance"]
@@ -29,6 +29,7 @@ LAYOUTS: dict[str, Callable[[Any], Any]] = {
     "transposed": np.asfortranarray,
 }
 OUTLIER_SPREADS = 1e4
+OTHER_CHANNELS = 8  # beside a slice: a whole number of vectors in every dtype
 OPTIONS = (
     "training",
     "momentum",
@@ -183,7 +184,7 @@ class Problem:
             residual = random.standard_normal(self.shape).astype(values.dtype)
             arrays["residual"] = self._beside_x(residual, self.residual_view)
         case = Case(
-            _stored(values, self.layout, self.view),
+            self._stored(values, self.view),
             dy,
             **arrays,
             options=options,
@@ -277,7 +278,14 @@ class Problem:
         if view == "other_layout":
             other = "channels_last" if self.layout == "channels_first" else "channels_first"
             return _stored(values, other, "dense")
-        return _stored(values, self.layout, self.view if view == "like_x" else "dense")
+        if view == "some_channels":  # with other gaps than x's
+            return some_channels(values, self.layout, self.channel_axes[0], 2 * OTHER_CHANNELS)
+        return self._stored(values, self.view if view == "like_x" else "dense")
+
+    def _stored(self, values: Any, view: View) -> Any:
+        if view == "some_channels":
+            return some_channels(values, self.layout, self.channel_axes[0], OTHER_CHANNELS)
+        return _stored(values, self.layout, view)
 
 
 def non_finite_for(activation: str | None) -> tuple[NonFinite, ...]:
@@ -298,6 +306,13 @@ def _patterned(
     if pattern == "ramp":
         return x / 2 + np.linspace(-1.5, 1.5, x.shape[1])
     return np.maximum(x, 0) if pattern == "relu" else x
+
+
+def some_channels(values: Any, layout: str, axis: int, others: int) -> Any:
+    """The values as a slice of a tensor that has `others` more channels."""
+    shape = [length + others * (each == axis) for each, length in enumerate(values.shape)]
+    wider = LAYOUTS[layout](np.zeros(shape, values.dtype))
+    return stored_like(np.split(wider, [values.shape[axis]], axis)[0], values)
 
 
 def _stored(values: Any, layout: str, view: View) -> Any:

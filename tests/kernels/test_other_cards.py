@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from nbnorm.backends import CudaBackend
-from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.runtime import launcher
 from nbnorm.testing.arrays.transfer import LAYOUTS
 from nbnorm.testing.oracle.cases import Case
@@ -40,8 +39,8 @@ class OlderBackend(CudaBackend):
         super().__init__()
         self._gpu = OlderGpu(CARDS[card])
 
-    def passes(self, plan, view, tensors):
-        return GpuPasses(plan, view, tensors, self._gpu, self.policy)
+    def launcher(self, plan):
+        return self._gpu
 
 
 @pytest.mark.parametrize(

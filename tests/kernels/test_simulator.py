@@ -19,7 +19,7 @@ def run_with(change):
 
 def with_y(launch, choose):
     x, y, *rest = launch.arguments
-    return launch._replace(arguments=(x, choose(x, y), *rest))
+    return launch._replace(arguments=(x, y._replace(address=choose(x.address, y.address)), *rest))
 
 
 @pytest.mark.parametrize(

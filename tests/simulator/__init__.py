@@ -17,7 +17,6 @@ from nbnorm.backends import CudaBackend
 from nbnorm.kernels import dispatch
 from nbnorm.kernels.dtypes import BYTE
 from nbnorm.kernels.gpu.codegen.variants import CLEAR_PARTIALS
-from nbnorm.kernels.gpu.passes import GpuPasses
 from nbnorm.kernels.gpu.policy import AUTOMATIC, DeviceProps
 from nbnorm.kernels.gpu.runtime.launch import ATTRIBUTE, CONFIG, COOPERATIVE, PackedLaunch
 from nbnorm.kernels.pipeline.plan import HostCall, Operand, PlanBuilder
@@ -46,7 +45,9 @@ def standing_in(backend):
     """Darknet's functions and the synchronised layer then use the back end's `passes`."""
     forget_plans()
     try:
-        with mock.patch.object(dispatch, "native_passes", backend.passes):
+        with mock.patch.multiple(
+            dispatch, native_passes=backend.passes, native_staging=backend.staging
+        ):
             yield
     finally:
         forget_plans()
@@ -63,7 +64,12 @@ class Simulator(CudaBackend):
         self.launches = []
         self._random = random.Random(seed)
 
-    def passes(self, plan, layout, tensors):
+    def launcher(self, plan):
+        if not hasattr(plan, "simulated"):
+            plan.simulated = self._watch(plan)
+        return plan.simulated
+
+    def _watch(self, plan):
         """The kernels may touch the plan's operands and pieces of scratch, and nothing between."""
         memory, pieces, scratch = Memory(), [], plan.scratch
 
@@ -84,7 +90,7 @@ class Simulator(CudaBackend):
             return built._replace(steps=(HostCall(*mapping), *built.steps))
 
         plan.scratch, plan.build = watched, build
-        return GpuPasses(plan, layout, tensors, Launcher(), self.policy)
+        return Launcher()
 
     def run(self, launch, memory):
         Machine(launch, memory, self._random).run()

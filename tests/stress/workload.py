@@ -20,7 +20,8 @@ from nbnorm.testing.plain.formulas import SIGNATURES, TENSORS, bound_for
 from ..simulator import standing_in
 from ..support import assert_within_tolerance, unaligned, varied
 from ..support.darknet_calls import argument_names, arguments, written_by
-from ..support.plans import FORCED, GROUP_PLANS, NCHW_GROUPS, NHWC_GROUPS, PLANS
+from ..support.plans import FORCED, GROUP_PLANS, NCHW_GROUPS, NHWC_GROUPS, PLANS, SLICE_PLANS
+from ..support.slices import sliced
 from ..support.sync_cases import assert_make_up_the_whole, joint_backward, joint_forward
 
 # Races need several warps in a block. Groups stay small, since instrumented blocks need more room.
@@ -116,6 +117,19 @@ def trials(dtype):
         options = {**(FUSIONS | OTHER_KINDS)[fusion], "num_groups": groups}
         run = partial(_norm, shape, dtype, layout, options)
         listed.append(Trial(f"group norm, {plan}, {fusion}", policy, run))
+    for (plan, (policy, shape, groups, layout)), fusion in product(SLICE_PLANS.items(), FUSIONS):
+        options = {**FUSIONS[fusion], "num_groups": groups}
+        run = partial(_norm, shape, dtype, layout, options, change=partial(sliced, layout=layout))
+        listed.append(Trial(f"slices, {plan}, {fusion}", policy, run))
+    run = partial(
+        _norm,
+        (3, 40, 6, 12),
+        dtype,
+        "nchw",
+        {},
+        change=partial(sliced, layout="nhwc", names=["dy"]),
+    )
+    listed.append(Trial("dy in another layout", AUTOMATIC, run))
     for stencil, activation, shape in product(STENCILS, convolution.ACTIVATIONS[1:], IMAGES):
         if dtype in convolution.DTYPES:
             options = {"depthwise": stencil, "activation": activation}
@@ -126,10 +140,11 @@ def trials(dtype):
     )
 
 
-def _norm(shape, dtype, layout, options, runner):
+def _norm(shape, dtype, layout, options, runner, change=lambda case: case):
     case = Case.around(LAYOUTS[layout](varied(shape, dtype)), **options)
     if runner.backend.policy.scalar:
         case = replace(case, x=unaligned(case.x), dy=unaligned(case.dy))
+    case = change(case)
     return partial(assert_within_tolerance, case, runner.run(case))
 
 

@@ -79,3 +79,24 @@ GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, g
     "nhwc_multipass vector, a wide group": (Policy(), (2, 264, 2, 1), 1, "nhwc"),
     "nhwc_multipass scalar, odd samples": (Policy(threads=32), (3, 9, 5, 7), 3, "nhwc"),
 }
+
+# For slices of a wider tensor's channels, whose rows are whole vectors. Batch norm has no groups.
+SLICE_PLANS = {
+    "nchw_persistent vector, one block": (Policy(blocks=2), (5, 3, 8, 8), None, "nchw"),
+    "nchw_persistent vector, exchanges": (PIECES, (17, 3, 16, 16), None, "nchw"),
+    "nchw_persistent ragged, one block": (Policy(blocks=2), (3, 8, 5, 5), None, "nchw"),
+    "nchw_persistent ragged, exchanges": (NCHW_GROUPS, (59, 8, 7, 7), None, "nchw"),
+    "nchw_persistent vector, groups": (Policy(blocks=2), (3, 20, 8, 8), 2, "nchw"),
+    "nchw_persistent vector, groups exchange": (PIECES, (2, 6, 24, 32), 2, "nchw"),
+    "nchw_persistent ragged, groups share a block": (Policy(blocks=2), (7, 8, 3, 3), 8, "nchw"),
+    "nchw_multipass vector": (PASSES, (9, 2, 16, 16), None, "nchw"),
+    "nchw_multipass ragged": (PASSES, (9, 8, 5, 5), None, "nchw"),
+    "nchw_multipass ragged, groups": (PASSES, (3, 16, 5, 5), 2, "nchw"),
+    "nchw_multipass scalar, groups": (SCALAR, (3, 8, 3, 3), 4, "nchw"),
+    "nhwc_persistent vector, exchanges": (NHWC_GROUPS, (7, 24, 7, 7), None, "nhwc"),
+    "nhwc_persistent vector, planes": (NHWC_GROUPS, (50, 16, 3), None, "nchw"),
+    "nhwc_persistent vector, groups exchange": (ROWS, (2, 48, 11, 11), 8, "nhwc"),
+    "nhwc_multipass vector": (Policy("nhwc_multipass", threads=32), (7, 24, 5, 5), None, "nhwc"),
+    "nhwc_multipass vector, groups": (PASSES, (3, 24, 7, 7), 4, "nhwc"),
+    "nhwc_multipass scalar": (SCALAR, (5, 8, 3, 3), None, "nhwc"),
+}

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ...formulas.structs import Address
+
 VECTOR_BYTES = 16
 DEPTHWISE_VECTOR_BYTES = 4  # with more channels, a thread would have no room for their filters
 PDL_ARCH = 90  # the first with programmatic dependent launch: see `pdl`
@@ -12,6 +14,16 @@ MOST_RECORDS = 16  # that a thread adds up at once
 LOOKAHEAD = 2  # row tiles in flight for a thread of an NHWC persistent kernel; 3 was no faster
 HELD_TILES = 4  # row tiles of each input that such a thread can keep in registers
 STAGE_SHIFT = 24  # see `ChannelTiles`
+
+
+class Tensor(NamedTuple):
+    """A row is a pixel, or in NCHW a sample. A slice of a wider tensor has a gap after each.
+
+    The kernels number its vectors as if it were dense, and then add the gaps.
+    """
+
+    address: Address
+    gap: int  # in vectors
 
 
 class Planes(NamedTuple):
@@ -33,6 +45,7 @@ class Planes(NamedTuple):
     multiplier: int  # (slot * multiplier) >> shift is slot // slots
     shift: int
     groups: int  # in the tensor; to batch norm, each channel is one
+    sample_planes: int  # for group and instance norm, if a tensor has gaps; otherwise 0
     group_size: int = 1
     lanes: int = 0  # a power of two within a warp, or whole warps
     groups_per_block: int = 1  # a power of two: a block of one warp takes several small groups
@@ -49,6 +62,7 @@ class Rows(NamedTuple):
 
     channels: int
     inner: int
+    height: int  # rows, the last of which may be short
     vectors: int  # in a row
     whole_vectors: int  # in the matrix
     tail: int  # the elements after those

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ...formulas.intrinsics import RESIDUAL, acc_t
 from ...formulas.structs import Address, Fusion
 from .epilogue import activation_backward, first_elements, gradient_vector, output_vector
-from .geometry import VECTOR_BYTES
+from .geometry import VECTOR_BYTES, Tensor
 from .intrinsics import (
     ITEMSIZE,
+    PITCHED,
     RAGGED,
     VEC_BYTES,
     VEC_SIZE,
@@ -43,16 +44,18 @@ CUT_SHORT = 1 << 8  # in `VectorRef.mask`: the tensor ends inside this vector
 class VectorRef(NamedTuple):
     """Where one vector of a tile lies."""
 
-    vector: int  # counted from the start of the tensor
+    vector: int  # counted from the start of the tensor, without the gaps
+    row: int  # the gaps before it
     mask: int  # a bit for each element that is this thread's; 0 if the tile has no such vector
 
 
 def masked_out() -> VectorRef:
-    return VectorRef(vector_index(0), i32(0))
+    return VectorRef(vector_index(0), vector_index(0), i32(0))
 
 
-def address_of(tensor: Address, ref: VectorRef) -> int:
-    return tensor + ref.vector * VEC_BYTES
+def address_of(tensor: Tensor, ref: VectorRef) -> int:
+    gaps = ref.row * vector_index(tensor.gap) if PITCHED else 0
+    return tensor.address + vector_index(ref.vector + gaps) * VEC_BYTES
 
 
 def in_mask(ref: VectorRef, j: int) -> bool:
@@ -65,37 +68,42 @@ def is_whole(ref: VectorRef) -> bool:
     return not RAGGED or ref.mask == first_elements(VEC_SIZE)
 
 
-def load_ref(tensor: Address, ref: VectorRef, load: Load) -> Vector:
+def load_ref(tensor: Tensor, ref: VectorRef, load: Load) -> Vector:
     """Zeros, for a vector that is masked out."""
     if RAGGED and ref.mask & CUT_SHORT:
         return load_masked(address_of(tensor, ref), ref.mask)
     return load(address_of(tensor, ref)) if ref.mask else no_vector()
 
 
-def store_ref(tensor: Address, ref: VectorRef, vector: Vector) -> None:
+def store_ref(tensor: Tensor, ref: VectorRef, vector: Vector) -> None:
     if is_whole(ref):
         st_cs(address_of(tensor, ref), vector)
     else:
         store_masked(address_of(tensor, ref), vector, ref.mask)
 
 
-def load_tile(tile: Registers, tensor: Address, refs: Registers, load: Load) -> None:
+def load_tile(tile: Registers, tensor: Tensor, refs: Registers, load: Load) -> None:
     for k in unrolled(VECS_PER_THREAD):
         tile[k] = load_ref(tensor, refs[k], load)
 
 
-def prefetch_tile(tensor: Address, refs: Registers) -> None:
+def prefetch_tile(tensor: Tensor, refs: Registers) -> None:
     for k in unrolled(VECS_PER_THREAD):
         if refs[k].mask:
             prefetch(address_of(tensor, refs[k]))
 
 
 def store_outputs(
-    y: Address, xs: Registers, refs: Registers, coefficients: Registers, fusion: Fusion
+    y: Tensor,
+    residual: Tensor,
+    xs: Registers,
+    refs: Registers,
+    coefficients: Registers,
+    fusion: Fusion,
 ) -> None:
     residuals = registers(VECS_PER_THREAD, no_vector())
     if RESIDUAL:
-        load_tile(residuals, fusion.residual, refs, ld_cs)
+        load_tile(residuals, residual, refs, ld_cs)
     for k in unrolled(VECS_PER_THREAD):
         if refs[k].mask:
             output, positive = output_vector(xs[k], residuals[k], coefficients, fusion)
@@ -105,7 +113,7 @@ def store_outputs(
 
 
 def store_gradients(
-    dx: Address,
+    dx: Tensor,
     xs: Registers,
     dys: Registers,
     refs: Registers,
@@ -122,7 +130,7 @@ def store_gradients(
 
 
 def store_kept_gradients(
-    dx: Address,
+    dx: Tensor,
     xs: Registers,
     dzs: Registers,
     refs: Registers,
@@ -140,7 +148,7 @@ def store_kept_gradients(
 
 
 def store_gradient(
-    dx: Address,
+    dx: Tensor,
     x: Vector,
     dz: Registers,
     ref: VectorRef,
@@ -150,7 +158,7 @@ def store_gradient(
 ) -> None:
     store_ref(dx, ref, gradient_vector(x, dz, coefficients, forward))
     if RESIDUAL:
-        store_ref(fusion.residual, ref, pack(dz))
+        store_ref(Tensor(fusion.residual, 0), ref, pack(dz))
 
 
 # The sign mask that a forward with a residual leaves has a byte for every 16 of the tensor, and
@@ -173,5 +181,5 @@ def load_signs(signs: Registers, refs: Registers, fusion: Fusion) -> None:
 
 
 def sign_position(ref: VectorRef) -> tuple[int, int]:
-    offset = address_of(0, ref)
+    offset = ref.vector * VEC_BYTES
     return offset // VECTOR_BYTES, offset % VECTOR_BYTES // ITEMSIZE

@@ -8,6 +8,7 @@ from ...dtypes import FLOAT32, FLOATS, Dtype
 from ...formulas.activations import NAMES, activations
 from ...formulas.finalizers import FINALIZERS, kernel_for
 from ...formulas.intrinsics import Fused
+from .. import transpose
 from ..depthwise import plan as depthwise
 from ..kernel import GpuKernel, Variant
 from ..nchw import multipass as nchw_multipass
@@ -35,8 +36,9 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
         for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), ACTIVATION_KINDS):
-            for access, grouped in product(kernel.access, (False, True)):
-                variants.append(kernel.variant(dtype, access, fused, kind, grouped))
+            for access, grouped, pitched in product(kernel.access, (False, True), (False, True)):
+                variants.append(kernel.variant(dtype, access, fused, kind, grouped, pitched))
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
+        variants.append(transpose.copy.variant(dtype, "vector", "plain"))
         variants += depthwise.variants(dtype)
     return list(dict.fromkeys(variants))

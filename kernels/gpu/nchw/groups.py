@@ -25,7 +25,7 @@ from ..block.intrinsics import (
     vector_index,
 )
 from ..block.reduce import Combine, segment_reduce, warp_reduce
-from .tiling import locate_in_plane, locate_tile
+from .tiling import locate_in_plane, locate_tile, sample_of
 
 
 class Position(NamedTuple):
@@ -78,10 +78,11 @@ def locate_share(refs: Registers, planes: Planes, position: Position) -> None:
     if not GROUPED:
         locate_tile(refs, planes, position.channel, cuda.blockIdx.x)
         return
+    sample, plane = sample_of(position.plane, planes), vector_index(position.plane)
     for k in unrolled(VECS_PER_THREAD):
         slot = i32(max(position.lane, i32(0)) + k * i32(planes.lanes))
         exists = (position.lane >= 0) & (slot < i32(planes.slots))
-        refs[k] = locate_in_plane(planes, vector_index(position.plane), slot, exists)
+        refs[k] = locate_in_plane(planes, sample, plane, slot, exists)
 
 
 def publish_share(

@@ -8,7 +8,7 @@ from ...formulas.batch_norm import forward_from_backward, recompute_forward
 from ...formulas.intrinsics import acc_t, load_record, store_record
 from ...formulas.moments import add_sums, merge_moments, no_coefficients, no_moments, no_sums
 from ...formulas.structs import Address, Fusion, Moments, Partials, Sums
-from ..block.geometry import Planes
+from ..block.geometry import Planes, Tensor
 from ..block.intrinsics import (
     TILE_ELEMENTS,
     VEC_SIZE,
@@ -29,7 +29,7 @@ from .tiling import first_value, locate_tile, tile_moments, tile_sums
 
 
 @kernel(vectors=8, registers=80, reduces=Moments, fuses=False)
-def moments(x: Address, partials: Partials, planes: Planes) -> None:
+def moments(x: Tensor, partials: Partials, planes: Planes) -> None:
     """Partial (count, mean, M2) of each channel.
 
     A block owns some pieces of a channel, and a thread a tile of each. Reads x. Writes one Moments
@@ -52,7 +52,7 @@ def moments(x: Address, partials: Partials, planes: Planes) -> None:
 
 @kernel(vectors=4, registers=80, reduces=Sums)
 def gradient_sums(
-    x: Address, dy: Address, means: Address, fusion: Fusion, partials: Partials, planes: Planes
+    x: Tensor, dy: Tensor, means: Address, fusion: Fusion, partials: Partials, planes: Planes
 ) -> None:
     """Partial sums of dz and dz * (x - mean), with dz the gradient at the activation's input.
 
@@ -77,7 +77,7 @@ def gradient_sums(
 
 @kernel(vectors=4, registers=64, fused_registers=80, loads_residual=True)
 def normalize(
-    x: Address, y: Address, coefficients: Address, fusion: Fusion, planes: Planes
+    x: Tensor, y: Tensor, residual: Tensor, coefficients: Address, fusion: Fusion, planes: Planes
 ) -> None:
     """y = activation((x - centre) * scale + shift + residual).
 
@@ -93,12 +93,12 @@ def normalize(
         for piece in range32(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(refs, planes, channel, piece)
             load_tile(xs, x, refs, ld_cs)
-            store_outputs(y, xs, refs, coeffs, fusion)
+            store_outputs(y, residual, xs, refs, coeffs, fusion)
 
 
 @kernel(vectors=4, registers=80, fused_registers=128, grouped_access=("vector", "ragged", "scalar"))
 def input_gradient(
-    x: Address, dy: Address, dx: Address, coefficients: Address, fusion: Fusion, planes: Planes
+    x: Tensor, dy: Tensor, dx: Tensor, coefficients: Address, fusion: Fusion, planes: Planes
 ) -> None:
     """dx = (dz - shift - (x - centre) * slope) * scale, with dz the gradient before the activation.
 

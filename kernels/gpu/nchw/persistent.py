@@ -22,11 +22,12 @@ from ...formulas.intrinsics import GROUPED, RESIDUAL, acc_t
 from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
 from ..block.exchange import gather_totals
-from ..block.geometry import Planes
+from ..block.geometry import Planes, Tensor
 from ..block.intrinsics import (
     ITEMSIZE,
     KEEPS_DZ,
     TILE_ELEMENTS,
+    VEC_BYTES,
     VEC_SIZE,
     VECS_PER_THREAD,
     Registers,
@@ -34,14 +35,11 @@ from ..block.intrinsics import (
     i32,
     ld_cs,
     no_vector,
-    prefetch,
     prefetch_parameters,
     range32,
     registers,
-    unrolled,
 )
 from ..block.load_store import (
-    address_of,
     load_tile,
     masked_out,
     prefetch_tile,
@@ -60,7 +58,7 @@ from .groups import (
     publish_share,
     weigh_sums,
 )
-from .tiling import first_value, tile_moments, tile_sums
+from .tiling import first_value, sample_of, tile_moments, tile_sums
 
 
 @kernel(
@@ -71,9 +69,16 @@ from .tiling import first_value, tile_moments, tile_sums
     grouped_access=("vector", "ragged"),
     loads_residual=True,
     persistent=True,
+    prefers_dense=True,
 )
 def forward(
-    x: Address, y: Address, fusion: Fusion, params: TrainParams, partials: Address, planes: Planes
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor,
+    fusion: Fusion,
+    params: TrainParams,
+    partials: Address,
+    planes: Planes,
 ) -> None:
     """y = activation((x - mean) * invstd * weight + bias + residual), with the batch's statistics.
 
@@ -96,7 +101,7 @@ def forward(
         weight, bias = affine_parameters(position.channel, params)
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
-            prefetch_tile(fusion.residual, refs)
+            prefetch_tile(residual, refs)
         own = publish_share(own, merge_moments, no_moments(), partials, planes, position)
         prefetch_next(x, planes, refs, position.group)
         total = gather_totals(own, merge_moments, no_moments(), partials, position.group)
@@ -106,7 +111,8 @@ def forward(
             save_moments(position.group, params.saved, statistics, total)
         if leads_channel(position):
             save_parameters(position.channel, params.saved, statistics)
-        store_outputs(y, xs, refs, registers(VEC_SIZE, forward_coefficients(statistics)), fusion)
+        coeffs = registers(VEC_SIZE, forward_coefficients(statistics))
+        store_outputs(y, residual, xs, refs, coeffs, fusion)
     if not GROUPED and cuda.blockIdx.x == 0:
         update_own_running(planes, params)
 
@@ -119,11 +125,12 @@ def forward(
     grouped_access=("vector", "ragged"),
     keeps_dz=True,
     persistent=True,
+    prefers_dense=True,
 )
 def backward(
-    x: Address,
-    dy: Address,
-    dx: Address,
+    x: Tensor,
+    dy: Tensor,
+    dx: Tensor,
     fusion: Fusion,
     params: BackwardParams,
     partials: Address,
@@ -171,12 +178,12 @@ def groups_at_once(planes: Planes) -> int:
     return i32(cuda.gridDim.y * groups_in_block(planes))
 
 
-def prefetch_next(tensor: Address, planes: Planes, refs: Registers, group: int) -> None:
+def prefetch_next(tensor: Tensor, planes: Planes, refs: Registers, group: int) -> None:
     if group + groups_at_once(planes) < planes.groups:
-        ahead = first_plane(groups_at_once(planes), planes) * planes.inner * ITEMSIZE
-        for k in unrolled(VECS_PER_THREAD):
-            if refs[k].mask:
-                prefetch(address_of(tensor + ahead, refs[k]))
+        plane, step = first_plane(group, planes), first_plane(groups_at_once(planes), planes)
+        gaps = (sample_of(plane + step, planes) - sample_of(plane, planes)) * tensor.gap
+        ahead = step * planes.inner * ITEMSIZE + gaps * VEC_BYTES
+        prefetch_tile(Tensor(tensor.address + ahead, tensor.gap), refs)
 
 
 def update_own_running(planes: Planes, params: TrainParams) -> None:

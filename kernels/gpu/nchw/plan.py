@@ -65,15 +65,14 @@ def plan_nchw_pass(
     kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
 ) -> KernelPlan:
     variant = variant_for(kernel, shape, _access(shape, policy))
-    shape = shape._replace(channels=shape.instances, samples=1)
     threads, planes = _cut_planes(shape, variant, policy.threads or MULTIPASS_THREADS)
     blocks = resident_blocks(variant, threads, props, policy)
-    parts, rows = planes.pieces, min(shape.channels, policy.blocks or GRID_Y_LIMIT)
+    parts, rows = planes.pieces, min(planes.channels, policy.blocks or GRID_Y_LIMIT)
     if kernel.reduces or policy.blocks:
         # Several waves of blocks, so that a last wave that is half empty costs little.
-        wanted = ceil_div(blocks if policy.blocks else 4 * blocks, shape.channels)
+        wanted = ceil_div(blocks if policy.blocks else 4 * blocks, planes.channels)
         parts = even_share(planes.pieces, max(wanted, ceil_div(planes.pieces, LONGEST_RUN)))
-    return KernelPlan(variant, (parts, rows), (threads, 1), planes, parts * shape.channels)
+    return KernelPlan(variant, (parts, rows), (threads, 1), planes, parts * planes.channels)
 
 
 def _slots(shape: ProblemShape, width: int) -> int:
@@ -94,7 +93,7 @@ def _cut_planes(shape: ProblemShape, variant: Variant, most_threads: int) -> tup
     threads = WARP * ceil_div(channel_slots, per_thread * pieces * WARP)
     shift = 31 + (slots - 1).bit_length()
     return threads, Planes(
-        channels=shape.channels,
+        channels=shape.instances,
         inner=shape.inner,
         whole_vectors=shape.size // width,
         slots=slots,
@@ -102,7 +101,8 @@ def _cut_planes(shape: ProblemShape, variant: Variant, most_threads: int) -> tup
         pieces=pieces,
         multiplier=ceil_div(1 << shift, slots),
         shift=shift,
-        groups=shape.channels,
+        groups=shape.instances,
+        sample_planes=shape.channels if shape.grouped and shape.pitched else 0,
     )
 
 
@@ -130,6 +130,7 @@ def _cut_groups(
     pieces = ceil_div(lanes * size, most_threads)
     per_block = max(WARP >> (lanes * size - 1).bit_length(), 1)
     return WARP * ceil_div(lanes * size, pieces * WARP), planes._replace(
+        channels=shape.channels,
         pieces=pieces,
         groups=shape.instances // size,
         group_size=size,

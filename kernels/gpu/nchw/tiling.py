@@ -7,16 +7,19 @@ piece   one tile for each thread of a block
 
 from ...formulas.intrinsics import acc_t, fast_div, load_scalar
 from ...formulas.moments import add_sums, moments_about, no_moments, no_sums, sums_of
-from ...formulas.structs import Acc, Address, Coefficients, Fusion, Moments, Sums
+from ...formulas.structs import Acc, Coefficients, Fusion, Moments, Sums
 from ..block.epilogue import activation_backward, first_elements
-from ..block.geometry import Planes
+from ..block.geometry import Planes, Tensor
 from ..block.intrinsics import (
     CODE,
+    PITCHED,
     RAGGED,
+    SAMPLED,
     VEC_SIZE,
     VECS_PER_THREAD,
     Registers,
     cuda,
+    divmod_u32,
     element,
     i32,
     multiply_shift,
@@ -30,19 +33,30 @@ from ..block.load_store import CUT_SHORT, VectorRef, in_mask, load_signs
 
 def locate_tile(refs: Registers, planes: Planes, channel: int, piece: int) -> None:
     """Neighbouring threads take neighbouring slots, so that a warp's accesses coalesce."""
+    first_sample = sample_of(channel, planes)
     for k in unrolled(VECS_PER_THREAD):
         slot = i32((piece * VECS_PER_THREAD + k) * cuda.blockDim.x + cuda.threadIdx.x)
-        refs[k] = locate(planes, channel, slot)
+        refs[k] = locate(planes, first_sample, channel, slot)
 
 
-def locate(planes: Planes, channel: int, slot: int) -> VectorRef:
+def locate(planes: Planes, first_sample: int, channel: int, slot: int) -> VectorRef:
     sample = multiply_shift(slot, planes.multiplier, planes.shift)
     plane = vector_index(sample * planes.channels + channel)
     in_plane = i32(slot - sample * planes.slots)
-    return locate_in_plane(planes, plane, in_plane, slot < i32(planes.channel_slots))
+    exists = slot < i32(planes.channel_slots)
+    return locate_in_plane(planes, first_sample + sample, plane, in_plane, exists)
 
 
-def locate_in_plane(planes: Planes, plane: int, in_plane: int, exists: bool) -> VectorRef:
+def sample_of(instance: int, planes: Planes) -> int:
+    """0 for a channel of batch norm. Also 0 in dense tensors, since only the gaps depend on it."""
+    if PITCHED and SAMPLED and i32(planes.sample_planes):
+        return i32(divmod_u32(instance, planes.sample_planes)[0])
+    return i32(0)
+
+
+def locate_in_plane(
+    planes: Planes, sample: int, plane: int, in_plane: int, exists: bool
+) -> VectorRef:
     first_vector, mask = plane * planes.slots, first_elements(VEC_SIZE)
     if RAGGED:
         start = plane * i32(planes.inner)
@@ -52,11 +66,12 @@ def locate_in_plane(planes: Planes, plane: int, in_plane: int, exists: bool) -> 
     vector = vector_index(first_vector + in_plane)
     if RAGGED and mask and vector == vector_index(planes.whole_vectors):
         mask = i32(mask | CUT_SHORT)
-    return VectorRef(vector, mask if exists else i32(0))
+    return VectorRef(vector, vector_index(sample), mask if exists else i32(0))
 
 
-def first_value(x: Address, planes: Planes, channel: int) -> Acc:
-    return acc_t(load_scalar(x, channel * planes.inner, CODE))
+def first_value(x: Tensor, planes: Planes, channel: int) -> Acc:
+    gaps = sample_of(channel, planes) * x.gap * VEC_SIZE
+    return acc_t(load_scalar(x.address, channel * planes.inner + gaps, CODE))
 
 
 def tile_moments(xs: Registers, refs: Registers, anchor: Acc) -> Moments:

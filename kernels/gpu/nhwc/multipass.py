@@ -10,7 +10,7 @@ from ...formulas.batch_norm import forward_from_backward, recompute_forward
 from ...formulas.intrinsics import load_record, store_record
 from ...formulas.moments import no_coefficients, no_moments, no_sums
 from ...formulas.structs import Address, Fusion, Moments, Partials, Sums
-from ..block.geometry import Rows
+from ..block.geometry import Rows, Tensor
 from ..block.intrinsics import (
     SMEM_RECORDS,
     VEC_SIZE,
@@ -51,7 +51,7 @@ from .tiling import (
 
 
 @kernel(vectors=8, reduces=Moments, fuses=False)
-def moments(x: Address, partials: Partials, rows: Rows) -> None:
+def moments(x: Tensor, partials: Partials, rows: Rows) -> None:
     """Partial (count, mean, M2) of each channel.
 
     A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them. Reads x. Writes
@@ -71,7 +71,7 @@ def moments(x: Address, partials: Partials, rows: Rows) -> None:
 
 @kernel(vectors=4, reduces=Sums)
 def gradient_sums(
-    x: Address, dy: Address, means: Address, fusion: Fusion, partials: Partials, rows: Rows
+    x: Tensor, dy: Tensor, means: Address, fusion: Fusion, partials: Partials, rows: Rows
 ) -> None:
     """Partial sums of dz and dz * (x - mean), with dz the gradient at the activation's input.
 
@@ -95,7 +95,9 @@ def gradient_sums(
 
 
 @kernel(vectors=8, loads_residual=True)
-def normalize(x: Address, y: Address, coefficients: Address, fusion: Fusion, rows: Rows) -> None:
+def normalize(
+    x: Tensor, y: Tensor, residual: Tensor, coefficients: Address, fusion: Fusion, rows: Rows
+) -> None:
     """y = activation((x - centre) * scale + shift + residual).
 
     A block owns some rows of a channel tile, and a thread VEC_SIZE columns of them, whose
@@ -113,12 +115,12 @@ def normalize(x: Address, y: Address, coefficients: Address, fusion: Fusion, row
     for row_tile in range32(0, rows.row_tiles, 1):
         locate_row_tile(refs, own_rows, row_tile)
         load_tile(xs, x, refs, ld_cs)
-        store_outputs(y, xs, refs, coeffs, fusion)
+        store_outputs(y, residual, xs, refs, coeffs, fusion)
 
 
 @kernel(vectors=4, grouped_access=("vector", "scalar"))
 def input_gradient(
-    x: Address, dy: Address, dx: Address, coefficients: Address, fusion: Fusion, rows: Rows
+    x: Tensor, dy: Tensor, dx: Tensor, coefficients: Address, fusion: Fusion, rows: Rows
 ) -> None:
     """dx = (dz - shift - (x - centre) * slope) * scale, with dz the gradient before the activation.
 

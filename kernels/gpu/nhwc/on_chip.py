@@ -14,8 +14,7 @@ that is not in the ring.
 Registers cannot be indexed at run time, hence the loops that search for a held tile's number.
 """
 
-from ...formulas.structs import Address
-from ..block.geometry import HELD_TILES, LOOKAHEAD, STAGE_SHIFT, ChannelTiles
+from ..block.geometry import HELD_TILES, LOOKAHEAD, STAGE_SHIFT, ChannelTiles, Tensor
 from ..block.intrinsics import (
     INPUTS,
     PENDING,
@@ -39,7 +38,7 @@ X, DY = 0, 1  # the inputs, each with a part of every stage
 
 
 def start_copy(
-    tensor: Address, own_rows: RowRange, row_tile: int, tiling: ChannelTiles, which: int
+    tensor: Tensor, own_rows: RowRange, row_tile: int, tiling: ChannelTiles, which: int
 ) -> None:
     """For the reduction. Past the last row tile it copies nothing."""
     in_ring = i32(tiling.rows.row_tiles - tiling.stages)
@@ -51,7 +50,7 @@ def start_copy(
 def read_row_tile(
     tile: Registers,
     held: Registers,
-    tensor: Address,
+    tensor: Tensor,
     own_rows: RowRange,
     row_tile: int,
     tiling: ChannelTiles,
@@ -71,7 +70,7 @@ def read_row_tile(
 def reread_row_tile(
     tile: Registers,
     held: Registers,
-    tensor: Address,
+    tensor: Tensor,
     own_rows: RowRange,
     row_tile: int,
     tiling: ChannelTiles,
@@ -92,7 +91,7 @@ def reread_row_tile(
 
 
 def copy_row_tile(
-    tensor: Address, own_rows: RowRange, row_tile: int, stage: int, keep: bool
+    tensor: Tensor, own_rows: RowRange, row_tile: int, stage: int, keep: bool
 ) -> None:
     refs = registers(VECS_PER_THREAD, masked_out())
     locate_row_tile(refs, own_rows, row_tile)

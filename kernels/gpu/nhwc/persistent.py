@@ -41,7 +41,7 @@ from ...formulas.structs import (
     Sums,
     TrainParams,
 )
-from ..block.geometry import LOOKAHEAD, ChannelTiles
+from ..block.geometry import LOOKAHEAD, ChannelTiles, Tensor
 from ..block.intrinsics import (
     ACC_BYTES,
     HELD_VECS,
@@ -93,8 +93,9 @@ from .tiling import (
     persistent=True,
 )
 def forward(
-    x: Address,
-    y: Address,
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor,
     fusion: Fusion,
     params: TrainParams,
     partials: Address,
@@ -134,7 +135,7 @@ def forward(
             add_tile_moments(totals, xs, refs)
         if RESIDUAL:
             for tiles_above in range32(0, min(LOOKAHEAD, rows.row_tiles), 1):
-                prefetch_row_tile(fusion.residual, own_rows, rows.row_tiles - 1 - tiles_above)
+                prefetch_row_tile(residual, own_rows, rows.row_tiles - 1 - tiles_above)
         next_tile = i32(channel_tile + cuda.gridDim.x)
         if next_tile < tiling.tile_count:
             prefetch_channel_tile(x, tiling, next_tile, LOOKAHEAD)
@@ -155,8 +156,8 @@ def forward(
             locate_row_tile(refs, own_rows, row_tile)
             reread_row_tile(xs, held_xs, x, own_rows, row_tile, tiling, X)
             if RESIDUAL and row_tile >= LOOKAHEAD:
-                prefetch_row_tile(fusion.residual, own_rows, row_tile - LOOKAHEAD)
-            store_outputs(y, xs, refs, coeffs, fusion)
+                prefetch_row_tile(residual, own_rows, row_tile - LOOKAHEAD)
+            store_outputs(y, residual, xs, refs, coeffs, fusion)
 
 
 @kernel(
@@ -169,9 +170,9 @@ def forward(
     persistent=True,
 )
 def backward(
-    x: Address,
-    dy: Address,
-    dx: Address,
+    x: Tensor,
+    dy: Tensor,
+    dx: Tensor,
     fusion: Fusion,
     params: BackwardParams,
     partials: Address,
@@ -269,7 +270,7 @@ def save_statistics(
 
 
 def prefetch_channel_tile(
-    tensor: Address, tiling: ChannelTiles, channel_tile: int, row_tiles: int
+    tensor: Tensor, tiling: ChannelTiles, channel_tile: int, row_tiles: int
 ) -> None:
     """Keeps memory busy while the block waits: for the kernel ahead, or for the other blocks."""
     own_rows = locate_rows(tiling.rows, channel_tile)

@@ -58,10 +58,10 @@ def _matrix(shape: ProblemShape, width: int) -> tuple[int, int]:
 def _rows(shape: ProblemShape, variant: Variant, iterations: int, tiles: int) -> Rows:
     row_tiles = ceil_div(iterations, variant.vectors)
     within_limit(row_tiles, "row tiles")
-    _, vectors = _matrix(shape, variant.width)
+    height, vectors = _matrix(shape, variant.width)
     whole_vectors, tail = divmod(shape.sample_size, variant.width)
     within_limit(shape.samples * tiles, "channel tiles")
-    matrix = shape.channels, shape.inner, vectors, whole_vectors, tail
+    matrix = shape.channels, shape.inner, height, vectors, whole_vectors, tail
     return Rows(*matrix, iterations, row_tiles, shape.samples, tiles)
 
 

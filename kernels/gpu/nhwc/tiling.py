@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ...formulas.intrinsics import acc_t
 from ...formulas.moments import add_sums, merge_moments, moments_about, no_moments, no_sums, sums_of
-from ...formulas.structs import Address, Fusion, Moments
+from ...formulas.structs import Fusion, Moments
 from ..block.epilogue import activation_backward, first_elements
-from ..block.geometry import Rows
+from ..block.geometry import Rows, Tensor
 from ..block.intrinsics import (
     RAGGED,
     SAMPLED,
@@ -35,8 +35,10 @@ from ..block.load_store import CUT_SHORT, VectorRef, in_mask, load_signs, masked
 class RowRange(NamedTuple):
     """The vectors that a thread owns in a channel tile: one in every few rows."""
 
-    first: int  # its first vector, counted from the start of the tensor
+    first: int  # its first row, counted through the samples
     stride: int
+    vectors: int  # in a row
+    own: int  # of those
     iterations: int
     last_mask: int  # the elements of its last vector
 
@@ -56,28 +58,28 @@ def own_vector(tile: int) -> int:
 
 def locate_rows(rows: Rows, channel_tile: int) -> RowRange:
     sample, tile = sample_and_tile(rows, channel_tile)
-    stride = i32(cuda.gridDim.y * cuda.blockDim.y) * rows.vectors
+    own, stride = own_vector(tile), i32(cuda.gridDim.y * cuda.blockDim.y)
     row = i32(cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y)
-    first = row * rows.vectors + own_vector(tile)
-    last = first + (rows.iterations - 1) * stride  # only this can pass the end of the matrix
+    # Only its last vector can pass the end of the matrix.
+    last = (row + (rows.iterations - 1) * stride) * rows.vectors + own
     last_mask = first_elements(VEC_SIZE) if last < rows.whole_vectors else i32(0)
     if RAGGED and last == rows.whole_vectors:
         last_mask = i32(first_elements(rows.tail) | CUT_SHORT)
-    iterations = rows.iterations - (0 if last_mask else 1) if own_vector(tile) < rows.vectors else 0
-    first += sample * rows.whole_vectors
-    last_mask = last_mask or first_elements(VEC_SIZE)
-    return RowRange(vector_index(first), vector_index(stride), i32(iterations), last_mask)
+    iterations = rows.iterations - (0 if last_mask else 1) if own < rows.vectors else 0
+    first, last_mask = row + sample * rows.height, last_mask or first_elements(VEC_SIZE)
+    return RowRange(vector_index(first), stride, i32(rows.vectors), own, i32(iterations), last_mask)
 
 
 def locate_row_tile(refs: Registers, own_rows: RowRange, row_tile: int) -> None:
     left = i32(own_rows.iterations - row_tile * VECS_PER_THREAD)
     for k in unrolled(VECS_PER_THREAD):
         mask = own_rows.last_mask if RAGGED and left == k + 1 else first_elements(VEC_SIZE)
-        vector = own_rows.first + (row_tile * VECS_PER_THREAD + k) * own_rows.stride
-        refs[k] = VectorRef(vector_index(vector), mask if k < left else i32(0))
+        row = vector_index(own_rows.first + (row_tile * VECS_PER_THREAD + k) * own_rows.stride)
+        vector = vector_index(row * own_rows.vectors + own_rows.own)
+        refs[k] = VectorRef(vector, row, mask if k < left else i32(0))
 
 
-def prefetch_row_tile(tensor: Address, own_rows: RowRange, row_tile: int) -> None:
+def prefetch_row_tile(tensor: Tensor, own_rows: RowRange, row_tile: int) -> None:
     refs = registers(VECS_PER_THREAD, masked_out())
     locate_row_tile(refs, own_rows, row_tile)
     prefetch_tile(tensor, refs)

@@ -71,9 +71,9 @@ FULL_INTERFACE: dict[str, Sequence[Any]] = {
     "bias": (True,) * 4 + (False,),
     "running": (True,) * 4 + (False,),
     "parameter_dtype": (None,) * 12 + tuple(FLOATS),
-    "view": ("dense",) * 6 + ("unaligned", "unaligned", "sliced", "reversed"),
-    "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
-    "residual_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast"),
+    "view": ("dense",) * 6 + ("unaligned", "some_channels") * 2 + ("sliced", "reversed"),
+    "dy_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast", "some_channels"),
+    "residual_view": ("like_x",) * 5 + ("dense", "other_layout", "broadcast", "some_channels"),
     "out": ("new", "given", "given", "in_place"),
 }
 # Where group and instance norm take less.

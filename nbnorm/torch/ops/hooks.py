@@ -17,7 +17,6 @@ from torch import Tensor
 from ...spec import NormSpec, Operands
 from .._private import in_checkpoint, in_func_transform
 from ..eligibility import in_memory, only_overrides_functions
-from .layouts import is_channels_last
 
 
 def obstacle_under_hooks(spec: NormSpec, operands: Operands) -> str | None:
@@ -36,7 +35,7 @@ def _updates_after_saving(norm: str, operands: Operands) -> bool:
 def as_torch_saves(norm: str, x: Tensor) -> Tensor:
     """x, or a copy if torch's norm may make one, and so lets the caller change x afterwards."""
     if norm == "batch":
-        copies = not (x.is_contiguous() or (x.ndim > 3 and is_channels_last(x)))
+        copies = not (x.is_contiguous() or (x.ndim > 3 and x.movedim(1, -1).is_contiguous()))
     else:
         widens = norm == "group" and x.itemsize == 2 and torch.is_autocast_enabled(x.device.type)
         copies = widens or not x.is_contiguous()

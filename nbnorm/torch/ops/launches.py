@@ -15,11 +15,12 @@ from torch import Tensor, is_inference_mode_enabled
 from ...backends.sync import TOTALS, SyncBackend
 from ...calls import run_backward, run_forward, run_moments
 from ...kernels.errors import LaunchTooLarge
+from ...kernels.gpu.staging import is_usable_slice, squares_of
 from ...kernels.passes import MASK
 from ...kernels.pipeline.plan import HostCall
 from ...kernels.pipeline.request import cooperative_setting, margin_setting, may_cooperate
 from ...kernels.pipeline.runner import MOST_PLANS, Executable, PlanCache
-from ...kernels.tensor.array import as_array
+from ...kernels.tensor.array import Array, as_array
 from ...kernels.tensor.context import element_strides
 from ...kernels.tensor.layout import laid_out_alike
 from ...results import Saved, Settings
@@ -116,10 +117,17 @@ def first_backward(
 def as_planned(info: ForwardInfo, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     """x and dy as the backward's kernels take them."""
     wanted = info.settings.working_y
-    if not laid_out_alike(as_array(dy, "dy").layout, wanted):
-        # As after a pool or a sum. A plan that makes a copy of its own has no replay.
+    if not _needs_only_launches(as_array(dy, "dy"), info.settings, _gpu_of(dy) is not None):
+        # As after a pool or a sum. A plan that makes CuPy's or NumPy's copy has no replay.
         dy = dy.new_empty_strided(wanted.shape, element_strides(wanted)).copy_(dy)
     return x.to(dy.device, dy.dtype), dy  # a hook on saved tensors may have changed either
+
+
+def _needs_only_launches(dy: Array, settings: Settings, on_gpu: bool) -> bool:
+    if laid_out_alike(dy.layout, settings.working_y):
+        return True
+    is_slice = not settings.convolution and is_usable_slice(dy, settings.view)
+    return on_gpu and (is_slice or squares_of(dy, settings.working_y) is not None)
 
 
 def _keep(

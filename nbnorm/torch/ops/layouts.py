@@ -4,6 +4,8 @@ Our group and instance norm's result has x's dtype, under autocast too. It is ch
 is, and else contiguous.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,35 +17,54 @@ def bytes_needed(tensor: Tensor) -> int:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """Of any rank. torch's own test knows two, and does not work under vmap."""
-    return not _is_contiguous(x) and _is_contiguous(x.movedim(1, -1))
+    """Of any rank, and a slice of such a tensor's channels too.
+
+    torch's own test knows two ranks, and does not work under vmap.
+    """
+    return not _is_slice_of_contiguous(x, 1) and _is_slice_of_contiguous(
+        x.movedim(1, -1), x.ndim - 1
+    )
 
 
-def _is_contiguous(x: Tensor) -> bool:
+def _is_slice_of_contiguous(x: Tensor, axis: int) -> bool:
+    """Along `axis`; it may be the whole."""
+    if not torch.compiler.is_compiling() and x.is_contiguous():
+        return True
+    dense, may_skip = 1, False
+    for each in reversed(range(x.ndim)):
+        length, stride = x.shape[each], x.stride(each)
+        if not _surely(length == 1):
+            if not (_surely(stride == dense) or (may_skip and _surely(stride > dense))):
+                return False
+            dense = stride * (length if isinstance(length, int) else torch.sym_max(length, 1))
+            may_skip = False
+        may_skip = may_skip or each == axis
+    return True
+
+
+def _surely(condition: Any) -> bool:
     """A tracer cannot ask if a length that depends on the data is 1, so it is taken not to be."""
     if not torch.compiler.is_compiling():
-        return x.is_contiguous()
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    dense = 1
-    for length, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
-        if not (guard_or_false(stride == dense) or guard_or_false(length == 1)):
-            return False
-        dense = dense * (length if isinstance(length, int) else torch.sym_max(length, 1))
-    return True
+    return guard_or_false(condition)
 
 
 def laid_out_like(x: Tensor, result: Tensor) -> Tensor:
     """The compiler was promised `empty_like`'s strides, which as a rule are the pipeline's."""
     if result.stride() == x.stride():
         return result
-    like = torch.empty_like(x)
-    strides = zip(x.shape, like.stride(), result.stride(), strict=True)
-    return result if all(n == 1 or a == b for n, a, b in strides) else like.copy_(result)
+    strides = zip(
+        x.shape, torch.empty_like(x, device="meta").stride(), result.stride(), strict=True
+    )
+    if all(n == 1 or a == b for n, a, b in strides):
+        return result
+    return torch.empty_like(x).copy_(result)
 
 
 def in_a_usual_layout(x: Tensor) -> Tensor:
-    return x if is_channels_last(x) else x.contiguous()
+    return x if _is_slice_of_contiguous(x, 1) or is_channels_last(x) else x.contiguous()
 
 
 def as_ours(y: Tensor, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Draws the benchmark's plots: `python -m bench.plots results.json folder`."""
+"""Draws the benchmark's plots: `python -m bench.output.plots results.json folder`."""
 
 from __future__ import annotations
 

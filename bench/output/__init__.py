@@ -1,0 +1,1 @@
+"""The tables and the plots that the benchmarks print and draw."""
