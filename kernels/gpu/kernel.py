@@ -155,9 +155,14 @@ class Variant(NamedTuple):
         nbytes = DEPTHWISE_VECTOR_BYTES if self.stencil else VECTOR_BYTES
         return 1 if self.access == "scalar" else nbytes // FLOATS[self.dtype].itemsize
 
+    @property
+    def takes_slices(self) -> bool:
+        general = self.fused != "plain" and self.activation == ANY_ACTIVATION
+        # In float64 even the general variants have no registers left for the gaps.
+        return not self.kernel.prefers_dense or (general and self.dtype != "float64")
+
     def constants(self) -> dict[str, Any]:
         dtype = FLOATS[self.dtype]
-        general = self.fused != "plain" and self.activation == ANY_ACTIVATION
         return {
             **acc_constants(dtype.acc),
             **fusion_constants(self.fused),
@@ -180,6 +185,6 @@ class Variant(NamedTuple):
             "ACTIVATION": self.activation,
             "MAY_BE_FROZEN": self.fused != "plain" and not (self.kernel.persistent or self.stencil),
             "KEEPS_DZ": self.kernel.keeps_dz and self.fused == "activation" and not self.grouped,
-            "PITCHED": general or not self.kernel.prefers_dense,
+            "PITCHED": self.takes_slices,
             "RAGGED": self.access == "ragged",
         }

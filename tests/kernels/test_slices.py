@@ -62,7 +62,7 @@ def test_every_kernel_takes_slices(backend, copies, plan, dtype, fusion):
     case = Case.around(LAYOUTS[layout](varied(shape, dtype)), num_groups=groups, **FUSIONS[fusion])
     checked(sliced(case, layout), chosen := backend(policy))
     assert copies == []
-    if backend is Simulator:
+    if backend is Simulator and not (dtype == "float64" and plan.startswith("nchw_persistent")):
         first = chosen.launches[0].variant
         assert first.kernel.name.startswith(plan.split()[0])
         assert plan.split()[1].startswith(first.access)

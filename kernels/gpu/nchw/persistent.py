@@ -50,6 +50,7 @@ from ..block.load_store import (
 from ..block.pdl import pdl_wait_then_release
 from ..kernel import kernel
 from .groups import (
+    Position,
     first_plane,
     groups_in_block,
     leads_channel,
@@ -103,7 +104,7 @@ def forward(
         if RESIDUAL:
             prefetch_tile(residual, refs)
         own = publish_share(own, merge_moments, no_moments(), partials, planes, position)
-        prefetch_next(x, planes, refs, position.group)
+        prefetch_next(x, planes, refs, position)
         total = gather_totals(own, merge_moments, no_moments(), partials, position.group)
         statistics = batch_statistics(total, weight, bias, params)
         if position.leads_group:
@@ -162,8 +163,8 @@ def backward(
         if GROUPED:
             own = weigh_sums(own, statistics, position, planes, params)
         own = publish_share(own, add_sums, no_sums(), partials, planes, position)
-        prefetch_next(x, planes, refs, position.group)
-        prefetch_next(dy, planes, refs, position.group)
+        prefetch_next(x, planes, refs, position)
+        prefetch_next(dy, planes, refs, position)
         total = gather_totals(own, add_sums, no_sums(), partials, position.group)
         if not GROUPED and position.leads_group:
             write_parameter_gradients(position.channel, total, statistics, params)
@@ -178,10 +179,10 @@ def groups_at_once(planes: Planes) -> int:
     return i32(cuda.gridDim.y * groups_in_block(planes))
 
 
-def prefetch_next(tensor: Tensor, planes: Planes, refs: Registers, group: int) -> None:
-    if group + groups_at_once(planes) < planes.groups:
-        plane, step = first_plane(group, planes), first_plane(groups_at_once(planes), planes)
-        gaps = (sample_of(plane + step, planes) - sample_of(plane, planes)) * tensor.gap
+def prefetch_next(tensor: Tensor, planes: Planes, refs: Registers, position: Position) -> None:
+    if position.group + groups_at_once(planes) < planes.groups:
+        step = first_plane(groups_at_once(planes), planes)
+        gaps = sample_of(position.channel + step, planes) * tensor.gap
         ahead = step * planes.inner * ITEMSIZE + gaps * VEC_BYTES
         prefetch_tile(Tensor(tensor.address + ahead, tensor.gap), refs)
 

@@ -43,6 +43,8 @@ def plan_nchw_persistent(
     if access == "scalar":
         return None
     variant = variant_for(kernel, shape, access)
+    if shape.pitched and not variant.takes_slices:
+        return None
     most_threads = policy.threads or PERSISTENT_THREADS[kernel.reduces]
     if shape.grouped:
         threads, planes = _cut_groups(shape, variant, most_threads, props, policy)
