@@ -114,7 +114,7 @@ def test_a_slice_whose_rows_are_not_whole_vectors_is_copied(backend, copies):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("ours", "other"), permutations(LAYOUTS))
+@pytest.mark.parametrize(("ours", "other"), list(permutations(LAYOUTS)))
 @pytest.mark.parametrize("shape", [(3, 40, 6, 12), (1, 72, 2, 4)])
 def test_another_layout_is_transposed_by_our_kernel(backend, copies, shape, ours, other, dtype):
     case = Case.around(LAYOUTS[ours](varied(shape, dtype)), residual=True)
