@@ -19,7 +19,7 @@ from ._private import (
     never_compiled,
     saved_tensor_hooks,
 )
-from .eligibility import PATCHED, SUBCLASS, obstacle, readable
+from .eligibility import PATCHED, SUBCLASS, obstacle, only_overrides_functions, readable
 from .functional import may_hold_our_operator
 from .modules import STOCK_CLASSES, OnOurKernels
 from .ops.autograd import normalize_jointly
@@ -63,7 +63,9 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
     @never_compiled
     def _synchronised(self, x: Tensor, ranks: Ranks) -> Tensor:
         spec, operands = self._records(readable(x, "input"))
-        return normalize_jointly(spec._replace(ranks=ranks), operands)
+        y = normalize_jointly(spec._replace(ranks=ranks), operands)
+        # This copies nothing. It lets a subclass's override give y its class and metadata.
+        return y.type_as(x) if only_overrides_functions(x) else y
 
 
 STOCK_CLASSES[SyncBatchNorm] = nn.SyncBatchNorm

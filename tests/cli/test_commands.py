@@ -177,6 +177,23 @@ def test_check_refuses_an_input_that_its_cast_would_make_infinite(capsys, tmp_pa
     assert f"which overflow {dtype}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("norm", "spoiled", "status"),
+    [
+        ("batch", np.s_[0, :, 0], 2),
+        ("batch", np.s_[:, 0, 0], 0),
+        ("instance", np.s_[0, :, 0], 0),
+        ("instance", np.s_[:, :, 0], 2),
+    ],
+)
+def test_check_refuses_an_input_with_no_finite_result(capsys, tmp_path, norm, spoiled, status):
+    x = varied((4, 2, 9))
+    x[spoiled] = np.nan
+    np.save(path := tmp_path / "x.npy", x)
+    assert main(["check", "--input", str(path), "--norm", norm, "--backend", "cpu"]) == status
+    assert ("no result is finite" in capsys.readouterr().err) == (status == 2)
+
+
 def test_check_names_a_missing_file_and_one_of_torchs(capsys, tmp_path, torch):
     assert main(["check", "--input", str(tmp_path / "absent")]) == 2
     assert "cannot read" in capsys.readouterr().err

@@ -26,7 +26,7 @@ from ..arguments import add_target, at_least, refuse_beside, refuse_without_a_ta
 from ..info import gather
 from ..terminal import UsageError, progress_bar
 from .grading import grade
-from .inputs import load_activations, refuse_overflow
+from .inputs import load_activations, refuse_nothing_to_judge, refuse_overflow
 from .report import Row, passed, print_json, print_summary, shape_text
 from .timing import microseconds
 from .user_functions import UserFunctions
@@ -116,6 +116,8 @@ def run(options: argparse.Namespace) -> int:
         _refuse_what_no_convolution_follows(shapes, dtypes, backends)
         layouts = ["nhwc"]
     groups = {each: _groups(each, options) for each in shapes}
+    if given is not None:
+        refuse_nothing_to_judge(options.input, given, groups[given.shape])
     if not options.forward:
         refuse_without_a_target(options, ["backward", "device", "arrays", "tolerance"])
     user_functions = UserFunctions(options, dtypes) if options.forward else None

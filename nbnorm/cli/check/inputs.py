@@ -48,6 +48,17 @@ def refuse_overflow(path: Path, x: Any, dtype: str) -> None:
         )
 
 
+def refuse_nothing_to_judge(path: Path, x: Any, num_groups: int | None) -> None:
+    """A NaN or an infinity makes all that shares its mean NaN, and any back end would pass that."""
+    finite = np.isfinite(x)
+    if num_groups is None:
+        kind, usable = "channel", finite.all(axis=(0, *range(2, x.ndim)))
+    else:
+        kind, usable = "group of every sample", finite.reshape(len(x) * num_groups, -1).all(axis=1)
+    if not usable.any():
+        raise UsageError(f"{path} has a NaN or an infinity in every {kind}, so no result is finite")
+
+
 def _read_npz(path: Path, file: IO[bytes]) -> Any:
     with zipfile.ZipFile(file) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]

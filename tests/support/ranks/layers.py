@@ -129,6 +129,17 @@ def ranks_may_differ_in_layout_and_class(world):
 
 
 @check
+def a_tensor_subclass_keeps_its_class_and_metadata(world):
+    monai = pytest.importorskip("monai.data")
+    model, exact = world.pair(nn.Sequential(nn.BatchNorm2d(6), nn.ReLU(inplace=True)))
+    y, _ = world.assert_same_step(
+        model, exact, prepare=lambda x: monai.MetaTensor(x, meta={"patient": world.rank})
+    )
+    assert type(y) is monai.MetaTensor
+    assert y.meta["patient"] == world.rank
+
+
+@check
 def channels_last_is_not_copied(world):
     layer, _ = world.pair()
     x = world.own(torch.randn(SHAPE)).contiguous(memory_format=torch.channels_last)
