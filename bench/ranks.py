@@ -124,17 +124,18 @@ def backward_milliseconds(layer: nn.Module, layout: str, before: Callable[[], No
 
 
 def table_of_stalls() -> str:
-    hold, lines = holder(), [["Alone; beside it, ms", "NHWC", "NCHW"]]
+    hold, layouts = holder(), ("NHWC", "NCHW")
+    conditions = {"alone": lambda: None, "beside it": hold}
+    lines = [["ms", *(f"{layout}, {name}" for layout in layouts for name in conditions)]]
     for title, kind, variables in (
         ("PyTorch", nn.BatchNorm2d, {}),
         ("nbnorm", nbnorm.torch.BatchNorm2d, {}),
         ("nbnorm, `NBNORM_MARGIN=0`", nbnorm.torch.BatchNorm2d, {"NBNORM_MARGIN": "0"}),
     ):
-        timed, cells = partial(backward_milliseconds, kind(STALLED_SHAPE[1]).to(DEVICE)), []
+        timed = partial(backward_milliseconds, kind(STALLED_SHAPE[1]).to(DEVICE))
         with mock.patch.dict(os.environ, variables):
-            for layout in lines[0][1:]:
-                cells.append(f"{timed(layout, lambda: None):.2f}; {timed(layout, hold):.2f}")
-        lines.append([title, *cells])
+            times = [timed(layout, other) for layout in layouts for other in conditions.values()]
+        lines.append([title, *(f"{time:.2f}" for time in times)])
     return markdown(lines)
 
 

@@ -21,37 +21,46 @@ COLOURS = {
 }
 LABELS = {"cudnn": "cuDNN, fastest mode", "torch native": "PyTorch native", "inductor": "Inductor"}
 
+# The README's picture: these settings, each with these bars, all named in words.
+SETTINGS = {
+    "float32 NCHW": "float32, channels-first",
+    "float16 NCHW": "float16, channels-first",
+    "float16 NHWC": "float16, channels-last",
+    "float16 NHWC relu": "float16, channels-last, with ReLU",
+}
+BARS = {
+    "cudnn by torch": "cuDNN as PyTorch calls it",
+    "cudnn": "cuDNN at its fastest",
+    "nbnorm": "nbnorm",
+    "bound": "the limit of memory bandwidth",
+}
+
 
 def draw(results: dict[str, Any], folder: Path) -> None:
     card = results["devices"][-1].split(": ")[-1].split(",")[0]
     rows = batch_norm_rows(results["rows"])
-    for name, plot in (("resnet50", share_of_the_bound), ("shapes", time_per_shape)):
-        figure = plot(rows, card)
-        figure.legend(
-            *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5
-        )
-        figure.savefig(folder / f"{name}.png", dpi=100)
+    milliseconds = {
+        setting: {name: summed(group, name) / 1e3 for name in BARS}
+        for setting, group in resnet_groups(rows)
+        if setting in SETTINGS
+    }
+    if milliseconds:
+        time_of_resnet50(milliseconds, card).savefig(folder / "resnet50.png", dpi=100)
+    time_per_shape(rows, card).savefig(folder / "shapes.png", dpi=100)
 
 
-def share_of_the_bound(rows: list[Row], card: str) -> Figure:
-    groups = {label: group for label, group in resnet_groups(rows) if "add" not in label}
-    figure = Figure((8, 1.2 + 0.36 * len(groups)), layout="constrained")
-    axes, names = figure.subplots(), _implementations(rows)
-    for index, name in enumerate(names):
-        shares = [100 * summed(group, "bound") / summed(group, name) for group in groups.values()]
-        places = [
-            place + (index - (len(names) - 1) / 2) * 0.8 / len(names)
-            for place in range(len(groups))
-        ]
-        bars = axes.barh(
-            places, shares, 0.8 / len(names), color=COLOURS[name], label=LABELS.get(name, name)
-        )
-        axes.bar_label(bars, fmt="%.0f", fontsize=6.5, padding=2)
-    axes.set_yticks(range(len(groups)), list(groups))
-    axes.set(
-        xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5), xlabel="% of the bandwidth bound's speed"
-    )
-    axes.set_title(f"ResNet-50's 53 batch norm layers, {card}")
+def time_of_resnet50(milliseconds: dict[str, dict[str, float]], card: str) -> Figure:
+    figure = Figure((8, 0.5 + 1.2 * len(milliseconds)), layout="constrained")
+    figure.suptitle(f"ResNet-50's 53 batch norm layers, forward and backward, {card}")
+    panels = figure.subplots(len(milliseconds), sharex=True, squeeze=False)[:, 0]
+    for axes, (setting, times) in zip(panels, milliseconds.items(), strict=True):
+        colours = [COLOURS.get(name.split()[0], "#bbbbbb") for name in times]
+        bars = axes.barh([BARS[name] for name in times], list(times.values()), color=colours)
+        axes.bar_label(bars, fmt="%.1f ms", padding=3)
+        axes.set_title(SETTINGS[setting], loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xmargin=0.1, frame_on=False)
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
     return figure
 
 
@@ -75,6 +84,7 @@ def time_per_shape(rows: list[Row], card: str) -> Figure:
         axes.set(xscale="log", xlabel="microseconds", title=" ".join(panel), ylim=(len(shapes), -1))
         axes.set_yticks(range(len(shapes)), shapes, fontsize=8)
         axes.grid(alpha=0.25)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure
 
 
