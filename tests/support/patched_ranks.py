@@ -26,7 +26,7 @@ def train(rank):
             got, expected = step(compiled, x, dy), step(stock, x, dy)
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     assert len(counts) > 1
-    sys.stdout.write(f"{sum(counts)}\n")
+    sys.stdout.write(f"{sum(counts)} norms were ours\n")
 
 
 def main(rank, store):

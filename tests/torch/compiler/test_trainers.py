@@ -21,6 +21,22 @@ class WithLoss(Block):
         return {"loss": self.residual(x).sin().mean()}
 
 
+# As fixtures, these skip before `training` begins to expect a step.
+@pytest.fixture
+def accelerate():
+    return pytest.importorskip("accelerate")
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def lightning():
+    return pytest.importorskip("lightning")
+
+
 @pytest.fixture
 def training(counts, tmp_path, monkeypatch):
     """A model and a batch. The test must take one step of SGD at a rate of 1 with them."""
@@ -35,8 +51,8 @@ def training(counts, tmp_path, monkeypatch):
     assert_close(model.state_dict(), stock.state_dict())
 
 
-def test_accelerate(training):
-    accelerate, (model, x) = pytest.importorskip("accelerate"), training
+def test_accelerate(accelerate, training):
+    model, x = training
     accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(cpu=True, dynamo_backend="inductor")
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
@@ -45,9 +61,9 @@ def test_accelerate(training):
     accelerate.state.AcceleratorState._reset_state(True)
 
 
-def test_transformers_trainer(training):
-    transformers, (model, x) = pytest.importorskip("transformers"), training
-    state = pytest.importorskip("accelerate.state").AcceleratorState
+def test_transformers_trainer(accelerate, transformers, training):
+    model, x = training
+    state = accelerate.state.AcceleratorState
     state._reset_state(True)
     arguments = transformers.TrainingArguments(
         torch_compile=True, use_cpu=True, max_steps=1, max_grad_norm=0, save_strategy="no"
@@ -59,8 +75,8 @@ def test_transformers_trainer(training):
     state._reset_state(True)
 
 
-def test_lightning(training):
-    lightning, (model, x) = pytest.importorskip("lightning"), training
+def test_lightning(lightning, training):
+    model, x = training
 
     class Task(lightning.LightningModule):
         def training_step(self, batch):
@@ -78,4 +94,4 @@ def test_lightning(training):
 def test_two_gloo_ranks(tmp_path):
     done = python("-m", "tests.support.patched_ranks", tmp_path / "store")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["2", "2"]
+    assert done.stdout.count("2 norms were ours") == 2  # gloo may print too

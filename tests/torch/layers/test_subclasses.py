@@ -215,7 +215,8 @@ def test_compiled(wrap, counts):
     stock, x = with_forward(lambda self, x: F.relu(self.bn1(x * 2) + x.sin())), torch.randn(SHAPE)
     model = torch.compile(copy.deepcopy(stock), backend=ours.compiler.backend)
     # That check refuses a subclass to the operators that stand in for Inductor's code here.
-    with torch._functorch.config.patch(check_custom_op_aliasing=False):
+    config, check = torch._functorch.config, "check_custom_op_aliasing"  # torch 2.10 lacks it
+    with config.patch({check: False} if hasattr(config, check) else {}):
         (facts, _, got), (expected_facts, _, expected) = (step(m, x, wrap) for m in (model, stock))
     assert facts == expected_facts
     assert_close(got, expected, rtol=1e-4, atol=1e-4)
