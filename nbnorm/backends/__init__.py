@@ -1,5 +1,6 @@
 """The back ends, and the choice among them."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ __all__ = ["BY_NAME", "Backend", "Choice", "CudaBackend", "PlainBackend", "run"]
 
 Choice = str | Backend | Sequence[str | Backend]
 _MANY = tuple, list
+_LOG = logging.getLogger("nbnorm")
 
 BY_NAME: dict[str, Backend] = {
     backend.name: backend
@@ -33,10 +35,12 @@ def run(
     listed = [_one(each, x) for each in choice] if isinstance(choice, _MANY) else [_one(choice, x)]
     if not listed:
         raise ValueError("backend must name at least one back end, got an empty sequence")
-    refusals = []
+    refusals: list[str] = []
     for backend in listed:
         try:
             results, executable = runner.run(planner, arrays, (backend,) + options)  # noqa: RUF005
+            for refusal in refusals:
+                _LOG.info("the %s back end ran, since %s", backend.name, refusal)
             return backend, results, executable
         except BackendError as error:
             refusals.append(f"the {backend.name} back end cannot run this: {error}")

@@ -205,6 +205,16 @@ def test_torch_tensors(runner, torch, dtype, layout):
     )
 
 
+def test_each_fallback_is_logged_with_its_reason(caplog):
+    x = normal((4, 3))
+    with caplog.at_level("INFO", "nbnorm"):
+        _, saved = nbnorm.batch_norm(x, backend=("cudnn", "cpu"))
+        nbnorm.batch_norm_backward(x, saved)
+        nbnorm.batch_norm(x, backend=("cpu", "cudnn"))
+    told = "the cpu back end ran, since the cudnn back end cannot run this: it takes GPU arrays"
+    assert sum(message.startswith(told) for message in caplog.messages) == 2
+
+
 def test_a_tuple_of_back_ends_is_tried_in_order_both_ways():
     x = normal((4, 3))
     _, saved = nbnorm.batch_norm(x, backend=("cudnn", "cuda", "cpu"))

@@ -133,6 +133,13 @@ def test_our_device_functions_and_a_fixed_block(mine):
     assert fuzz_kernels("mine.py", only=[MEAN], examples=20, seed=0).outcomes[-1].judged > 10
 
 
+def test_a_misspelt_kernel_is_named(mine):
+    mine(PER_ELEMENT + "@cuda.jit\ndef scale_bais_kernel(x, scales):\n    pass\n")
+    lines = str(fuzz_kernels("mine.py", examples=1, seed=0)).splitlines()
+    assert lines[0] == "PASS: no fault found in 1 kernel of mine.py, with seed 0."
+    assert lines[2] == "  scale_bais_kernel: not tested, as it has none of the ten names"
+
+
 def test_what_only_a_gpu_can_run_does_not_pass(mine):
     mine(add_bias("cuda.nanosleep(1)"))
     with pytest.raises(ValueError, match=r"(?s)INCOMPLETE.*since it uses cuda\.nanosleep"):

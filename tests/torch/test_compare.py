@@ -1,6 +1,7 @@
 """`compare` measures each way, leaves no trace, and gives advice that follows from its figures."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -13,7 +14,7 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 from nbnorm.torch.reporting.table import Comparison, Row  # noqa: E402
-from nbnorm.torch.reporting.trials import WAYS  # noqa: E402
+from nbnorm.torch.reporting.trials import WAYS, Trial  # noqa: E402
 
 EAGER = ["stock", "convert"]
 
@@ -97,7 +98,7 @@ def test_a_way_that_fails_becomes_a_row():
 
     found = ours.compare(Greedy(), torch.randn(SHAPE), ways=EAGER)
     assert "convert(fuse=True)  failed: OutOfMemoryError: too much\n" in str(found)
-    assert str(found).endswith("Stock eager PyTorch is best: no other way gains on it.")
+    assert str(found).endswith("Stock eager PyTorch is best of the ways that were timed.")
     assert str(ours.compare(Greedy(), torch.ones(3), ways=EAGER)).endswith("No way ran.")
 
 
@@ -136,6 +137,14 @@ def test_the_advice():
     assert advice([14, 13, 12, 10], "all")[-1] == (
         'model = torch.compile(nbnorm.torch.convert(model, norms="all"), backend="nbnorm")'
     )
+
+
+@pytest.mark.parametrize(("rounds", "warns"), [((100, 200), True), ((200, 202), False)])
+def test_an_unsteady_clock_is_pointed_out(monkeypatch, rounds, warns):
+    clock = itertools.cycle(rounds)
+    monkeypatch.setattr(Trial, "clock_milliseconds", lambda _: next(clock))
+    found = ours.compare(Block(), torch.randn(SHAPE), ways=["stock"])
+    assert ("the advice may be chance" in str(found)) == warns
 
 
 def test_a_model_that_its_copies_could_reach():

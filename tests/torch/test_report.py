@@ -42,8 +42,18 @@ def test_each_layer_has_its_outcome():
         "7.bn2": "the model was converted without fusion",
     }
     text = " ".join(str(report).split())
-    assert text.startswith("BatchNorm2d: 8 of 10 on nbnorm 1 fused with relu")
+    assert text.startswith("Without torch.compile: BatchNorm2d: 8 of 10 on nbnorm 1 fused with")
+    assert 'such as layer "6": it is not converted' in text
     assert 'uses `isinstance`. Cure: torch.compile(model, backend="nbnorm").' in text
+
+
+def test_a_synchronised_layer_that_keeps_its_name_is_marked():
+    class Mine(nn.BatchNorm2d):
+        pass
+
+    model = ours.convert(nn.Sequential(Mine(6), nn.BatchNorm2d(6)), sync=True)
+    layers = ours.report(model, torch.randn(SHAPE)).layers
+    assert [each.kind for each in layers.values()] == ["Mine, synchronised", "SyncBatchNorm"]
 
 
 class Restless(nn.Module):

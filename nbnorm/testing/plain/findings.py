@@ -118,6 +118,7 @@ class KernelReport:
     seed: int | None
     outcomes: list[Outcome] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)  # why a place was left out
+    ignored: list[str] = field(default_factory=list)  # kernels that have none of the ten names
 
     @property
     def findings(self) -> list[KernelFinding]:
@@ -137,14 +138,15 @@ class KernelReport:
         faulty, kernels = len(self.findings), self.kernels
         verdict = "FAIL" if faulty else "INCOMPLETE" if self.unjudged else "PASS"
         seed = f", with seed {self.seed}" * (self.seed is not None)
-        lines = [
-            f"{verdict}: {faulty} of {len(kernels)} kernels in {self.file} have a fault{seed}."
-        ]
+        found = f"a fault in {faulty} of" if faulty else "no fault found in"
+        tested = _counted(len(kernels), "kernel", "kernels")
+        lines = [f"{verdict}: {found} {tested} of {self.file}{seed}."]
         if any(outcome.left_out for outcome in self.outcomes):
             lines[0] += " Some launches were left out: raise --time-limit or --timeout."
         for kernel in kernels:
             told = (_told(each) for each in self.outcomes if each.kernel == kernel)
             lines.append(f"  {kernel}: {'; '.join(told)}")
+        lines += (f"  {name}: not tested, as it has none of the ten names" for name in self.ignored)
         lines += (f"Not tried on {PLACES[place]}: {why}" for place, why in self.missing.items())
         return "\n".join(lines)
 
@@ -162,4 +164,8 @@ def _told(outcome: Outcome) -> str:
     if outcome.place == "compiler":
         return "compiles"
     cut = f", with no time for {outcome.left_out} more" * bool(outcome.left_out)
-    return f"right on {outcome.judged} launches on {place}{cut}"
+    return f"right on {_counted(outcome.judged, 'launch', 'launches')} on {place}{cut}"
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"

@@ -16,7 +16,7 @@ from ..findings import ParityError
 from ..report import chosen_seed
 from .findings import KernelFinding, KernelReport, Outcome
 from .problem import DTYPES, KernelProblem, flattened, require_dtypes
-from .source import PARAMETERS, UnusableFile
+from .source import PARAMETERS, UnusableFile, other_kernels
 from .worker import Task
 
 File = str | os.PathLike[str] | ModuleType
@@ -142,6 +142,8 @@ def run(
             if place == device:
                 raise
             report.missing[place] = str(error)
+    if not task.only:
+        report.ignored = other_kernels(task.file)
     return report
 
 

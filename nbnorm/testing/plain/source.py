@@ -112,6 +112,12 @@ class KernelFile:
         return kernel
 
 
+def other_kernels(path: str) -> list[str]:
+    """Those that are named like a kernel, but not like any of the ten. One may be misspelt."""
+    defined = re.findall(r"^def (\w*kernel\w*)", Path(path).read_text("latin-1"), re.MULTILINE)
+    return [name for name in defined if name not in PARAMETERS]
+
+
 def _expected(*names: str) -> str:
     return "\n  ".join(["Expected:", *(f"{name}({', '.join(PARAMETERS[name])})" for name in names)])
 

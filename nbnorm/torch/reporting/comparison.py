@@ -140,7 +140,8 @@ class _Run:
         row.loss, row.peak_bytes = results.loss, trial.peak_bytes()
 
     def _finish(self, times: dict[str, list[float]], name: str, trial: Trial) -> None:
-        self.rows[name].clock_ms = statistics.median(times[name])
+        low, median, high = statistics.quantiles(times[name], method="inclusive")
+        self.rows[name].clock_ms, self.rows[name].spread = median, (high - low) / median
         with suppress(RuntimeError):  # the clock stands even where a GPU may not be profiled
             self.rows[name].device_ms = trial.device_milliseconds()
         self._trials.pop(name).release()

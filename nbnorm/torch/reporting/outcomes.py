@@ -21,6 +21,7 @@ from .dry_run import Run, dry_run
 
 COMPILE = 'torch.compile(model, backend="nbnorm")'
 PATCH = "call nbnorm.torch.patch_inductor() first"
+EAGER = "Without torch.compile:"
 OUR_BACK_END = 'Compiled with backend="nbnorm", or after patch_inductor():'
 INDUCTOR = "Compiled with plain Inductor, the default of torch.compile and of trainers:"
 ANOTHER = "Compiled with another back end:"
@@ -42,7 +43,7 @@ Outcomes = dict[str, Outcome]  # by the layer's name
 class Report:
     """Print it."""
 
-    sections: dict[str, Outcomes]  # by their headings. The eager one's is empty
+    sections: dict[str, Outcomes]  # by their headings
 
     @property
     def layers(self) -> Outcomes:
@@ -52,7 +53,7 @@ class Report:
     def __str__(self) -> str:
         if not self.layers:
             return "The model has no norm layers."
-        parts = (f"{heading}\n{_summary(each)}".strip() for heading, each in self.sections.items())
+        parts = (f"{heading}\n{_summary(each)}" for heading, each in self.sections.items())
         return "\n\n".join(parts)
 
     __repr__ = __str__  # for a notebook
@@ -69,19 +70,20 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         >>> from nbnorm.torch import convert
         >>> model = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU())
         >>> print(report(convert(model, fuse=True), torch.randn(4, 8, 5, 5)))  # doctest: +ELLIPSIS
+        Without torch.compile:
         BatchNorm2d: 1 of 1 on nbnorm
           1 fused with relu
         ...
     """
     classes.check_model(model)
-    headings = dict(_headings(model, ""))
+    headings = dict(_headings(model, EAGER))
     with alone(model := bare(model)) as joined:
         return _report(model, lambda model: model(*inputs, **keywords), headings, joined)
 
 
 def _headings(module: nn.Module, heading: str) -> Iterator[tuple[nn.Module, str]]:
     """For each module, that of the section which tells how it runs now."""
-    if not heading and (compiler := backend_of(module)) is not None:
+    if heading == EAGER and (compiler := backend_of(module)) is not None:
         is_ours = compiler is backend or (compiler == "inductor" and is_patched())
         heading = OUR_BACK_END if is_ours else INDUCTOR if compiler == "inductor" else ANOTHER
     yield module, heading
@@ -115,15 +117,17 @@ def _report(
         inductor = {name: _on_inductor(ours[name], fates.get(m)) for name, m in layers.items()}
     eager = {name: _with_a_cure(eager[name], ours[name]) for name in layers}
     another = {name: _on_another(each) for name, each in inductor.items()}
-    sections = {"": eager, OUR_BACK_END: ours, INDUCTOR: inductor, ANOTHER: another}
+    sections = {EAGER: eager, OUR_BACK_END: ours, INDUCTOR: inductor, ANOTHER: another}
     # Some of an eager model's children may be compiled.
-    sections[""] = {name: sections[headings[m]][name] for name, m in layers.items()}
-    shown = [headings[model]] if headings[model] else ["", OUR_BACK_END]
+    sections[EAGER] = {name: sections[headings[m]][name] for name, m in layers.items()}
+    shown = [EAGER, OUR_BACK_END] if headings[model] == EAGER else [headings[model]]
     return Report({each: sections[each] for each in shown + [INDUCTOR] * (not is_patched())})
 
 
 def _eager(model: nn.Module, name: str, run: Run | None) -> Outcome:
     kind = type(layer := model.get_submodule(name)).__name__
+    if isinstance(layer, nn.SyncBatchNorm) and "Sync" not in kind:  # it keeps its old class's name
+        kind += ", synchronised"
     if run is None or not run.ours:
         return Outcome(kind, False, "", *_why_not_ours(layer, run))
     if run.detail:
@@ -191,7 +195,8 @@ def _summary(layers: Outcomes) -> str:
         ours = sum(counts[each] for each in outcomes if each.ours)
         lines.append(f"{kind}: {ours} of {sum(map(counts.__getitem__, outcomes))} on nbnorm")
         for each in outcomes:
-            text = f"{counts[each]} {_described(each, examples[each] or 'the model')}"
+            example = f'layer "{examples[each]}"' if examples[each] else "the model"
+            text = f"{counts[each]} {_described(each, example)}"
             lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")
     return "\n".join(lines)
 

@@ -7,6 +7,7 @@ from .trials import WAYS
 
 HEADS = "Way", "Clock, ms", "Device, ms", "Peak, MiB", "Output diff", "Gradient diff"
 NOISE = 1.03  # a way that asks more of the program must gain more than this
+UNSTEADY = 0.2  # a way's spread, from which the advice may be chance
 HOST_BOUND = 1.15  # the clock over device time, from which the GPU is waiting for the host
 
 
@@ -21,6 +22,7 @@ class Row:
     gradient_difference: float | None = None
     failure: str = ""
     loss: float | None = None  # of the first step
+    spread: float = 0.0  # the interquartile range of the clock's rounds, over their median
 
     @property
     def is_finite(self) -> bool:
@@ -56,6 +58,11 @@ class Comparison:
             lines.append("The model draws random numbers, and compiled code draws other ones.")
         if self.ran_alone:
             lines.append("SyncBatchNorm ran as plain batch norm, without the other ranks.")
+        if (spread := max(row.spread for row in self.rows.values())) > UNSTEADY:
+            lines.append(
+                f"The clock varied by {spread:.0%} between rounds, so the advice may be chance. "
+                "Compare again while nothing else runs."
+            )
         return "\n".join([*lines, "", *self._advice()])
 
     __repr__ = __str__  # for a notebook
@@ -66,7 +73,7 @@ class Comparison:
         first = next(name for name, row in self.rows.items() if row.clock_ms)
         lines = list(dict.fromkeys(map(self._pace, (first, best))))
         if best == "stock":
-            lines.append("Stock eager PyTorch is best: no other way gains on it.")
+            lines.append("Stock eager PyTorch is best of the ways that were timed.")
             return lines + ["model = nbnorm.torch.revert(model)"] * self.is_converted
         gain = (self.rows[first].clock_ms or 0) / (self.rows[best].clock_ms or 1)
         over = "" if best == first else f", {gain:.2f}x as fast as {WAYS[first].title}"

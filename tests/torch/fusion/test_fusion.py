@@ -350,6 +350,17 @@ def test_compile_export_and_fx_see_the_unfused_model():
     assert_close(torch.export.export(model, (x,), dynamic_shapes=sizes).module()(x), expected)
 
 
+@pytest.mark.optional
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_export_needs_no_revert(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, x = ours.convert(Block(), fuse=True).eval(), torch.randn(SHAPE)
+    torch.onnx.export(model, (x,), path := tmp_path / "m.onnx", input_names=["x"], dynamo=False)
+    (y,) = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(y), model(x))
+    assert ours.fusions(model) == {"bn1": "relu", "bn2": "add+relu"}
+
+
 def test_a_graph_module_can_still_be_pickled_and_edited():
     model, x = ours.convert(torch.fx.symbolic_trace(Block()), fuse=True), torch.randn(SHAPE)
     y = model(x)
