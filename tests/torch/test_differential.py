@@ -13,7 +13,7 @@ from ..support import long_run
 
 torch = pytest.importorskip("torch")
 
-from torch.utils._pytree import tree_map_only  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from nbnorm.torch.compiler import backend  # noqa: E402
 
@@ -31,10 +31,24 @@ def examples(quick, long):
     )
 
 
+def reject_if_ill_conditioned(program, layer, inputs, y):
+    """A channel that is nearly constant magnifies rounding, so stock PyTorch is no reference."""
+    hypothesis.assume(not (y.abs() < 1e-9).any())  # rounding decides whether a ReLU is on
+    if program.hooks == "floats in single":
+        spread, mean = torch.std_mean(inputs[0], (0, 2, 3))
+        hypothesis.assume(bool((spread > 0.01 * mean.abs()).all()))
+
+
 def stock_results(program, device, checkpoints=True):
     """Hooks and checkpoints switch off torch's check of saved tensors, so it first runs without."""
+    network = program.network(device, checkpoints=False)
+    for block in network.children():
+        block.norm.register_forward_hook(partial(reject_if_ill_conditioned, program))
     try:
-        plain = program.run(program.network(device, checkpoints=False), hooks=False)
+        plain = program.run(network, hooks=False)
+        tensors = [each.nan_to_num(0, 0, 0) for each in tree_leaves(plain) if each is not None]
+        # Among larger terms, a sum that cancels is off by more than the tolerance in float64.
+        hypothesis.assume(all(each.abs().max() < 1e8 for each in tensors))
         return program.run(program.network(device)) if checkpoints else plain
     except RuntimeError:
         hypothesis.reject()
