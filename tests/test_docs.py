@@ -46,7 +46,7 @@ def test_an_example(sources, tmp_path, monkeypatch):
     assert re.search(r"\bassert\b|\bfuzz(_module)?\(", sources[-1])
     variables = {}
     for source in sources:
-        if "import torch" in source:
+        if re.search(r"^(import|from) (nbnorm\.)?torch", source, re.MULTILINE):
             pytest.importorskip("torch")
         for library in re.findall("^(?:import|from) (timm|accelerate|lightning)", source, re.M):
             import_torchvision()
@@ -108,6 +108,8 @@ def test_a_signature(name, parameters):
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
+    if name.startswith("nbnorm.torch"):
+        pytest.importorskip("torch")
     documented = {}
     exec(f"def function{parameters}: ...", documented)
     assert outline(documented["function"]) == outline(pkgutil.resolve_name(name))
