@@ -42,7 +42,9 @@ def test_each_layer_has_its_outcome():
         "7.bn2": "the model was converted without fusion",
     }
     text = " ".join(str(report).split())
-    assert text.startswith("Without torch.compile: BatchNorm2d: 8 of 10 on nbnorm 1 fused with")
+    assert text.startswith(
+        "Without torch.compile: BatchNorm2d: 8 of 10 on nbnorm 1 fused with relu"
+    )
     assert 'such as layer "6": it is not converted' in text
     assert 'uses `isinstance`. Cure: torch.compile(model, backend="nbnorm").' in text
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -94,4 +95,4 @@ def test_lightning(lightning, training):
 def test_two_gloo_ranks(tmp_path):
     done = python("-m", "tests.support.patched_ranks", tmp_path / "store")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("2 norms were ours") == 2  # gloo may print too
+    assert re.findall(r"(\d+) norms were ours", done.stdout) == ["2", "2"]  # gloo may print too
