@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .dtypes import ABSENT, BYTE, Dtype
 from .errors import BackendError
@@ -36,6 +36,13 @@ Tensors = tuple[Address, ...]  # a kernel's first arguments
 NO_FUSION = Fusion(*NO_ACTIVATION, 0, 0, StatsPtr(0, 0))
 MASK = "mask"  # the reserve that a forward leaves after a residual: see `Fusion.sign_mask`
 NOT_GIVEN = Parameter(0, ABSENT)
+
+
+class Terms(NamedTuple):
+    """How many the backward of groups leaves for each channel's dweight and dbias."""
+
+    parts: int
+    run: int = 1  # in each part: see `Partials`
 
 
 class Passes(ABC):
@@ -97,7 +104,8 @@ class Passes(ABC):
     def _differentiate_groups(self, job: Backward, fusion: Fusion, params: BackwardParams) -> None:
         tensors, terms = (job.x.address, job.dy.address, job.dx.address), None
         if job.dweight is not None or job.dbias is not None:
-            terms = self.partials(Sums, self._terms(fusion), self.view.channels)
+            parts, run = self._terms(fusion)
+            terms = self.partials(Sums, parts, self.view.channels, run)
             params = params._replace(terms=terms.address)
         if not self._persistent("backward", tensors, fusion, params):
             self._differentiate_instances(*tensors, fusion, params)
@@ -120,9 +128,9 @@ class Passes(ABC):
         by_instance = self._each(group_norm.differentiate_instance, view.instances, params)
         self.input_gradient(x, dy, dx, by_instance, fusion)
 
-    def partials(self, record: Any, parts: int, channels: int) -> Partials:
-        nbytes = parts * channels * len(record._fields) * self.partials_dtype.itemsize
-        return Partials(self.plan.scratch(nbytes), parts, channels)
+    def partials(self, record: Any, parts: int, channels: int, run: int = 1) -> Partials:
+        nbytes = parts * channels * run * len(record._fields) * self.partials_dtype.itemsize
+        return Partials(self.plan.scratch(nbytes), parts, channels, run)
 
     def _pooled(self, instances: Partials) -> Partials:
         size = self.view.group_size
@@ -182,9 +190,8 @@ class Passes(ABC):
         """Launch one kernel that is all of training's "forward" or "backward", if there is one."""
         return False
 
-    def _terms(self, fusion: Fusion) -> int:
-        """How many terms of each channel's dweight and dbias the backward of groups leaves."""
-        return self.view.samples
+    def _terms(self, fusion: Fusion) -> Terms:
+        return Terms(self.view.samples)
 
 
 def fused_by(fusion: Fusion) -> Fused:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..dtypes import FLOAT64
 from ..formulas.structs import Address, Coefficients, Fusion, Partials
-from ..passes import Finalizer, Passes, Tensors, fused_by
+from ..passes import Finalizer, Passes, Tensors, Terms, fused_by
 from ..pipeline.plan import PlanBuilder, Start, bind
 from ..tensor.layout import ReductionView
 from . import matrix, nchw, nhwc
@@ -126,11 +126,11 @@ class CpuPasses(Passes):
         kernel, fused = getattr(matrix, name), fused_by(fusion)
         variant = Variant(kernel, self._dtype.name, None, fused, fusion.kind, name == "backward")
         arguments = *tensors, fusion, params, self._matrix
-        self.plan.launch(self, Launch(variant, self._terms(fusion), 1, arguments))
+        self.plan.launch(self, Launch(variant, self._terms(fusion).parts, 1, arguments))
         return True
 
-    def _terms(self, fusion: Fusion) -> int:
-        return -(-self.view.samples // (self._matrix.rows if self._matrix else 1))
+    def _terms(self, fusion: Fusion) -> Terms:
+        return Terms(-(-self.view.samples // (self._matrix.rows if self._matrix else 1)))
 
     def _launch_finalizer(
         self, finalizer: Finalizer, count: int, grain: int, inputs: tuple[Any, ...], params: Any

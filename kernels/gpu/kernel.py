@@ -54,7 +54,8 @@ class GpuKernel(Kernel):
     # It only trains, and has a variant for each kind of activation instead of a branch.
     persistent: bool = False
     grouped_access: tuple[Access, ...] = ()  # those with variants for groups, if it needs any
-    # To count a slice's gaps would slow it, so only its variants for any activation take slices.
+    batches: bool = True  # it serves batch norm too, and not only groups
+    # To count a slice's gaps would slow it, so slices get variants of their own.
     prefers_dense: bool = False
 
     @property
@@ -71,21 +72,23 @@ class GpuKernel(Kernel):
         grouped: bool = False,
         pitched: bool = False,
     ) -> Variant:
-        if grouped := grouped and access in self.grouped_access:
+        if grouped := (grouped or not self.batches) and access in self.grouped_access:
             access, fused, kind = self._serving_groups(dtype, access, fused, kind)
-        if pitched and self.prefers_dense:
-            fused, kind = "activation" if fused == "plain" else fused, ANY_ACTIVATION
+        pitched &= self.prefers_dense
+        if pitched and not (dtype.itemsize < 8 and _is_usual(access, fused, kind)):
+            # The variants for any activation, and those for a residual, all count the gaps.
+            fused, kind, pitched = _or_activation(fused), ANY_ACTIVATION, False
         if not (self.persistent and fused == "activation" and dtype.itemsize < 8):
             kind = ANY_ACTIVATION
         if not self.fuses:
             fused = "plain"
         elif fused == "plain" and (dtype.itemsize == 8 or access not in self.unfused_access):
             fused = "activation"
-        vectors, registers = self._budget(dtype, access, fused, kind, grouped)
-        return Variant(self, dtype.name, access, vectors, registers, fused, None, kind, grouped)
+        budget = self._budget(dtype, access, fused, kind, grouped, pitched)
+        return Variant(self, dtype.name, access, *budget, fused, None, kind, grouped, pitched)
 
     def _budget(
-        self, dtype: Dtype, access: Access, fused: Fused, kind: int, grouped: bool
+        self, dtype: Dtype, access: Access, fused: Fused, kind: int, grouped: bool, pitched: bool
     ) -> Budget:
         """The first row of the table that applies."""
         two_tiles = fused == "residual" and self.loads_residual
@@ -94,17 +97,18 @@ class GpuKernel(Kernel):
         double = dtype.itemsize == 8
         small_planes = grouped and self.persistent and access == "ragged"
         wide_dz = self.keeps_dz and fused == "activation" and dtype.itemsize == 2
-        for_slices = self.prefers_dense and (fused, kind) == ("activation", ANY_ACTIVATION)
+        general = self.prefers_dense and (fused, kind) == ("activation", ANY_ACTIVATION)
         table = (
             # In float64, totals and coefficients take twice the registers. Held tiles would then
             # leave too few for a smooth activation.
             (double and self.dynamic_smem, Budget(3, max(registers, 128))),
-            (double, Budget(max(vectors // 2, 4), max(registers, 128))),
+            (double, Budget(max(vectors // 2, min(vectors, 4)), max(registers, 128))),
             # As a rule a group's ragged planes are small, and their threads have few vectors each.
             (small_planes and self.reduces is Moments, Budget(4, 64)),
             (small_planes, Budget(4, 96)),
             # In batch norm a tile spans samples, and their numbers take registers.
-            (for_slices and not grouped, Budget(vectors * 3 // 4, registers)),
+            (pitched and not grouped, Budget(vectors * 7 // 8, registers)),
+            (general and not grouped, Budget(vectors * 3 // 4, registers)),
             # dz is twice as wide as dy. Groups need tiles of a power of two.
             (wide_dz and not grouped, Budget(vectors - 1, registers)),
             (True, Budget(vectors, registers)),
@@ -115,16 +119,25 @@ class GpuKernel(Kernel):
         self, dtype: Dtype, access: Access, fused: Fused, kind: int
     ) -> tuple[Access, Fused, int]:
         """Groups have variants to themselves only for what networks train with."""
-        usual = self.persistent and dtype.itemsize == 2 and access == "vector"
-        if usual and (fused == "plain" or kind in (PIECEWISE_LINEAR, SILU)):
+        if self.persistent and dtype.itemsize == 2 and _is_usual(access, fused, kind):
             return access, fused, kind
         if dtype.itemsize == 8 and access == "vector" and "ragged" in self.grouped_access:
             access = "ragged"  # which takes whole vectors too
-        return access, "activation" if fused == "plain" else fused, ANY_ACTIVATION
+        return access, _or_activation(fused), ANY_ACTIVATION
 
     def per_channel_variant(self, real: Dtype, finalizer: Any = None) -> Variant:
         """For a kernel that touches no tensor."""
         return Variant(self, real.name, "scalar", self.vectors, self.registers, "plain", finalizer)
+
+
+def _is_usual(access: Access, fused: Fused, kind: int) -> bool:
+    """What most networks train with, short of a residual."""
+    common = fused == "plain" or (fused == "activation" and kind in (PIECEWISE_LINEAR, SILU))
+    return common and access == "vector"
+
+
+def _or_activation(fused: Fused) -> Fused:
+    return "activation" if fused == "plain" else fused
 
 
 def kernel(**properties: Any) -> Callable[[Any], GpuKernel]:
@@ -141,6 +154,7 @@ class Variant(NamedTuple):
     finalizer: Any = None  # what a finalizing kernel runs
     activation: int = ANY_ACTIVATION  # its kind
     grouped: bool = False
+    pitched: bool = False  # it is for slices alone
     stencil: Stencil | None = None  # of a depthwise kernel
 
     @property
@@ -148,7 +162,8 @@ class Variant(NamedTuple):
         finalizer = self.finalizer and self.finalizer.__name__
         kind = None if self.activation == ANY_ACTIVATION else f"kind{self.activation}"
         parts = self.kernel.name, finalizer, self.dtype, self.access, self.fused, kind
-        return "_".join(map(str, filter(None, (*parts, "grouped" * self.grouped, self.stencil))))
+        flags = "grouped" * self.grouped, "pitched" * self.pitched
+        return "_".join(map(str, filter(None, (*parts, *flags, self.stencil))))
 
     @property
     def width(self) -> int:
@@ -159,7 +174,9 @@ class Variant(NamedTuple):
     def takes_slices(self) -> bool:
         general = self.fused != "plain" and self.activation == ANY_ACTIVATION
         # In float64 even the general variants have no registers left for the gaps.
-        return not self.kernel.prefers_dense or (general and self.dtype != "float64")
+        return (
+            self.pitched or not self.kernel.prefers_dense or (general and self.dtype != "float64")
+        )
 
     def constants(self) -> dict[str, Any]:
         dtype = FLOATS[self.dtype]

@@ -1,16 +1,18 @@
 """A norm as launches: a persistent kernel where one fits, and otherwise the four passes."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..formulas.structs import Address, Coefficients, Fusion, Partials
-from ..passes import Finalizer, Passes, Tensors, fused_by
+from ..jobs import Backward
+from ..passes import Finalizer, Passes, Tensors, Terms, fused_by
 from ..pipeline.plan import PlanBuilder
 from ..tensor.array import Array
 from ..tensor.layout import ReductionView, gap_in
 from .block.geometry import COLUMN_THREADS, VECTOR_BYTES, Tensor
 from .codegen.variants import CLEAR_PARTIALS, finalizer_variant
 from .kernel import Variant
-from .plan import plan_finalize, plan_pass, plan_persistent, terms_in_instance
+from .plan import plan_finalize, plan_pass, plan_persistent, terms_left
 from .policy import KernelPlan, Policy, ProblemShape, less_margin
 from .runtime.launch import Launch
 from .runtime.launcher import GpuLauncher
@@ -35,6 +37,12 @@ class GpuPasses(Passes):
         self.props = props if plan.cooperative else props._replace(cooperative=False)
         self._share = less_margin(self.props, plan.margin)
         self.partials_dtype = self._dtype.acc
+
+    def backward(self, job: Backward) -> None:
+        if self.view.samples == self.view.group_size == 1:
+            # That is batch norm, which needs no launch to add up over the samples.
+            self.view = replace(self.view, groups=None)
+        super().backward(job)
 
     def finalize(self, finalizer: Finalizer, partials: Partials, params: Any) -> Address:
         grid, block = plan_finalize(partials.parts * partials.run, partials.channels)
@@ -73,16 +81,16 @@ class GpuPasses(Passes):
         if planned is None:
             return False
         variant, grid, block, geometry, records, shared_bytes = planned
-        record = variant.kernel.reduces
-        partials = self._cleared_partials(self._bytes(record, records)) if records else 0
         tensors += (fusion.residual,) if name == "forward" else ()
-        arguments = *self._with_gaps(tensors, variant), fusion, params, partials, geometry
-        self.launch(variant, grid, block, arguments, shared_bytes, records > 0)
+        arguments = [*self._with_gaps(tensors, variant), fusion, params]
+        if record := variant.kernel.reduces:  # across blocks
+            arguments.append(self._cleared_partials(self._bytes(record, records)) if records else 0)
+        self.launch(variant, grid, block, (*arguments, geometry), shared_bytes, records > 0)
         return True
 
-    def _terms(self, fusion: Fusion) -> int:
+    def _terms(self, fusion: Fusion) -> Terms:
         planned = plan_persistent("backward", self._shape(fusion), self._share, self.policy)
-        return self.view.samples * terms_in_instance(planned)
+        return terms_left(planned, self.view.samples)
 
     def _cleared_partials(self, nbytes: int) -> Address:
         address, words = self.plan.scratch(nbytes), nbytes // 8

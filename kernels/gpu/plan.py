@@ -2,11 +2,13 @@
 
 from math import gcd
 
-from .block.geometry import COLUMN_THREADS, VECTOR_BYTES, Planes
+from ..passes import Terms
+from .block.geometry import COLUMN_THREADS, VECTOR_BYTES, Planes, SmallGroups
 from .block.intrinsics import WARP
 from .nchw import multipass as nchw_multipass
 from .nchw import persistent as nchw_persistent
-from .nchw.plan import plan_nchw_pass, plan_nchw_persistent
+from .nchw import small_groups
+from .nchw.plan import plan_nchw_pass, plan_nchw_persistent, plan_small_groups
 from .nhwc import multipass as nhwc_multipass
 from .nhwc import persistent as nhwc_persistent
 from .nhwc.plan import plan_nhwc_pass, plan_nhwc_persistent
@@ -15,6 +17,7 @@ from .policy import DeviceProps, Family, KernelPlan, Policy, ProblemShape, ceil_
 
 FINALIZE_THREADS = 128
 SMALL_PLANE = 64  # bytes: shorter runs waste most of each DRAM burst
+SMALL_GROUPS_PLANE = 64  # values: up to so many, a plane does not repay threads of its own
 SMALL_RAGGED_PLANE = 512  # bytes: the narrow stores at the ends of planes would set the pace
 
 
@@ -23,7 +26,9 @@ def plan_persistent(
 ) -> KernelPlan | None:
     """The launch that is all of "forward" or "backward" in training, if there is one."""
     family, planned = _family(shape, policy), None
-    if family == "nchw_persistent":
+    if family == "nchw_small_groups":
+        planned = plan_small_groups(getattr(small_groups, name), shape, props, policy)
+    if family in ("nchw_persistent", "nchw_small_groups") and planned is None:
         planned = plan_nchw_persistent(getattr(nchw_persistent, name), shape, props, policy)
     elif family == "nhwc_persistent":
         planned = plan_nhwc_persistent(getattr(nhwc_persistent, name), shape, props, policy)
@@ -38,10 +43,12 @@ def plan_pass(name: str, shape: ProblemShape, props: DeviceProps, policy: Policy
     return plan_nchw_pass(kernel, shape, props, policy)
 
 
-def terms_in_instance(planned: KernelPlan | None) -> int:
-    """The parts of dweight and dbias that a persistent backward, or else the passes, leave."""
-    planes = planned and planned.geometry
-    return ceil_div(planes.lanes, WARP) if isinstance(planes, Planes) else 1
+def terms_left(planned: KernelPlan | None, samples: int) -> Terms:
+    """Of dweight and dbias, by a persistent backward or else by the passes."""
+    geometry = planned and planned.geometry
+    if isinstance(geometry, SmallGroups):
+        return Terms(geometry.parts, run=geometry.inner)
+    return Terms(samples * (ceil_div(geometry.lanes, WARP) if isinstance(geometry, Planes) else 1))
 
 
 def plan_finalize(parts: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -60,7 +67,10 @@ def _walks_columns(reduces: bool, shape: ProblemShape, policy: Policy) -> bool:
 
 def _family(shape: ProblemShape, policy: Policy) -> Family:
     if shape.grouped:  # planes are contiguous or else rows, so a policy only chooses the waiting
-        waits = policy.family is None or policy.family.endswith("persistent")
+        waits = policy.family is None or not policy.family.endswith("multipass")
+        small = policy.family is None and shape.inner <= SMALL_GROUPS_PLANE
+        if shape.outer == 1 and (small or policy.family == "nchw_small_groups"):
+            return "nchw_small_groups"
         if shape.outer == 1:
             return "nchw_persistent" if waits else "nchw_multipass"
         return "nhwc_persistent" if waits else "nhwc_multipass"

@@ -7,11 +7,13 @@ from ..dtypes import Dtype
 from ..errors import BackendError
 from ..formulas.intrinsics import Fused
 from ..pipeline.plan import AMONG_RANKS
-from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows
+from .block.geometry import VECTOR_BYTES, ChannelTiles, Planes, Rows, SmallGroups
 from .block.intrinsics import ANY_ACTIVATION, WARP
 from .kernel import Access, GpuKernel, Variant
 
-Family = Literal["nchw_persistent", "nhwc_persistent", "nchw_multipass", "nhwc_multipass"]
+Family = Literal[
+    "nchw_persistent", "nhwc_persistent", "nchw_small_groups", "nchw_multipass", "nhwc_multipass"
+]
 
 GRID_Y_LIMIT = 65535
 INDEX_LIMIT = 2**31 - 2**24  # leaves a 32-bit loop counter room for one step past its end
@@ -93,7 +95,7 @@ class KernelPlan(NamedTuple):
     variant: Variant
     grid: tuple[int, int]
     block: tuple[int, int]
-    geometry: Planes | Rows | ChannelTiles
+    geometry: Planes | SmallGroups | Rows | ChannelTiles
     records: int  # that a reducing pass leaves, or that a persistent kernel's blocks exchange
     shared_bytes: int = 0
 

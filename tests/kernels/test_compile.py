@@ -66,7 +66,7 @@ def loops_over_the_tensor(ptx):
 
 
 def test_there_are_few_variants():
-    assert len(VARIANTS) < 700
+    assert len(VARIANTS) < 750
     assert Counter(variant.name for variant in VARIANTS).most_common(1)[0][1] == 1
 
 

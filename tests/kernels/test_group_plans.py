@@ -79,6 +79,13 @@ def test_no_weights(forced, plan):
     forced(plan).check(replace(case_for(plan), weight=None, bias=None))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_sample_needs_no_launch_to_sum_over_samples(layout):
+    case = Case.around(LAYOUTS[layout](varied((1, 8, 12, 12))), num_groups=8, activation="silu")
+    Runner(simulator := Simulator()).check(case)
+    assert "persistent_backward" in simulator.launches[-1].variant.name
+
+
 @pytest.mark.parametrize("plan", ["nhwc_persistent vector, odd rows", "nhwc_multipass vector"])
 def test_channels_between_other_axes(forced, plan):
     x = varied((3, 6, 8, 5)).transpose(0, 2, 1, 3).copy().transpose(0, 2, 1, 3)

@@ -19,6 +19,7 @@ from nbnorm.kernels.gpu.block.geometry import (
     STAGE_SHIFT,
     ChannelTiles,
     Planes,
+    SmallGroups,
 )
 from nbnorm.kernels.gpu.codegen.variants import ACTIVATION_KINDS, all_variants
 from nbnorm.kernels.gpu.plan import plan_finalize, plan_pass, plan_persistent
@@ -88,6 +89,13 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
             assert geometry.multiplier < 2**32
             for slot in (last, geometry.channel_slots - 1, geometry.channel_slots):
                 assert slot * geometry.multiplier >> geometry.shift == slot // geometry.slots
+        elif isinstance(geometry, SmallGroups):
+            assert geometry.count * geometry.vectors * shape.width == shape.sample_size
+            assert geometry.vectors <= geometry.lanes <= MOST_RECORDS * 32
+            assert geometry.lanes == threads or 32 % geometry.lanes == 0
+            assert geometry.parts * geometry.count * geometry.lanes <= grid_x * threads < 2**31
+            assert shape.samples <= geometry.parts * geometry.tiles * variant.vectors
+            assert blocks_that_fit(props, threads, variant.registers, 0)
         elif isinstance(geometry, ChannelTiles):
             assert geometry.channels_per_tile <= threads
             assert threads <= COLUMN_THREADS

@@ -50,6 +50,10 @@ def twins(machine):
         brought, own = machine.exchange(record)
         return brought.get(own + distance, record)
 
+    def shuffle_xor(record, bits):
+        brought, own = machine.exchange(record)
+        return brought[own ^ bits]
+
     def ld_cg(address):
         return list(memory.load(address, stored, width).astype(real))
 
@@ -168,7 +172,7 @@ def twins(machine):
         **{
             twin.__name__: twin
             for twin in (
-                *(shared, shuffle_down, multiply_shift, publish, poll, has_arrived),
+                *(shared, shuffle_down, shuffle_xor, multiply_shift, publish, poll, has_arrived),
                 *(ld_shared, cp_async, cp_async_wait),
                 *(ld_cg, load_masked, load_scalar, load_record),
                 *(store_byte, store_bits, st_cs, store_masked, store_scalar, store_record),

@@ -53,6 +53,7 @@ FULL_BLOCKS = {
 }
 FULL_GROUP_BLOCKS = {
     "nchw_persistent vector, full block": (Policy(blocks=2), (2, 12, 32, 32), 2, "nchw"),
+    "nchw_small_groups vector, full block": (Policy(blocks=2), (9, 32, 7, 7), 2, "nchw"),
     "nhwc_persistent vector, full blocks exchange": (
         Policy("nhwc_persistent", blocks=4, tiles=2),
         (2, 40, 24, 24),
@@ -67,6 +68,7 @@ FUSIONS = {
 }
 # Only the persistent kernels have a variant for each kind of activation.
 OTHER_KINDS = {name: {"activation": name} for name in NAMES if name not in ("mish", "leaky_relu")}
+BY_KIND = "(persistent|small_groups) vector"  # for groups, only these do
 STENCILS = list(product(convolution.SIZES, convolution.STRIDES))
 IMAGES = (5, 6, 7, 13), (5, 6, 6, 3), (3, 3, 7, 11)  # wide strips, narrow ones, and odd channels
 STEP_INPUTS = {
@@ -111,14 +113,20 @@ def trials(dtype):
     plans = GROUP_PLANS | FULL_GROUP_BLOCKS
     for plan, fusion in (
         *product(plans, FUSIONS),
-        *product([plan for plan in plans if "persistent vector" in plan], ("relu", "silu")),
+        *product([plan for plan in plans if re.search(BY_KIND, plan)], ("relu", "silu")),
     ):
         policy, shape, groups, layout = plans[plan]
         options = {**(FUSIONS | OTHER_KINDS)[fusion], "num_groups": groups}
         run = partial(_norm, shape, dtype, layout, options)
         listed.append(Trial(f"group norm, {plan}, {fusion}", policy, run))
-    for (plan, (policy, shape, groups, layout)), fusion in product(SLICE_PLANS.items(), FUSIONS):
-        options = {**FUSIONS[fusion], "num_groups": groups}
+    for plan, fusion in (
+        *product(SLICE_PLANS, FUSIONS),
+        *product(
+            [plan for plan in SLICE_PLANS if "nchw_persistent vector" in plan], ("relu", "silu")
+        ),
+    ):
+        policy, shape, groups, layout = SLICE_PLANS[plan]
+        options = {**(FUSIONS | OTHER_KINDS)[fusion], "num_groups": groups}
         run = partial(_norm, shape, dtype, layout, options, change=partial(sliced, layout=layout))
         listed.append(Trial(f"slices, {plan}, {fusion}", policy, run))
     run = partial(

@@ -55,19 +55,25 @@ PLANS = {  # by the family and access that it must reach: policy, shape and layo
 }
 
 # For group and instance norm.
-PIECES = Policy(threads=32, blocks=48)
+PLANES = Policy("nchw_persistent", blocks=2)
+PIECES = Policy("nchw_persistent", threads=32, blocks=48)
+SMALL = Policy("nchw_small_groups", threads=32, blocks=2)
 ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, tiles=2, cached=1)
 PASSES = Policy("nchw_multipass", threads=32, blocks=6)
 SCALAR = Policy(scalar=True, threads=32)
 GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout
-    "nchw_persistent vector, planes share a warp": (Policy(blocks=2), (3, 20, 8, 8), 2, "nchw"),
+    "nchw_persistent vector, planes share a warp": (PLANES, (3, 20, 8, 8), 2, "nchw"),
     "nchw_persistent vector, exchanges": (PIECES, (2, 6, 40, 56), 2, "nchw"),
     "nchw_persistent vector, instances": (Policy(blocks=4), (3, 3, 16, 16), 3, "nchw"),
     "nchw_persistent ragged, exchanges": (PIECES, (3, 90, 7, 7), 2, "nchw"),
     "nchw_persistent ragged, rank 2": (Policy(), (5, 30), 3, "nchw"),
-    "nchw_persistent ragged, instances share a block": (Policy(blocks=2), (7, 3, 3, 3), 3, "nchw"),
-    "nchw_persistent vector, groups share a block": (Policy(blocks=2), (7, 9, 4, 4), 3, "nchw"),
+    "nchw_persistent ragged, instances share a block": (PLANES, (7, 3, 3, 3), 3, "nchw"),
+    "nchw_persistent vector, groups share a block": (PLANES, (7, 9, 4, 4), 3, "nchw"),
     "nchw_persistent ragged, one channel": (Policy(), (3, 1, 9, 9), 1, "nhwc"),
+    "nchw_small_groups vector, a matrix": (Policy(), (11, 72), 3, "nchw"),
+    "nchw_small_groups vector, several tiles": (SMALL, (45, 40, 2), 2, "nchw"),
+    "nchw_small_groups vector, instances": (SMALL, (7, 5, 2, 4), 5, "nchw"),
+    "nchw_small_groups vector, a block for each": (SMALL, (5, 16, 7, 7), 2, "nchw"),
     "nchw_multipass vector": (PASSES, (2, 6, 24, 24), 2, "nchw"),
     "nchw_multipass ragged": (PASSES, (3, 20, 5, 5), 1, "nchw"),
     "nchw_multipass scalar": (SCALAR, (2, 3, 5, 5), 3, "nchw"),
@@ -82,13 +88,14 @@ GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, g
 
 # For slices of a wider tensor's channels, whose rows are whole vectors. Batch norm has no groups.
 SLICE_PLANS = {
-    "nchw_persistent vector, one block": (Policy(blocks=2), (5, 3, 8, 8), None, "nchw"),
+    "nchw_persistent vector, one block": (PLANES, (5, 3, 8, 8), None, "nchw"),
     "nchw_persistent vector, exchanges": (PIECES, (17, 3, 16, 16), None, "nchw"),
-    "nchw_persistent ragged, one block": (Policy(blocks=2), (3, 8, 5, 5), None, "nchw"),
+    "nchw_persistent ragged, one block": (PLANES, (3, 8, 5, 5), None, "nchw"),
     "nchw_persistent ragged, exchanges": (NCHW_GROUPS, (59, 8, 7, 7), None, "nchw"),
-    "nchw_persistent vector, groups": (Policy(blocks=2), (3, 20, 8, 8), 2, "nchw"),
+    "nchw_persistent vector, groups": (PLANES, (3, 20, 8, 8), 2, "nchw"),
     "nchw_persistent vector, groups exchange": (PIECES, (2, 6, 24, 32), 2, "nchw"),
-    "nchw_persistent ragged, groups share a block": (Policy(blocks=2), (7, 8, 3, 3), 8, "nchw"),
+    "nchw_persistent ragged, groups share a block": (PLANES, (7, 8, 3, 3), 8, "nchw"),
+    "nchw_small_groups vector": (SMALL, (9, 16, 3, 3), 2, "nchw"),
     "nchw_multipass vector": (PASSES, (9, 2, 16, 16), None, "nchw"),
     "nchw_multipass ragged": (PASSES, (9, 8, 5, 5), None, "nchw"),
     "nchw_multipass ragged, groups": (PASSES, (3, 16, 5, 5), 2, "nchw"),

@@ -51,6 +51,19 @@ class Planes(NamedTuple):
     groups_per_block: int = 1  # a power of two: a block of one warp takes several small groups
 
 
+class SmallGroups(NamedTuple):
+    """A sample is `count` groups, one after the other, each of `vectors` whole vectors."""
+
+    samples: int
+    channels: int
+    inner: int
+    count: int
+    vectors: int
+    lanes: int  # threads for a group: a power of two within a warp, or the whole block
+    parts: int  # of the batch, each with threads of its own
+    tiles: int  # that a thread takes, each of VECS_PER_THREAD samples
+
+
 class Rows(NamedTuple):
     """The tensor as a matrix, each of whose columns belongs to one channel.
 

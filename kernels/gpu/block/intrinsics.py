@@ -58,6 +58,11 @@ def shuffle_down(record: Any, distance: int) -> Any:
 
 
 @intrinsic
+def shuffle_xor(record: Any, bits: int) -> Any:
+    """The record of the warp's thread whose number differs in `bits`. All 32 threads must call."""
+
+
+@intrinsic
 def i32(index: int) -> int:
     """Tell the compiler that `index` fits in 32 signed bits."""
 

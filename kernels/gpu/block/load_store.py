@@ -106,10 +106,16 @@ def store_outputs(
         load_tile(residuals, residual, refs, ld_cs)
     for k in unrolled(VECS_PER_THREAD):
         if refs[k].mask:
-            output, positive = output_vector(xs[k], residuals[k], coefficients, fusion)
-            store_ref(y, refs[k], output)
-            if RESIDUAL and fusion.sign_mask:
-                store_signs(fusion.sign_mask, refs[k], positive)
+            store_output(y, xs[k], residuals[k], refs[k], coefficients, fusion)
+
+
+def store_output(
+    y: Tensor, x: Vector, residual: Vector, ref: VectorRef, coefficients: Registers, fusion: Fusion
+) -> None:
+    output, positive = output_vector(x, residual, coefficients, fusion)
+    store_ref(y, ref, output)
+    if RESIDUAL and fusion.sign_mask:
+        store_signs(fusion.sign_mask, ref, positive)
 
 
 def store_gradients(

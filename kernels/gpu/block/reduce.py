@@ -10,8 +10,9 @@ from typing import Any
 from ...formulas.intrinsics import acc_t, fast_div
 from ...formulas.moments import add_sums, fast_two_sum
 from ...formulas.structs import Moments, Sums
-from .geometry import MOST_RECORDS
+from .geometry import COLUMN_THREADS, MOST_RECORDS
 from .intrinsics import (
+    VECS_PER_THREAD,
     WARP,
     Registers,
     Shared,
@@ -21,6 +22,7 @@ from .intrinsics import (
     registers,
     shared,
     shuffle_down,
+    shuffle_xor,
     unrolled,
 )
 
@@ -101,6 +103,40 @@ def segment_reduce(record: Any, combine: Combine, threads: int) -> Any:
     total = totals[cuda.threadIdx.x & -threads]
     cuda.syncthreads()
     return total
+
+
+def all_reduce_each(records: Registers, combine: Combine, threads: int) -> None:
+    """Each of a tile's records becomes its total over `threads` neighbours. All threads call.
+
+    Those are a power of two within a warp, or else the whole block. `combine` must be commutative,
+    so that all get the same bits.
+    """
+    distance = i32(1)
+    while distance < min(i32(threads), i32(WARP)):
+        for k in unrolled(VECS_PER_THREAD):
+            records[k] = combine(records[k], shuffle_xor(records[k], distance))
+        distance = i32(distance * 2)
+    if i32(threads) > WARP:
+        all_reduce_warps(records, combine)
+
+
+def all_reduce_warps(records: Registers, combine: Combine) -> None:
+    """From each warp's totals to the block's. Thread k adds up those of record k."""
+    by_warp, totals = shared(COLUMN_THREADS, records[0]), shared(VECS_PER_THREAD, records[0])
+    thread = i32(cuda.threadIdx.x)
+    if thread % WARP == 0:
+        for k in unrolled(VECS_PER_THREAD):
+            by_warp[thread // WARP * VECS_PER_THREAD + k] = records[k]
+    cuda.syncthreads()
+    if thread < VECS_PER_THREAD:
+        total = by_warp[thread]
+        for warp in unrolled(MOST_RECORDS):
+            if 0 < warp * WARP < cuda.blockDim.x:
+                total = combine(total, by_warp[warp * VECS_PER_THREAD + thread])
+        totals[thread] = total
+    cuda.syncthreads()
+    for k in unrolled(VECS_PER_THREAD):
+        records[k] = totals[k]
 
 
 def reduce_columns(smem: Shared, height: int, columns: int, total_of: TotalOf, empty: Any) -> None:

@@ -16,6 +16,7 @@ from .emitter import F32, F64, I16, I32, I64, VECTOR, Emitter, Target, Type, Val
 from .loops import RANGE32, UNROLLED, new_loop
 
 SHARED_SPACE = 3
+SHUFFLE_DOWN, SHUFFLE_XOR = 2, 3  # modes of LLVM's shuffle
 
 
 # Data moves as words, of 32 bits unless said otherwise, and up to 16 bytes in one access.
@@ -210,12 +211,21 @@ def shared(e: Emitter, length: Value, like: Value) -> Value:
 
 @_intrinsic(lambda _, record, distance: record)
 def shuffle_down(e: Emitter, record: Value, distance: Value) -> Value:
+    return _shuffle(e, record, distance, SHUFFLE_DOWN)
+
+
+@_intrinsic(lambda _, record, bits: record)
+def shuffle_xor(e: Emitter, record: Value, bits: Value) -> Value:
+    return _shuffle(e, record, bits, SHUFFLE_XOR)
+
+
+def _shuffle(e: Emitter, record: Value, operand: Value, mode: int) -> Value:
     # Not PTX: the compiler must know that the warp's threads have to get here together.
     kind = ir.FunctionType(ir.LiteralStructType([I32, ir.IntType(1)]), [I32] * 5)
     shuffle = cgutils.get_or_insert_function(e.builder.module, kind, "llvm.nvvm.shfl.sync.i32")
-    everyone, down, step, last = I32(-1), I32(2), e.cast(1, distance, types.int32), I32(31)
+    everyone, how, step, last = I32(-1), I32(mode), e.cast(1, operand, types.int32), I32(31)
     words = [
-        e.builder.extract_value(e.builder.call(shuffle, [everyone, down, word, step, last]), 0)
+        e.builder.extract_value(e.builder.call(shuffle, [everyone, how, word, step, last]), 0)
         for word in _record_words(e, record, e.types[0])
     ]
     return _record(e, words, e.result)

@@ -13,6 +13,7 @@ from ..depthwise import plan as depthwise
 from ..kernel import GpuKernel, Variant
 from ..nchw import multipass as nchw_multipass
 from ..nchw import persistent as nchw_persistent
+from ..nchw import small_groups
 from ..nhwc import multipass as nhwc_multipass
 from ..nhwc import persistent as nhwc_persistent
 from ..per_channel import clear, finalize
@@ -20,7 +21,7 @@ from ..per_channel import clear, finalize
 ACTIVATION_KINDS = sorted({activations(0)[name].kind for name in NAMES})
 TENSOR_KERNELS = [
     value
-    for module in (nchw_persistent, nhwc_persistent, nchw_multipass, nhwc_multipass)
+    for module in (nchw_persistent, nhwc_persistent, small_groups, nchw_multipass, nhwc_multipass)
     for value in vars(module).values()
     if isinstance(value, GpuKernel)
 ]

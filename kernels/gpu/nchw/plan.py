@@ -3,7 +3,7 @@
 from math import gcd
 
 from ...formulas.structs import Moments, Sums
-from ..block.geometry import Planes
+from ..block.geometry import MOST_RECORDS, Planes, SmallGroups
 from ..block.intrinsics import WARP
 from ..kernel import Access, GpuKernel, Variant
 from ..policy import (
@@ -25,6 +25,7 @@ from ..policy import (
 # The fastest of 128 to 512 on an H100.
 MULTIPASS_THREADS, PERSISTENT_THREADS = 128, {Moments: 128, Sums: 256}
 LONE_BLOCK = 256  # threads: a group that needs no more is not cut, and needs no exchange
+SMALL_GROUPS_THREADS = 128  # in a block that has several groups
 FEW_WAVES = 4  # of blocks: up to so many, a block for each group is faster than blocks that loop
 
 
@@ -63,6 +64,26 @@ def plan_nchw_persistent(
     return KernelPlan(variant, (sharers, at_once), (threads, 1), planes, records)
 
 
+def plan_small_groups(
+    kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
+) -> KernelPlan | None:
+    """If a group is whole vectors, and a block can have a thread for each."""
+    vectors, rest = divmod(shape.group_size * shape.inner, shape.width)
+    if rest or vectors > MOST_RECORDS * WARP or not takes_vectors(shape, policy):
+        return None
+    if max(shape.instances, 4 * shape.sample_size) >= INDEX_LIMIT:
+        return None
+    variant, lanes = variant_for(kernel, shape, "vector"), _lanes(vectors)
+    threads = lanes if lanes > WARP else policy.threads or SMALL_GROUPS_THREADS
+    count, tiles = shape.channels // shape.group_size, ceil_div(shape.samples, variant.vectors)
+    fitting = resident_blocks(variant, threads, props, policy) * threads // (count * lanes)
+    parts = even_share(tiles, max(fitting, ceil_div(shape.samples, LONGEST_RUN)))
+    sizes = shape.samples, shape.channels, shape.inner
+    groups = SmallGroups(*sizes, count, vectors, lanes, parts, ceil_div(tiles, parts))
+    grid = ceil_div(parts * count * lanes, threads), 1
+    return KernelPlan(variant, grid, (threads, 1), groups, 0)
+
+
 def plan_nchw_pass(
     kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
 ) -> KernelPlan:
@@ -75,6 +96,11 @@ def plan_nchw_pass(
         wanted = ceil_div(blocks if policy.blocks else 4 * blocks, planes.channels)
         parts = even_share(planes.pieces, max(wanted, ceil_div(planes.pieces, LONGEST_RUN)))
     return KernelPlan(variant, (parts, rows), (threads, 1), planes, parts * planes.channels)
+
+
+def _lanes(fewest: int) -> int:
+    """Threads that can reduce together: a power of two within a warp, or whole warps."""
+    return 1 << (fewest - 1).bit_length() if fewest < WARP else WARP * ceil_div(fewest, WARP)
 
 
 def _slots(shape: ProblemShape, width: int) -> int:
@@ -113,8 +139,7 @@ def _cut_groups(
 ) -> tuple[int, Planes]:
     """`_cut_planes`, for blocks that share a group's planes."""
     _, planes = _cut_planes(shape, variant, most_threads)
-    size, lanes = shape.group_size, ceil_div(planes.slots, variant.vectors)
-    lanes = 1 << (lanes - 1).bit_length() if lanes < WARP else WARP * ceil_div(lanes, WARP)
+    size, lanes = shape.group_size, _lanes(ceil_div(planes.slots, variant.vectors))
     # Shorter tiles, to read whole sectors or to give the card's threads work. Two sectors at a time
     # are faster still, if the plane straddles them or leaves the tile half full.
     long_enough = (

@@ -80,7 +80,7 @@ def tile_moments(xs: Registers, refs: Registers, anchor: Acc) -> Moments:
     `anchor` is any value of the channel. It makes the rough mean of a constant channel exact. The
     mean of a quarter of the values is near enough: it costs the second pass at most two bits.
     """
-    sampled = VECS_PER_THREAD if RAGGED else VECS_PER_THREAD // 4
+    sampled = VECS_PER_THREAD if RAGGED else (VECS_PER_THREAD + 3) // 4
     sample_size = count_elements(refs, sampled)
     if not sample_size:
         return no_moments()
