@@ -4,7 +4,7 @@ A fallback is slower, or answers so that torch's own code runs. It never changes
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial, reduce, wraps
 from importlib import import_module
 from inspect import getclosurevars, unwrap
@@ -255,15 +255,24 @@ def functional_gather(own: Tensor, size: int, group_name: str) -> Tensor:
     return collectives.wait_tensor(collectives.all_gather_into_tensor(own, size, group_name))
 
 
-@contextmanager
-def never_recomputed() -> Iterator[None]:
+def never_recomputed() -> AbstractContextManager[None]:
     """The compiler saves the results of what it traces inside, even in a checkpoint."""
+    return _with_policy(torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)
+
+
+def always_recomputed() -> AbstractContextManager[None]:
+    """The backward computes the results of what is traced inside again, if it needs them."""
+    return _with_policy(torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE)
+
+
+@contextmanager
+def _with_policy(policy: Any) -> Iterator[None]:
     mode = import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode()
     nodes = mode.tracer.graph.nodes if mode else []
     before = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
-        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+        node.meta["recompute"] = policy
 
 
 class CheckpointRun(NamedTuple):

@@ -136,7 +136,7 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
             batch = [zeros_like(mean, dtype=real), ones_like(var, dtype=real)]
         if kept:
             spec = NormSpec("batch", spec.training, 1.0, self.eps, ranks=ranks)
-            y, *batch = NORM(*pack(spec, Operands(x, weight, bias, *batch)))
+            y, *batch, _ = NORM(*pack(spec, Operands(x, weight, bias, *batch)))
         else:
             y = nn.functional.batch_norm(x, *batch, weight, bias, True, 1.0, self.eps)
         if counter is not None:

@@ -13,7 +13,7 @@ from torch import fx
 
 from ...spec import NormSpec, Operands
 from .._private import DUAL_LEVEL_NODE, is_checkpoint_node, was_written
-from ..ops.library import AS_OURS, NORM
+from ..ops.library import AS_OURS, NORM, fake_forward
 from ..ops.schema import pack, unpack
 from ..patterns import ADDS, Match, activation_call, fusion_name, match
 from . import seams, writes
@@ -73,7 +73,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
         if is_checkpoint_node(node):  # other subgraphs, such as a `cond`'s, may not mutate
             verdicts += rewrite(_body_of(node, module), in_checkpoint=True)
         elif node.target is NORM and not _is_fused(node):  # the layer has put it there itself
-            for y in [user for user in node.users if user.args == (node, 0)]:
+            for y in _ys_of(node):
                 verdicts.append(_fuse(node, _match(y))._replace(node=node, kept=True))
         elif is_torchs_norm(node):
             try:
@@ -85,13 +85,17 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
             written += _replace(node, spec, operands)
             verdicts.append(_fuse(node.args[0], found))
     for call in (calls := graph.find_nodes(op="call_function", target=NORM)):
-        for result in call.users:
-            seams.copy_slices_for_convolutions(result)
+        for y in _ys_of(call):
+            seams.copy_slices_for_convolutions(y)
     if not in_checkpoint:  # its graph does not show what else uses a buffer
         writes.gather(graph, written)
     if verdicts or calls:
         module.recompile()
     return verdicts
+
+
+def _ys_of(call: fx.Node) -> list[fx.Node]:
+    return [user for user in call.users if user.args == (call, 0)]
 
 
 def _is_fused(call: fx.Node) -> bool:
@@ -144,7 +148,8 @@ def _replace(node: fx.Node, spec: NormSpec, operands: Operands) -> list[writes.W
     written, graph = writes.count_before(node), node.graph
     buffers = [each for each in (operands.running_mean, operands.running_var) if each is not None]
     with graph.inserting_before(node):
-        results = list(map(example, (node, *buffers)))
+        _, table = fake_forward(*pack(spec, Operands(*map(example, operands))))
+        results = [*map(example, (node, *buffers)), table]
         call = add_node(graph.call_function, NORM, pack(spec, operands), results)
         for index, buffer in enumerate(buffers, start=1):
             new = add_node(graph.call_function, operator.getitem, (call, index), example(buffer))

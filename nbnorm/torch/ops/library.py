@@ -32,16 +32,17 @@ from .double_backward import differentiable_backward, without_a_derivative
 from .launches import ForwardInfo, first_backward, first_forward, replay
 from .layouts import as_ours, laid_out_like
 from .ranks import ALONE, first_input_gradients, first_sums, own_moments, traceable_gather
+from .recomputation import NbnormStandIn, recomputed
 from .schema import GRADIENT_OPERANDS, OPERANDS, RANKS, SPEC, pack, unpack
 
 
 def _norm(*arguments: Any) -> list[Tensor]:
-    """y, and if this call updates the running mean and variance, their new values."""
+    """y; the new running mean and variance, if this call updates them; and the table."""
     spec, operands = unpack(arguments)
     read = operands._replace(running_mean=None, running_var=None) if spec.training else operands
     y, table = NbnormCompiledNorm.apply(*pack(spec._replace(momentum=0.0), read))
     if not spec.training or operands.running_mean is None:
-        return [y]
+        return [y, table]
     x, momentum = operands.x, spec.momentum or 0.0
     # Instance norm tracks the average of its samples' statistics.
     samples, channels = x.shape[0] if spec.norm == "instance" else 1, x.shape[1]
@@ -52,7 +53,7 @@ def _norm(*arguments: Any) -> list[Tensor]:
     for old, new in (operands.running_mean, mean), (operands.running_var, m2 / (count - 1)):
         blended = (1 - momentum) * (old := old.to(new.dtype)) + momentum * new
         results.append(torch.where(count > 1, blended, old) if spec.ranks else blended)
-    return results
+    return [*results, table]
 
 
 class NbnormCompiledNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -134,7 +135,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return y if convolves else laid_out_like(operands.x, y), table
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     spec, operands = unpack(arguments)
     samples, columns = (x := operands.x).shape[:2]
     if spec.training and spec.norm != "batch":
@@ -254,7 +255,7 @@ def _define(
 
 
 _LIBRARY, _DIGEST = torch.library.Library("nbnorm", "FRAGMENT"), digest(Path(__file__).parent)
-_FORWARD = _define("forward", OPERANDS + SPEC, "(Tensor, Tensor)", _forward, _fake_forward)
+_FORWARD = _define("forward", OPERANDS + SPEC, "(Tensor, Tensor)", _forward, fake_forward)
 _BACKWARD = _define(
     "backward", GRADIENT_OPERANDS + SPEC, "(Tensor, Tensor, Tensor)", _backward, _fake_backward
 )
@@ -278,6 +279,14 @@ _AFTER = _define("after", ("Tensor value", "Tensor awaited"), "Tensor", _copy, _
 NORM = _define("norm", OPERANDS + SPEC + RANKS, "Tensor[]", _norm)
 # One node, by which our back end knows a converted layer. Any other traces it away.
 AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
+# These two are traced away as well.
+RECOMPUTED = _define(
+    "recomputed",
+    ("Tensor x", "Tensor table", "str? activation", "float slope"),
+    "Tensor",
+    recomputed,
+)
+STAND_IN = _define("stand_in", ("Tensor value", "Tensor original"), "Tensor", NbnormStandIn.apply)
 
 
 class Places(NamedTuple):

@@ -56,17 +56,46 @@ def test_inductor_lays_dy_out_like_x(device, monkeypatch):
     assert seen == [(1, 1)] * 3
 
 
-@pytest.mark.parametrize("split", SPLITS)
-def test_the_backward_keeps_only_the_slice_that_a_convolution_reads(split):
-    def unused_bytes(tensor):
-        unused.append(len(tensor.untyped_storage()) - tensor.nbytes)
-        return tensor
-
-    (model, exact), unused = models(SPLITS[split], "cpu"), []
-    x = channels_last(torch.randn(SHAPE))
-    assert_same_step(
-        compiled := torch.compile(model, backend=without_code_generation), exact, x, 1e-3
-    )
-    with torch.autograd.graph.saved_tensors_hooks(unused_bytes, lambda tensor: tensor):
+def saved_images(compiled, x):
+    """The tensors of x's height and width that a forward keeps."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         compiled(x.requires_grad_())
-    assert set(unused) == {0}
+    return [tensor for tensor in saved if tensor.shape[2:] == x.shape[2:]]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_backward_keeps_no_slice_that_a_convolution_reads(split):
+    model, exact = models(SPLITS[split], "cpu")
+    compiled, x = torch.compile(model, backend=without_code_generation), torch.randn(SHAPE)
+    assert_same_step(compiled, exact, channels_last(x), 1e-3)
+    # The three norms' inputs, and the concatenation.
+    assert sorted(t.shape[1] for t in saved_images(compiled, channels_last(x))) == [8, 16, 16, 24]
+
+
+def changed_through_the_whole(y):
+    first, second = y[:, :8], y[:, 8:]
+    y.mul_(3)
+    return first, second
+
+
+def changed_through_another_slice(y):
+    first, second = y[:, :8], y[:, 8:]
+    y[:, 4:12].mul_(3)
+    return first, second
+
+
+@pytest.mark.parametrize("split", [changed_through_the_whole, changed_through_another_slice])
+def test_a_slice_that_was_changed_is_kept_but_not_the_rest(split):
+    model, exact = models(split, "cpu")
+    compiled, x = torch.compile(model, backend=without_code_generation), torch.randn(SHAPE)
+    assert_same_step(compiled, exact, channels_last(x), 1e-3)
+    saved = saved_images(compiled, channels_last(x))
+    assert all(len(tensor.untyped_storage()) == tensor.nbytes for tensor in saved)
+
+
+def test_a_recomputed_slice_is_exact_under_an_offset():
+    model, exact = models(SPLITS["chunk"], "cpu")
+    x = channels_last(torch.randn(SHAPE) + 1e6)
+    y = torch.compile(model, backend=without_code_generation)(x)
+    torch.testing.assert_close(y.double(), exact(x.double()), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,36 @@
+"""A batch norm's result in torch's operators, which the compiler may repeat in the backward.
+
+It would never repeat an operator of ours, and so must save whatever is made from one's result.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
+from .._private import always_recomputed
+from .double_backward import activate
+
+
+def recomputed(x: Tensor, table: Tensor, activation: str | None, negative_slope: float) -> Tensor:
+    """y again, from the forward's table of statistics. It has no gradient."""
+    mean, mean_low, invstd, weight, bias = (
+        table[row, : x.shape[1]].reshape(-1, *[1] * (x.ndim - 2))
+        for row in (MEAN, MEAN_LOW, INVSTD, WEIGHT, BIAS)
+    )
+    z = (x.detach().to(table.dtype) - mean - mean_low) * (weight * invstd) + bias
+    return activate(z, activation, negative_slope).to(x.dtype)
+
+
+class NbnormStandIn(torch.autograd.Function):  # type: ignore[misc]
+    """A dense copy of `value`, whose gradient goes to the `original` that it equals."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, original: Tensor) -> Tensor:
+        with always_recomputed():
+            return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
