@@ -95,7 +95,8 @@ class GpuKernel(Kernel):
         vectors = max(self.vectors // 2, 4) if two_tiles else self.vectors
         registers = (fused != "plain" and self.fused_registers) or self.registers
         double = dtype.itemsize == 8
-        small_planes = grouped and self.persistent and access == "ragged"
+        shares_rows = self.dynamic_smem and access == "ragged"
+        small_planes = grouped and self.persistent and access == "ragged" and not shares_rows
         wide_dz = self.keeps_dz and fused == "activation" and dtype.itemsize == 2
         general = self.prefers_dense and (fused, kind) == ("activation", ANY_ACTIVATION)
         table = (
@@ -106,6 +107,7 @@ class GpuKernel(Kernel):
             # As a rule a group's ragged planes are small, and their threads have few vectors each.
             (small_planes and self.reduces is Moments, Budget(4, 64)),
             (small_planes, Budget(4, 96)),
+            (shares_rows and self.reduces is Moments, Budget(6, registers)),
             # In batch norm a tile spans samples, and their numbers take registers.
             (pitched and not grouped, Budget(vectors * 7 // 8, registers)),
             (general and not grouped, Budget(vectors * 3 // 4, registers)),

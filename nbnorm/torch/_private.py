@@ -239,6 +239,10 @@ def was_written(value: Any) -> bool:
     return getattr(value, "_version", 1) > 0
 
 
+def is_view(value: Any) -> bool:
+    return getattr(value, "_base", None) is not None
+
+
 def is_checkpoint_node(node: Any) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 

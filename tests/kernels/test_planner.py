@@ -127,7 +127,9 @@ def assert_row_tiles_have_room(tiling):
 def assert_rows_are_covered(rows, planned, shape):
     """Only the last step may pass the end of the tensor."""
     step = planned.grid[1] * planned.block[1] * rows.vectors * planned.variant.width
-    assert (rows.iterations - 1) * step < shape.sample_size <= rows.iterations * step
+    row, size = rows.vectors * planned.variant.width, shape.sample_size
+    latest_start = max(sample * size % row for sample in range(shape.width)) * shape.grouped
+    assert (rows.iterations - 1) * step < latest_start + size <= rows.iterations * step
 
 
 @pytest.mark.parametrize("kernel", ["forward", "backward"])

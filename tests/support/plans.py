@@ -59,6 +59,7 @@ PLANES = Policy("nchw_persistent", blocks=2)
 PIECES = Policy("nchw_persistent", threads=32, blocks=48)
 SMALL = Policy("nchw_small_groups", threads=32, blocks=2)
 ROWS = Policy("nhwc_persistent", threads=48, tile_vectors=2, tiles=2, cached=1)
+ODD_ROWS = Policy("nhwc_persistent", threads=12, blocks=4, tiles=2, cached=1)
 PASSES = Policy("nchw_multipass", threads=32, blocks=6)
 SCALAR = Policy(scalar=True, threads=32)
 GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, groups and layout
@@ -81,6 +82,14 @@ GROUP_PLANS = {  # by the family and access that it must reach: policy, shape, g
     "nhwc_persistent vector, exchanges": (ROWS, (2, 48, 15, 15), 8, "nhwc"),
     "nhwc_persistent vector, a short last tile": (ROWS, (2, 40, 3, 3), 10, "nhwc"),
     "nhwc_persistent vector, odd rows": (Policy(), (3, 6, 4, 9), 2, "nhwc"),
+    "nhwc_persistent ragged, samples share rows": (
+        Policy("nhwc_persistent"),
+        (8, 9, 3, 5),
+        3,
+        "nhwc",
+    ),
+    "nhwc_persistent ragged, exchanges": (ODD_ROWS, (8, 3, 31, 31), 3, "nhwc"),
+    "nhwc_persistent ragged, samples shorter than a row": (Policy(), (8, 3, 1, 3), 1, "nhwc"),
     "nhwc_multipass vector": (PASSES, (3, 24, 7, 7), 4, "nhwc"),
     "nhwc_multipass vector, a wide group": (Policy(), (2, 264, 2, 1), 1, "nhwc"),
     "nhwc_multipass scalar, odd samples": (Policy(threads=32), (3, 9, 5, 7), 3, "nhwc"),

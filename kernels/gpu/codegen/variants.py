@@ -37,7 +37,8 @@ def all_variants(dtypes: Iterable[Dtype] = FLOATS.values()) -> list[Variant]:
     variants = [CLEAR_PARTIALS]
     for dtype in dtypes:
         for kernel, fused, kind in product(TENSOR_KERNELS, get_args(Fused), ACTIVATION_KINDS):
-            for access, grouped, pitched in product(kernel.access, (False, True), (False, True)):
+            uses = [*product(kernel.access, [False]), *product(kernel.grouped_access, [True])]
+            for (access, grouped), pitched in product(uses, (False, True)):
                 variants.append(kernel.variant(dtype, access, fused, kind, grouped, pitched))
         variants += [finalizer_variant(finalizer, dtype) for finalizer in FINALIZERS]
         variants.append(transpose.copy.variant(dtype, "vector", "plain"))

@@ -9,9 +9,10 @@ its terms of dweight and dbias in registers.
 from typing import NamedTuple
 
 from ...formulas.batch_norm import (
-    affine_parameters,
+    F32,
     batch_statistics,
     forward_coefficients,
+    read,
     save_moments,
     save_parameters,
     saved_instance,
@@ -35,6 +36,7 @@ from ...formulas.structs import (
     BackwardParams,
     ChannelStats,
     Fusion,
+    Parameter,
     StatsPtr,
     Sums,
     TrainParams,
@@ -86,11 +88,6 @@ class Place(NamedTuple):
     works: bool  # it is not left over
 
 
-class Affine(NamedTuple):
-    weight: Acc
-    bias: Acc
-
-
 class Deviations(NamedTuple):
     total: Acc
     squares: Acc
@@ -110,10 +107,13 @@ def forward(
     """
     place, refs = locate_thread(groups), registers(VECS_PER_THREAD, masked_out())
     xs, residuals = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    channels, unused = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
+    locate_columns(channels, unused, place.vector, groups.inner, groups.channels)
     prefetch_samples(x, groups, place, 0)
     pdl_wait_then_release()
-    affine = registers(VEC_SIZE, Affine(acc_t(0), acc_t(0)))
-    read_parameters(affine, params, groups, place)
+    weights, biases = registers(VEC_SIZE, acc_t(1)), registers(VEC_SIZE, acc_t(0))
+    read_each(weights, params.weight, channels)
+    read_each(biases, params.bias, channels)
     for tile in range32(0, groups.tiles, 1):
         locate_samples(refs, groups, place, tile)
         load_tile(xs, x, refs, ld_cs)
@@ -129,8 +129,10 @@ def forward(
                     number = group_number(refs[k], groups, place)
                     save_moments(number, params.saved, statistics, moments[k])
                 coeffs = registers(VEC_SIZE, no_coefficients())
-                set_forward(coeffs, statistics, affine)
+                set_forward(coeffs, statistics, weights, biases)
                 store_output(y, xs[k], residuals[k], refs[k], coeffs, fusion)
+    if place.works and place.part == 0:
+        save_own_parameters(weights, biases, params.saved, groups, place)
 
 
 @kernel(vectors=3, access=("vector",), grouped_access=("vector",), persistent=True, batches=False)
@@ -147,11 +149,16 @@ def backward(
     """
     place, refs = locate_thread(groups), registers(VECS_PER_THREAD, masked_out())
     xs, dys = registers(VECS_PER_THREAD, no_vector()), registers(VECS_PER_THREAD, no_vector())
+    channels, unused = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
+    locate_columns(channels, unused, place.vector, groups.inner, groups.channels)
     prefetch_samples(x, groups, place, 0)
     prefetch_samples(dy, groups, place, 0)
     pdl_wait_then_release()
-    affine, terms = registers(VEC_SIZE, Affine(acc_t(0), acc_t(0))), registers(VEC_SIZE, no_sums())
-    recall_parameters(affine, params.saved, groups, place)
+    weights, biases = registers(VEC_SIZE, acc_t(0)), registers(VEC_SIZE, acc_t(0))
+    for j in unrolled(VEC_SIZE):
+        weights[j] = saved_value(params.saved, WEIGHT, channels[j])
+        biases[j] = saved_value(params.saved, BIAS, channels[j])
+    terms = registers(VEC_SIZE, no_sums())
     fwd_coeffs, dz = registers(VEC_SIZE, no_coefficients()), registers(VEC_SIZE, acc_t(0))
     for tile in range32(0, groups.tiles, 1):
         locate_samples(refs, groups, place, tile)
@@ -168,9 +175,9 @@ def backward(
         totals, dzs = registers(VECS_PER_THREAD, no_sums()), registers(TILE_ELEMENTS, acc_t(0))
         for k in unrolled(VECS_PER_THREAD):
             if refs[k].mask:
-                set_forward(fwd_coeffs, statistics[k], affine)
+                set_forward(fwd_coeffs, statistics[k], weights, biases)
                 activation_backward(dz, xs[k], dys[k], signs[k], fwd_coeffs, fusion)
-                totals[k] = weigh_vector(terms, xs[k], dz, statistics[k], affine)
+                totals[k] = weigh_vector(terms, xs[k], dz, statistics[k], weights)
                 for j in unrolled(VEC_SIZE):
                     dzs[k * VEC_SIZE + j] = dz[j]
         all_reduce_each(totals, add_sums, groups.lanes)
@@ -178,7 +185,7 @@ def backward(
         # Write.
         for k in unrolled(VECS_PER_THREAD):
             if refs[k].mask:
-                set_forward(fwd_coeffs, statistics[k], affine)
+                set_forward(fwd_coeffs, statistics[k], weights, biases)
                 coeffs = registers(VEC_SIZE, group_coefficients(totals[k], statistics[k], params))
                 for j in unrolled(VEC_SIZE):
                     dz[j] = dzs[k * VEC_SIZE + j]
@@ -222,31 +229,25 @@ def group_number(ref: VectorRef, groups: SmallGroups, place: Place) -> int:
     return i32(ref.row * groups.count + place.group)
 
 
-def read_parameters(
-    affine: Registers, params: TrainParams, groups: SmallGroups, place: Place
+def read_each(values: Registers, parameter: Parameter, channels: Registers) -> None:
+    """The usual dtype has a branch to itself, so that its loads are in flight together."""
+    if parameter.code == F32:
+        for j in unrolled(VEC_SIZE):
+            values[j] = acc_t(load_scalar(parameter.address, channels[j], F32))
+    else:
+        for j in unrolled(VEC_SIZE):
+            values[j] = read(parameter, channels[j], values[j])
+
+
+def save_own_parameters(
+    weights: Registers, biases: Registers, saved: StatsPtr, groups: SmallGroups, place: Place
 ) -> None:
-    """For each element of this thread's vector. The first part also saves them."""
+    """Of the channels that begin in this thread's vector."""
     channels, positions = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
     locate_columns(channels, positions, place.vector, groups.inner, groups.channels)
     for j in unrolled(VEC_SIZE):
-        weight, bias = affine_parameters(channels[j], params)
-        affine[j] = Affine(weight, bias)
-    for j in unrolled(VEC_SIZE):
-        if place.works and place.part == 0 and positions[j] == 0:
-            save_parameters(channels[j], params.saved, of_channel(no_statistics(), affine[j]))
-
-
-def recall_parameters(
-    affine: Registers, saved: StatsPtr, groups: SmallGroups, place: Place
-) -> None:
-    channels, unused = registers(VEC_SIZE, i32(0)), registers(VEC_SIZE, i32(0))
-    locate_columns(channels, unused, place.vector, groups.inner, groups.channels)
-    for j in unrolled(VEC_SIZE):
-        weight, bias = (
-            saved_value(saved, WEIGHT, channels[j]),
-            saved_value(saved, BIAS, channels[j]),
-        )
-        affine[j] = Affine(weight, bias)
+        if positions[j] == 0:
+            save_parameters(channels[j], saved, of_channel(no_statistics(), weights[j], biases[j]))
 
 
 def recall_statistics(
@@ -261,13 +262,15 @@ def no_statistics() -> ChannelStats:
     return ChannelStats(acc_t(0), acc_t(0), acc_t(0), acc_t(0), acc_t(0))
 
 
-def of_channel(group: ChannelStats, affine: Affine) -> ChannelStats:
-    return ChannelStats(group.mean, group.mean_low, group.invstd, affine.weight, affine.bias)
+def of_channel(group: ChannelStats, weight: Acc, bias: Acc) -> ChannelStats:
+    return ChannelStats(group.mean, group.mean_low, group.invstd, weight, bias)
 
 
-def set_forward(coeffs: Registers, group: ChannelStats, affine: Registers) -> None:
+def set_forward(
+    coeffs: Registers, group: ChannelStats, weights: Registers, biases: Registers
+) -> None:
     for j in unrolled(VEC_SIZE):
-        coeffs[j] = forward_coefficients(of_channel(group, affine[j]))
+        coeffs[j] = forward_coefficients(of_channel(group, weights[j], biases[j]))
 
 
 def group_moments(
@@ -314,12 +317,12 @@ def add_deviations(a: Deviations, b: Deviations) -> Deviations:
 
 
 def weigh_vector(
-    terms: Registers, x: Vector, dz: Registers, group: ChannelStats, affine: Registers
+    terms: Registers, x: Vector, dz: Registers, group: ChannelStats, weights: Registers
 ) -> Sums:
     """What a vector adds to its group's total. It also adds to each element's `terms`."""
     total = no_sums()
     for j in unrolled(VEC_SIZE):
         own = sums_of(element(x, j), dz[j], group.mean)
         terms[j] = add_sums(terms[j], Sums(own.dy, weight_gradient(own, group)))
-        total = add_sums(total, weighted(own, of_channel(group, affine[j])))
+        total = add_sums(total, weighted(own, of_channel(group, weights[j], acc_t(0))))
     return total

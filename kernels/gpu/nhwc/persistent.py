@@ -86,7 +86,7 @@ from .tiling import (
 @kernel(
     vectors=8,
     access=("vector",),
-    grouped_access=("vector",),
+    grouped_access=("vector", "ragged"),
     registers=255,
     reduces=Moments,
     dynamic_smem=True,
@@ -163,7 +163,7 @@ def forward(
 @kernel(
     vectors=4,
     access=("vector",),
-    grouped_access=("vector",),
+    grouped_access=("vector", "ragged"),
     registers=255,
     reduces=Sums,
     dynamic_smem=True,

@@ -41,9 +41,11 @@ MOST_SHARERS = MOST_RECORDS**2  # blocks on one tile: the exchange has two level
 def _takes_vector_rows(shape: ProblemShape, policy: Policy) -> bool:
     """A row of whole vectors can be several samples long, and so too long where one is not."""
     _, vectors = _matrix(shape, shape.width)
-    if shape.grouped and shape.sample_size % shape.width:  # each matrix must start a vector
-        return False
     return takes_vectors(shape, policy) and vectors * shape.width < INDEX_LIMIT
+
+
+def _samples_share_rows(shape: ProblemShape) -> bool:
+    return shape.grouped and shape.sample_size % shape.width > 0
 
 
 def _matrix(shape: ProblemShape, width: int) -> tuple[int, int]:
@@ -52,7 +54,9 @@ def _matrix(shape: ProblemShape, width: int) -> tuple[int, int]:
     within_limit(shape.channels * shape.inner, "elements in a sample of small planes")
     sample = shape.channels * shape.inner
     vectors = sample // gcd(sample, width)
-    return ceil_div(shape.sample_size, vectors * width), vectors
+    row = vectors * width
+    latest_start = row - gcd(shape.sample_size, row) if shape.grouped else 0  # of a sample
+    return ceil_div(latest_start + shape.sample_size, row), vectors
 
 
 def _rows(shape: ProblemShape, variant: Variant, iterations: int, tiles: int) -> Rows:
@@ -74,7 +78,8 @@ def plan_nhwc_pass(
     # A row of several samples leaves partials for each, which a few long rows do not repay.
     folded = vectors * shape.width > shape.channels * shape.inner
     wasteful = reduces and folded and rows < 16 and vectors > COLUMN_THREADS
-    access = access if _takes_vector_rows(shape, policy) and not wasteful else "scalar"
+    if wasteful or _samples_share_rows(shape) or not _takes_vector_rows(shape, policy):
+        access = "scalar"
     variant = variant_for(kernel, shape, access)
     (rows, vectors), per_thread = _matrix(shape, variant.width), variant.vectors
 
@@ -89,7 +94,7 @@ def plan_nhwc_pass(
     tiles, row_tiles = ceil_div(vectors, across), ceil_div(rows, down * per_thread)
 
     splits = row_tiles  # with nothing to reduce, a row tile a block is 2% faster on an H100
-    if reduces or policy.blocks:
+    if reduces or access == "scalar" or policy.blocks:  # a tile of scalars cannot repay its set-up
         splits = resident_blocks(variant, across * down, props, policy) // (shape.samples * tiles)
         splits = max(splits, ceil_div(row_tiles, LONGEST_RUN))
     splits = min(splits, row_tiles, GRID_Y_LIMIT)
@@ -108,7 +113,9 @@ def plan_nhwc_persistent(
         return None
     rows, vectors = _matrix(shape, shape.width)
     repeats = vectors * shape.width // shape.channels
-    variant = variant_for(kernel, shape, "vector")
+    variant = variant_for(kernel, shape, "ragged" if _samples_share_rows(shape) else "vector")
+    if variant.access == "ragged" and 4 * shape.sample_size >= INDEX_LIMIT:  # it counts elements
+        return None
     cell = VECTOR_BYTES * kernel.inputs  # the bytes to keep for each vector
     room, row_tile = _room_for_rows(kernel, shape, props), variant.vectors * cell
     threads = min(COLUMN_THREADS, room // (LOOKAHEAD * row_tile))

@@ -6,11 +6,14 @@
 
 So a warp reads neighbouring vectors, and a thread's columns never change channel. If each sample
 is a matrix of its own, channel tiles are numbered through all of them.
+
+A sample that is no whole number of vectors begins and ends inside rows, which it shares with its
+neighbours. The ragged variants for groups mask their elements out.
 """
 
 from typing import NamedTuple
 
-from ...formulas.intrinsics import acc_t
+from ...formulas.intrinsics import GROUPED, acc_t
 from ...formulas.moments import add_sums, merge_moments, moments_about, no_moments, no_sums, sums_of
 from ...formulas.structs import Fusion, Moments
 from ..block.epilogue import activation_backward, first_elements
@@ -41,6 +44,9 @@ class RowRange(NamedTuple):
     own: int  # of those
     iterations: int
     last_mask: int  # the elements of its last vector
+    # If samples share rows: the elements of the sample before its first vector, and from there on.
+    before: int
+    after: int
 
 
 def sample_and_tile(rows: Rows, channel_tile: int) -> tuple[int, int]:
@@ -60,6 +66,8 @@ def locate_rows(rows: Rows, channel_tile: int) -> RowRange:
     sample, tile = sample_and_tile(rows, channel_tile)
     own, stride = own_vector(tile), i32(cuda.gridDim.y * cuda.blockDim.y)
     row = i32(cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y)
+    if RAGGED and GROUPED:
+        return locate_shared_rows(rows, sample, row, own, stride)
     # Only its last vector can pass the end of the matrix.
     last = (row + (rows.iterations - 1) * stride) * rows.vectors + own
     last_mask = first_elements(VEC_SIZE) if last < rows.whole_vectors else i32(0)
@@ -67,14 +75,31 @@ def locate_rows(rows: Rows, channel_tile: int) -> RowRange:
         last_mask = i32(first_elements(rows.tail) | CUT_SHORT)
     iterations = rows.iterations - (0 if last_mask else 1) if own < rows.vectors else 0
     first, last_mask = row + sample * rows.height, last_mask or first_elements(VEC_SIZE)
-    return RowRange(vector_index(first), stride, i32(rows.vectors), own, i32(iterations), last_mask)
+    vectors, iterations = i32(rows.vectors), i32(iterations)
+    return RowRange(
+        vector_index(first), stride, vectors, own, iterations, last_mask, i32(0), i32(0)
+    )
+
+
+def locate_shared_rows(rows: Rows, sample: int, row: int, own: int, stride: int) -> RowRange:
+    size, vectors = rows.whole_vectors * VEC_SIZE + rows.tail, i32(rows.vectors)
+    start_vector = vector_index(sample * size // VEC_SIZE)
+    first = vector_index(start_vector // vector_index(vectors) + row)
+    before = i32((first * vectors + own) * VEC_SIZE - sample * size)
+    iterations = i32(rows.iterations if own < vectors else 0)
+    return RowRange(first, stride, vectors, own, iterations, i32(0), before, i32(size - before))
 
 
 def locate_row_tile(refs: Registers, own_rows: RowRange, row_tile: int) -> None:
     left = i32(own_rows.iterations - row_tile * VECS_PER_THREAD)
     for k in unrolled(VECS_PER_THREAD):
         mask = own_rows.last_mask if RAGGED and left == k + 1 else first_elements(VEC_SIZE)
-        row = vector_index(own_rows.first + (row_tile * VECS_PER_THREAD + k) * own_rows.stride)
+        down = (row_tile * VECS_PER_THREAD + k) * own_rows.stride
+        if RAGGED and GROUPED:
+            moved = down * own_rows.vectors * VEC_SIZE
+            earlier = first_elements(-own_rows.before - moved)
+            mask = i32(first_elements(own_rows.after - moved) & ~earlier)
+        row = vector_index(own_rows.first + down)
         vector = vector_index(row * own_rows.vectors + own_rows.own)
         refs[k] = VectorRef(vector, row, mask if k < left else i32(0))
 
@@ -120,7 +145,7 @@ def add_tile_moments(totals: Registers, xs: Registers, refs: Registers) -> None:
     if not RAGGED and refs[VECS_PER_THREAD - 1].mask:  # the usual case, which needs no masks
         for j in unrolled(VEC_SIZE):
             totals[j] = merge_moments(totals[j], column_moments(xs, refs, j, True))
-    elif refs[0].mask:
+    elif refs[0].mask or (RAGGED and GROUPED):
         for j in unrolled(VEC_SIZE):
             totals[j] = merge_moments(totals[j], column_moments(xs, refs, j, False))
 
@@ -128,13 +153,15 @@ def add_tile_moments(totals: Registers, xs: Registers, refs: Registers) -> None:
 def column_moments(xs: Registers, refs: Registers, j: int, full: bool) -> Moments:
     """One pass about the first value (shifted data) is exact enough for so few."""
     pivot, size, total, squares = element(xs[0], j), acc_t(1), acc_t(0), acc_t(0)
+    if RAGGED and not in_mask(refs[0], j):  # it may belong to the sample before
+        pivot, size = element(xs[1], j), acc_t(0)
     for k in unrolled(VECS_PER_THREAD):
         if k and (full or (refs[k].mask and in_mask(refs[k], j))):
             deviation = element(xs[k], j) - pivot
             size += acc_t(1)
             total += deviation
             squares += deviation * deviation
-    return moments_about(pivot, size, total, squares) if in_mask(refs[0], j) else no_moments()
+    return moments_about(pivot, size, total, squares) if not RAGGED or size else no_moments()
 
 
 def add_tile_sums(

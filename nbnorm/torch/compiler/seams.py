@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._private import before_lowering, ordered_like
+from .._private import before_lowering, is_view, ordered_like
 from ..ops.library import LIKE_X, RECOMPUTED, STAND_IN, Places
 from ..ops.schema import unpack
-from .examples import add_node, between, example, switches_mode
+from .examples import add_node, are_laid_out_alike, between, example, switches_mode
 from .readers import LINEAR_MAPS
 
 _SLICES = operator.getitem, "chunk", "split", "narrow", torch.chunk, torch.split, torch.narrow
@@ -44,43 +45,44 @@ def copy_slices_for_convolutions(y: fx.Node) -> None:
     for index, reader in enumerate(readers):
         if reader.target in LINEAR_MAPS and reader.args and (piece := reader.args[0]) in pieces:
             unchanged = all(earlier.target in LINEAR_MAPS for earlier in readers[:index])
+            again = _recompute(piece, y, reader) if unchanged else None
             with y.graph.inserting_before(reader):
-                if unchanged and _can_recompute(piece, y, reader):
-                    create, target, args = (
-                        y.graph.call_function,
-                        STAND_IN,
-                        (_again(piece, y), piece),
-                    )
+                dense = example(piece).clone()
+                if again is None:
+                    copy = add_node(y.graph.call_method, "clone", (piece,), dense)
                 else:
-                    create, target, args = y.graph.call_method, "clone", (piece,)
-                reader.update_arg(0, add_node(create, target, args, example(piece).clone()))
+                    copy = add_node(y.graph.call_function, STAND_IN, (again, piece), dense)
+            reader.update_arg(0, copy)
 
 
 def _slices_of(whole: fx.Node) -> list[fx.Node]:
-    """And theirs."""
+    """And theirs. Indexing that makes a copy is left out."""
     own = [user for user in whole.users if user.target in _SLICES and user.args[:1] == (whole,)]
-    return own + [deeper for piece in own for deeper in _slices_of(piece)]
+    views = [each for each in own if not torch.is_tensor(example(each)) or is_view(example(each))]
+    return views + [deeper for piece in views for deeper in _slices_of(piece)]
 
 
-def _can_recompute(piece: fx.Node, y: fx.Node, reader: fx.Node) -> bool:
-    """If x and the table decide it: the slice is a constant one, of a plain batch norm."""
-    if piece is not y:
-        return len(piece.all_input_nodes) == 1 and _can_recompute(piece.args[0], y, reader)
-    spec, operands = unpack(y.args[0].args)
-    plain = spec.norm == "batch" and operands.residual is None and operands.filters is None
-    return plain and not any(map(switches_mode, between(y, reader)))
-
-
-def _again(piece: fx.Node, y: fx.Node) -> fx.Node:
-    """The same slice of a recomputed y. Inductor computes no more of that than the slice."""
-    graph, call = y.graph, y.args[0]
-    if piece is not y:
-        whole = _again(piece.args[0], y)
-        return graph.node_copy(piece, lambda _: whole)
+def _recompute(piece: fx.Node, y: fx.Node, reader: fx.Node) -> fx.Node | None:
+    """The piece, made from x. None unless it is some channels of a plain batch norm's result."""
+    call, channels = y.args[0], _channels_in(example(piece), example(y))
     (spec, operands), results = unpack(call.args), example(call)
-    with graph.inserting_before(call.next):  # where x is sure to be as the norm read it
-        table = add_node(
-            graph.call_function, operator.getitem, (call, len(results) - 1), results[-1]
-        )
-        arguments = operands.x, table, spec.activation, spec.negative_slope
-        return add_node(graph.call_function, RECOMPUTED, arguments, torch.empty_like(example(y)))
+    plain = spec.norm == "batch" and operands.residual is None and operands.filters is None
+    if not (plain and channels) or any(map(switches_mode, between(y, reader))):
+        return None
+    create = y.graph.call_function
+    with y.graph.inserting_before(call.next):  # where x is sure to be as the norm read it
+        table = add_node(create, operator.getitem, (call, len(results) - 1), results[-1])
+        where, activation = (channels.start, channels.stop), (spec.activation, spec.negative_slope)
+        arguments = operands.x, table, *where, *activation
+        return add_node(create, RECOMPUTED, arguments, example(piece).clone())
+
+
+def _channels_in(view: Any, whole: Any) -> range | None:
+    """If the view is a constant range of the whole's channels."""
+    if view.ndim != whole.ndim or not are_laid_out_alike(view, whole):
+        return None
+    same = (statically_known_true(m == n) for m, n in zip(view.shape, whole.shape, strict=True))
+    if not all(equal or axis == 1 for axis, equal in enumerate(same)):
+        return None
+    start, length = view.storage_offset() // whole.stride(1), view.shape[1]
+    return range(start, start + length) if type(start) is type(length) is int else None

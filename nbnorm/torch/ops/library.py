@@ -282,7 +282,7 @@ AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
 # These two are traced away as well.
 RECOMPUTED = _define(
     "recomputed",
-    ("Tensor x", "Tensor table", "str? activation", "float slope"),
+    ("Tensor x", "Tensor table", "int start", "int stop", "str? activation", "float slope"),
     "Tensor",
     recomputed,
 )

@@ -13,18 +13,21 @@ from .._private import always_recomputed
 from .double_backward import activate
 
 
-def recomputed(x: Tensor, table: Tensor, activation: str | None, negative_slope: float) -> Tensor:
-    """y again, from the forward's table of statistics. It has no gradient."""
+def recomputed(
+    x: Tensor, table: Tensor, start: int, stop: int, activation: str | None, negative_slope: float
+) -> Tensor:
+    """Some channels of y, from the forward's table of statistics. They have no gradient."""
     mean, mean_low, invstd, weight, bias = (
-        table[row, : x.shape[1]].reshape(-1, *[1] * (x.ndim - 2))
+        table[row, start:stop].reshape(-1, *[1] * (x.ndim - 2))
         for row in (MEAN, MEAN_LOW, INVSTD, WEIGHT, BIAS)
     )
-    z = (x.detach().to(table.dtype) - mean - mean_low) * (weight * invstd) + bias
-    return activate(z, activation, negative_slope).to(x.dtype)
+    with always_recomputed():
+        z = (x.detach()[:, start:stop].to(table.dtype) - mean - mean_low) * (weight * invstd) + bias
+        return activate(z, activation, negative_slope).to(x.dtype)
 
 
 class NbnormStandIn(torch.autograd.Function):  # type: ignore[misc]
-    """A dense copy of `value`, whose gradient goes to the `original` that it equals."""
+    """A copy of `value`, whose gradient goes to the `original` that it equals."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, original: Tensor) -> Tensor:
