@@ -247,11 +247,30 @@ def is_checkpoint_node(node: Any) -> bool:
     return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 
 
-# Process groups. Without the first two, a synchronised layer raises.
+# Process groups. Without the first three, a synchronised layer raises.
 
 
 def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def copy_the_world(name: str) -> None:
+    """Registers a group with its ranks, backend and timeout. Every rank must call this.
+
+    `new_group` would name it by a count of groups, which may differ between ranks, and change that
+    count. torch destroys this one with the world, like any other.
+    """
+    c10d, world = torch.distributed.distributed_c10d, torch.distributed.group.WORLD
+    backend, store = c10d._world.pg_map[world]
+    timeout = c10d._get_default_timeout(backend)
+    with suppress(AttributeError, IndexError):  # some backends, such as "fake", keep none
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+    ranks = list(range(world.size()))
+    options = {"timeout": timeout, "device_id": world.bound_device_id, "group_desc": name}
+    group, _ = c10d._new_process_group_helper(
+        world.size(), world.rank(), ranks, backend, store, name, **options
+    )
+    c10d._world.pg_group_ranks[group] = {rank: rank for rank in ranks}
 
 
 def functional_gather(own: Tensor, size: int, group_name: str) -> Tensor:

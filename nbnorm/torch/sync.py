@@ -3,6 +3,7 @@
 Nothing that can differ between ranks may lead to torch's code, whose collectives are not ours.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ._private import (
     BatchNormBase,
     check_rank,
     constant_when_compiled,
+    copy_the_world,
     group_named,
     never_compiled,
     saved_tensor_hooks,
@@ -25,6 +27,8 @@ from .modules import STOCK_CLASSES, OnOurKernels
 from .ops.autograd import normalize_jointly
 from .ops.hooks import obstacle_under_hooks
 from .patches import is_stock
+
+OWN_GROUP = "nbnorm"  # the same in every process and run, since cached graphs hold it
 
 
 class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
@@ -40,8 +44,9 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
         if not (input.is_cuda or input.is_cpu):
             return nn.SyncBatchNorm.forward(self, input)
         if is_dynamo_compiling() and may_hold_our_operator():
-            through_host = input.is_cuda and _gathers_by_gloo(ranks.group_name)
-            return self._compiled_forward(input, Ranks(ranks.group_name, ranks.size, through_host))
+            name = _group_to_gather_on(ranks.group_name)
+            through_host = input.is_cuda and _gathers_by_gloo(name)
+            return self._compiled_forward(input, Ranks(name, ranks.size, through_host))
         return self._synchronised(input, ranks)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
@@ -58,12 +63,12 @@ class SyncBatchNorm(OnOurKernels, nn.SyncBatchNorm):  # type: ignore[misc]
         spec, operands = self._records(x, residual, activation, slope)
         if reason := _obstacle_to_fusing(spec, operands):
             return reason
-        return normalize_jointly(spec._replace(ranks=ranks), operands)
+        return _normalize_among(ranks, spec, operands)
 
     @never_compiled
     def _synchronised(self, x: Tensor, ranks: Ranks) -> Tensor:
         spec, operands = self._records(readable(x, "input"))
-        y = normalize_jointly(spec._replace(ranks=ranks), operands)
+        y = _normalize_among(ranks, spec, operands)
         # This copies nothing. It lets a subclass's override give y its class and metadata.
         return y.type_as(x) if only_overrides_functions(x) else y
 
@@ -81,12 +86,34 @@ class GroupOfOne(dist.ProcessGroup):  # type: ignore[misc]
 
 
 def ranks_of(layer: nn.SyncBatchNorm) -> Ranks | None:
-    """None where the layer is a plain one."""
+    """None where the layer is a plain one. It makes no group, so one rank may ask alone."""
     if not (layer.training and dist.is_available() and dist.is_initialized()):
         return None
     group = layer.process_group if layer.process_group is not None else dist.group.WORLD
     size = 1 if isinstance(group, GroupOfOne) else dist.get_world_size(group)
     return Ranks(group.group_name, size) if size > 1 else None
+
+
+def _normalize_among(ranks: Ranks, spec: NormSpec, operands: Operands) -> Tensor:
+    ranks = Ranks(_group_to_gather_on(ranks.group_name), ranks.size)
+    return normalize_jointly(spec._replace(ranks=ranks), operands)
+
+
+@constant_when_compiled
+def _group_to_gather_on(layers_group: str) -> str:
+    """Ours stands in for the world. On that, DDP's all-reduces would fall between our gathers at
+    other places in a compiled backward than in an eager one.
+
+    It is made just before the first gather is run or traced, which every rank reaches. Other groups
+    get no copy. Only their members would make it, but NCCL may split it from the world, which takes
+    every rank, and torch names some later groups by how many each rank has.
+    """
+    if layers_group != dist.group.WORLD.group_name:
+        return layers_group
+    with suppress(RuntimeError):  # this world has none yet
+        return group_named(OWN_GROUP).group_name
+    copy_the_world(OWN_GROUP)
+    return OWN_GROUP
 
 
 def _obstacle_to_fusing(spec: NormSpec, operands: Operands) -> str | None:

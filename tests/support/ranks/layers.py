@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import nbnorm.torch as ours
+from nbnorm.torch import sync
+from nbnorm.torch._private import group_named
 from nbnorm.torch.ops import launches
 
 from ..layers import step
@@ -213,6 +215,18 @@ def process_groups(world):
     assert_close(got[4:], rest[2:], **CLOSE)
     if own == 0:  # alone, it needs nobody for an empty batch either
         assert layer(got[0][:0]).shape == (0, *SHAPE[1:])
+
+
+@check
+def our_group_is_like_the_world(world):
+    def traits(group):
+        timeout = group._get_backend(torch.device(world.device)).options._timeout
+        return dist.get_process_group_ranks(group), dist.get_backend_config(group), timeout
+
+    layer, exact = world.pair()
+    world.assert_same_step(layer, exact)
+    assert layer.process_group is None
+    assert traits(group_named(sync.OWN_GROUP)) == traits(dist.group.WORLD)
 
 
 @check

@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import nbnorm.torch as ours
+from nbnorm.torch import sync
 from nbnorm.torch.compiler import backend
 
 from ..blocks import Block
@@ -187,8 +189,12 @@ def checkpointed(world):
             world.assert_same_step(program, exact, world.splits[-1])
 
 
-def trains_like_one_device(world, wrap):
-    exact = nn.Sequential(nn.Conv2d(6, 6, 1, bias=False), nn.BatchNorm2d(6), nn.SiLU()).double()
+def unit():
+    return nn.Sequential(nn.Conv2d(6, 6, 1, bias=False), nn.BatchNorm2d(6), nn.SiLU())
+
+
+def trains_like_one_device(world, wrap, units=1):
+    exact = nn.Sequential(*(layer for _ in range(units) for layer in unit())).double()
     inner = copy.deepcopy(exact).to(world.device)
     model = wrap(inner)
     optimizers = [torch.optim.SGD(twin.parameters(), lr=0.01) for twin in (model, exact)]
@@ -201,10 +207,10 @@ def trains_like_one_device(world, wrap):
     assert_close([*inner.buffers()], [*exact.buffers()], check_device=False)
 
 
-def data_parallel(model):
+def data_parallel(model, **options):
     if next(model.parameters()).is_cpu:  # there it refuses any nn.SyncBatchNorm
-        return ours.convert(DistributedDataParallel(model), sync=True, fuse=True)
-    return DistributedDataParallel(ours.convert(model, sync=True, fuse=True))
+        return ours.convert(DistributedDataParallel(model, **options), sync=True, fuse=True)
+    return DistributedDataParallel(ours.convert(model, sync=True, fuse=True), **options)
 
 
 @check
@@ -214,6 +220,26 @@ def distributed_data_parallel(world):
     with inductor_without_code_generation() as counts:
         trains_like_one_device(world, lambda m: torch.compile(data_parallel(m), backend=backend))
     assert sum(counts) == 1
+
+
+@check
+def data_parallel_with_only_some_ranks_compiled(world):
+    """An eager rank reduces the last layer's bucket between the gathers, a compiled one after."""
+
+    def wrap(traced, compiles, model):
+        model = data_parallel(model, bucket_cap_mb=1e-5)
+        if compiles:
+            model.module = compiled(model.module, traced)
+        return model
+
+    for first in False, True:
+        traced, compiles = Traced(), first == (world.rank == 0)
+        with (
+            torch._dynamo.config.patch(optimize_ddp=False),  # one graph, with several buckets
+            mock.patch.object(sync, "OWN_GROUP", f"nbnorm.{first}"),  # so it is made here too
+        ):
+            trains_like_one_device(world, partial(wrap, traced, compiles), units=2)
+        assert traced.fused == ["silu", "silu"] * compiles
 
 
 @check

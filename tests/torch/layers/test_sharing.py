@@ -53,6 +53,42 @@ def test_a_synchronised_step_is_planned_once(repeating, monkeypatch):
     assert model.bn1.num_batches_tracked == 2
 
 
+def group_names():
+    return list(dist.distributed_c10d._world.pg_names.values())
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_each_world_gets_one_group_of_ours_at_its_first_gather(compiles):
+    torch.compiler.reset()
+    model, x = ours.convert(pair()[0], sync=True), torch.randn(SHAPE)
+    program = torch.compile(model, backend="aot_eager", fullgraph=True) if compiles else model
+    for _ in range(2):
+        with fake_group(2):
+            ours.report(ours.convert(copy.deepcopy(model), sync=True), x)
+            model.eval()(x)
+            model.train()
+            assert group_names() == ["0"]
+            for _ in range(2):
+                step(program, x, x)
+            assert group_names() == ["0", "nbnorm"]
+            assert dist.new_group().group_name == "1"
+
+
+def test_a_graph_names_our_group_for_the_world_and_any_other_as_it_is():
+    from nbnorm.torch.ops.library import NORM
+
+    def backend(graph, inputs):
+        names.extend(node.args[-3] for node in graph.graph.nodes if node.target is NORM)
+        return graph
+
+    torch.compiler.reset()
+    with fake_group(3):
+        groups, names = [None, dist.new_group([0, 1]), dist.group.WORLD, dist.new_group()], []
+        model = torch.nn.Sequential(*(ours.SyncBatchNorm(6, process_group=g) for g in groups))
+        torch.compile(model, backend=backend, fullgraph=True)(torch.randn(SHAPE))
+    assert names == ["nbnorm", "1", "nbnorm", "2"]
+
+
 @pytest.mark.parametrize("kind", [torch.Tensor, type("Tagged", (torch.Tensor,), {})])
 def test_a_synchronised_shortcut_with_no_other_ranks(device, kind):
     stock = Block(lambda: torch.nn.Conv2d(6, 6, 1), shortcut=True).to(device, torch.float64)
