@@ -57,6 +57,8 @@ def activate(z: Acc, kind: int, slope: Acc) -> Acc:
         return clamp(z, acc_t(0), acc_t(6))
     if kind == HARDSWISH:
         return z * (clamp(z + acc_t(3), acc_t(0), acc_t(6)) * acc_t(1 / 6))
+    if kind == SILU and not FLOAT64:
+        return z * fast_sigmoid(z)
     value, _ = gate(z, kind)
     return z * value
 
@@ -71,6 +73,9 @@ def activation_gradient(dy: Acc, z: Acc, kind: int, slope: Acc) -> Acc:
         return acc_t(0) if (z <= acc_t(0)) | (z >= acc_t(6)) else dy
     if kind == HARDSWISH:
         return acc_t(0) if z <= acc_t(-3) else dy * hardswish_derivative(z)
+    if kind == SILU and not FLOAT64:
+        sigmoid = fast_sigmoid(z)
+        return dy * (sigmoid + sigmoid * (z - z * sigmoid))
     if kind != GELU:  # whose gate's derivative reaches 0 by itself
         z = saturate(z)
     value, rise = gate(z, kind)
@@ -100,6 +105,11 @@ def clamp(z: Acc, low: Acc, high: Acc) -> Acc:
 
 def saturate(z: Acc) -> Acc:
     return acc_t(SATURATED) if z > acc_t(SATURATED) else z
+
+
+def fast_sigmoid(z: Acc) -> Acc:
+    """Shorter than `logistic`, since an overflow gives the right 0. Each instruction costs 1%."""
+    return fast_div(acc_t(1), acc_t(1) + fast_exp2(z * acc_t(-LOG2_E)))
 
 
 def gate(z: Acc, kind: int) -> tuple[Acc, Acc]:

@@ -40,7 +40,7 @@ def acc_constants(dtype: Dtype) -> dict[str, Any]:
 
 @intrinsic
 def fast_div(a: Acc, b: Acc) -> Acc:
-    """a / b to within two units in the last place, for b from 1 to 2**126."""
+    """a / b to within two units in the last place, for b from 1 to 2**126. Above, it may be 0."""
 
 
 @intrinsic
@@ -50,7 +50,10 @@ def rsqrt(a: Acc) -> Acc:
 
 @intrinsic
 def fast_exp2(a: Acc) -> Acc:
-    """2**a for a float32 up to 60, to within about 2e-7 of itself; tiny results may be 0."""
+    """2**a for a float32, to within about 2e-7 of itself.
+
+    Near the ends of float32's range, the result may be 0 or infinite instead.
+    """
 
 
 @intrinsic

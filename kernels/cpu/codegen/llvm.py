@@ -241,8 +241,8 @@ def fast_exp2(_: Any, a: Any) -> Any:
 
 def _exp2_float32(b: Builder, a: Value) -> Value:
     """2**n times a series in what is left. Unlike the C library's, it vectorises."""
-    tiny = b.fcmp_ordered("<", a, F32(-125.5))
-    power = b.select(tiny, F32(0), a)
+    tiny, huge = b.fcmp_ordered("<", a, F32(-125.5)), b.fcmp_ordered(">", a, F32(125.5))
+    power = b.select(b.or_(tiny, huge), F32(0), a)
     # Beside 1.5 * 2**23, float32 has room for integers only, and keeps n in its last bits.
     shifted = b.fadd(power, F32(1.5 * 2**23))
     rest = b.fsub(power, b.fsub(shifted, F32(1.5 * 2**23)))
@@ -251,7 +251,7 @@ def _exp2_float32(b: Builder, a: Value) -> Value:
         term = F32(math.log(2) ** order / math.factorial(order))
         series = b.fadd(b.fmul(series, rest, flags=["contract"]), term, flags=["contract"])
     two_to_the_n = b.bitcast(b.shl(b.add(b.bitcast(shifted, I32), I32(127)), I32(23)), F32)
-    return b.select(tiny, F32(0), b.fmul(series, two_to_the_n))
+    return b.select(tiny, F32(0), b.select(huge, F32(math.inf), b.fmul(series, two_to_the_n)))
 
 
 def _call(b: Builder, operation: str, value: Value) -> Value:

@@ -3,7 +3,7 @@
 from math import gcd
 
 from ...formulas.structs import Moments, Sums
-from ..block.geometry import MOST_RECORDS, Planes, SmallGroups
+from ..block.geometry import MOST_RECORDS, VECTOR_BYTES, Planes, SmallGroups
 from ..block.intrinsics import WARP
 from ..kernel import Access, GpuKernel, Variant
 from ..policy import (
@@ -64,12 +64,17 @@ def plan_nchw_persistent(
     return KernelPlan(variant, (sharers, at_once), (threads, 1), planes, records)
 
 
+def vectors_in_small_group(nbytes: int) -> int:
+    """0 unless the group is whole vectors, and a block can have a thread for each."""
+    vectors, rest = divmod(nbytes, VECTOR_BYTES)
+    return 0 if rest or vectors > MOST_RECORDS * WARP else vectors
+
+
 def plan_small_groups(
     kernel: GpuKernel, shape: ProblemShape, props: DeviceProps, policy: Policy
 ) -> KernelPlan | None:
-    """If a group is whole vectors, and a block can have a thread for each."""
-    vectors, rest = divmod(shape.group_size * shape.inner, shape.width)
-    if rest or vectors > MOST_RECORDS * WARP or not takes_vectors(shape, policy):
+    vectors = vectors_in_small_group(shape.group_size * shape.inner * shape.dtype.itemsize)
+    if not (vectors and takes_vectors(shape, policy)):
         return None
     if max(shape.instances, 4 * shape.sample_size) >= INDEX_LIMIT:
         return None

@@ -1,14 +1,17 @@
 """A norm in Dynamo's graph as a `NormSpec` and its `Operands`, which are nodes."""
 
-from torch import fx
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...kernels.gpu.nchw.plan import vectors_in_small_group
 from ...spec import NormSpec, Operands
 from .._private import is_plain_fake
 from ..eligibility import PARAMETER_DTYPES
 from ..patches import IS_STOCK
 from ..patterns import TORCHS_NORMS, records_of
 from .examples import example, is_subclass_input, storages
+
+TINY = 2**17  # values: up to so many, a launch's latency decides, and Inductor's is lower
 
 
 class LeftToInductor(Exception):
@@ -42,7 +45,27 @@ def parse(node: fx.Node) -> tuple[NormSpec, Operands]:
     memory, written = storages(operands), storages([operands.running_mean, operands.running_var])
     if any(memory.count(each) > 1 for each in written):
         raise LeftToInductor("whose running statistics share memory with another argument")
+    if is_tuned_for(x := example(operands.x)) and (which := _where_inductor_is_faster(spec, x)):
+        raise LeftToInductor(f"{which}, where it is faster")
     return spec, operands
+
+
+def is_tuned_for(x: Tensor) -> bool:
+    """The comparison with Inductor was made on a GPU."""
+    return x.is_cuda
+
+
+def _where_inductor_is_faster(spec: NormSpec, x: Tensor) -> str | None:
+    """A length that is dynamic counts as one at which we are faster, so that no guard is added."""
+    if spec.norm == "batch":
+        return None
+    if statically_known_true(x.shape[0] == 1) and statically_known_true(x.numel() <= TINY):
+        return "on one small sample"
+    is_matrix = all(statically_known_true(length == 1) for length in x.shape[2:])
+    if spec.num_groups and is_matrix and type(channels := x.shape[1]) is int:
+        vectors = vectors_in_small_group(channels // spec.num_groups * x.dtype.itemsize)
+        return None if vectors else "on a matrix with groups of an awkward size"
+    return None
 
 
 def _kernels_take(spec: NormSpec, examples: Operands) -> bool:
