@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,15 @@ NORMS: dict[str, Callable[..., Any]] = {
 AGREEMENT = 1e-2  # of a result's norm
 
 Inputs = Sequence[tuple[Any, Any]]  # x and dy
+
+
+class Times(NamedTuple):
+    """In microseconds."""
+
+    dense: float
+    sliced: float
+    crossed: float  # with dy in the other layout
+    copy: float
 
 
 def as_half_of_a_wider_one(tensor: Any, dtype: str, layout: str) -> Any:
@@ -44,14 +53,17 @@ def checked_microseconds(norm: str, inputs: Inputs, dense: Inputs) -> float:
     return device_microseconds(call, inputs)
 
 
-def row(norm: str, shape: tuple[int, ...], dtype: str, layout: str) -> list[str]:
+def measure(norm: str, shape: tuple[int, ...], dtype: str, layout: str) -> Times:
     (other,), dense = set(LAYOUTS) - {layout}, rotating_inputs(shape, dtype, layout)
     half = partial(as_half_of_a_wider_one, dtype=dtype, layout=layout)
     timed = partial(checked_microseconds, norm, dense=dense)
     whole, sliced = timed(dense), timed([(half(x), half(dy)) for x, dy in dense])
     crossed = timed([(x, random_tensor(shape, dtype, other).copy_(dy)) for x, dy in dense])
-    copy = device_microseconds(lambda _, dy: dy.clone(), dense)
-    title = f"{'x'.join(map(str, shape))}, {norm}, {layout}"
+    return Times(whole, sliced, crossed, device_microseconds(lambda _, dy: dy.clone(), dense))
+
+
+def row(title: str, times: Times) -> list[str]:
+    whole, sliced, crossed, copy = times
     figures = f"{sliced:.0f}, {whole / sliced:.2f}x", f"{crossed - whole:.0f}", f"{copy:.0f}"
     return [title, f"{whole:.0f}", *figures]
 
@@ -62,8 +74,10 @@ def main() -> None:
     dtype = parser.parse_args().dtype
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", dtype, sep=", ")
     lines = [["Layer", "Dense, us", "Slices, us", "More for a transposed dy, us", "A copy, us"]]
-    for norm, layout, shape in product(NORMS, LAYOUTS, SHAPES):
-        lines.append(row(norm, shape, dtype, layout))
+    for norm, layout in product(NORMS, LAYOUTS):
+        times = {"x".join(map(str, shape)): measure(norm, shape, dtype, layout) for shape in SHAPES}
+        times["all three"] = Times(*map(sum, zip(*times.values(), strict=True)))
+        lines += [row(f"{name}, {norm}, {layout}", each) for name, each in times.items()]
     print(markdown(lines))
 
 

@@ -16,7 +16,7 @@ nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
 import_torchvision()
 timm = pytest.importorskip("timm.layers")
 
-from nbnorm.torch.compiler import backend  # noqa: E402
+from nbnorm.torch.compiler import backend, calls  # noqa: E402
 
 from ...support.compiling import Traced, block_with, with_exact_twin  # noqa: E402
 
@@ -70,6 +70,29 @@ def test_other_callers_of_a_converted_layer(device, source, fused):
     model, traced = compiled(ours.convert(model, norms="all"))
     assert_same_step(model, exact, torch.randn(SHAPE, device=device), 1e-4)
     assert sorted(traced.fused) == sorted(fused)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "outcome"),
+    [
+        ((1, 8, 4, 4), 2, "left"),
+        ((1, 8, 129, 128), 2, "nothing"),
+        ((2, 8, 4, 4), 2, "nothing"),
+        ((5, 16), 2, "nothing"),
+        ((5, 12), 2, "left"),
+        ((5, 12, 1, 1), 2, "left"),
+        ((5, 4096), 1, "left"),
+    ],
+)
+def test_shapes_on_which_inductor_is_faster_are_left_to_it(
+    device, monkeypatch, shape, groups, outcome
+):
+    if device == "cpu":
+        monkeypatch.setattr(calls, "is_tuned_for", lambda x: True)
+    model, exact = with_exact_twin(nn.Sequential(nn.GroupNorm(groups, shape[1])), device)
+    model, traced = compiled(ours.convert(model, norms="all"), dynamic=False)
+    assert_same_step(model, exact, torch.randn(shape, device=device), 1e-3)
+    assert traced.fused == [outcome]
 
 
 def test_the_functions_keep_dtype_and_layout_under_autocast(device):
