@@ -108,7 +108,7 @@ def saturate(z: Acc) -> Acc:
 
 
 def fast_sigmoid(z: Acc) -> Acc:
-    """Shorter than `logistic`, since an overflow gives the right 0. Each instruction costs 1%."""
+    """Unlike `logistic` it needs no `saturate`, since an overflow gives the right value, 0."""
     return fast_div(acc_t(1), acc_t(1) + fast_exp2(z * acc_t(-LOG2_E)))
 
 

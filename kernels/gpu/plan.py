@@ -28,7 +28,8 @@ def plan_persistent(
     family, planned = _family(shape, policy), None
     if family == "nchw_small_groups":
         planned = plan_small_groups(getattr(small_groups, name), shape, props, policy)
-    if family in ("nchw_persistent", "nchw_small_groups") and planned is None:
+        family = family if planned else "nchw_persistent"  # which takes groups of any size
+    if family == "nchw_persistent":
         planned = plan_nchw_persistent(getattr(nchw_persistent, name), shape, props, policy)
     elif family == "nhwc_persistent":
         planned = plan_nhwc_persistent(getattr(nhwc_persistent, name), shape, props, policy)

@@ -90,10 +90,10 @@ def test_every_plan_can_be_launched_and_covers_the_tensor(shape, props):
             for slot in (last, geometry.channel_slots - 1, geometry.channel_slots):
                 assert slot * geometry.multiplier >> geometry.shift == slot // geometry.slots
         elif isinstance(geometry, SmallGroups):
-            assert geometry.count * geometry.vectors * shape.width == shape.sample_size
+            assert geometry.per_sample * geometry.vectors * shape.width == shape.sample_size
             assert geometry.vectors <= geometry.lanes <= MOST_RECORDS * 32
             assert geometry.lanes == threads or 32 % geometry.lanes == 0
-            assert geometry.parts * geometry.count * geometry.lanes <= grid_x * threads < 2**31
+            assert geometry.parts * geometry.per_sample * geometry.lanes <= grid_x * threads < 2**31
             assert shape.samples <= geometry.parts * geometry.tiles * variant.vectors
             assert blocks_that_fit(props, threads, variant.registers, 0)
         elif isinstance(geometry, ChannelTiles):

@@ -52,12 +52,12 @@ class Planes(NamedTuple):
 
 
 class SmallGroups(NamedTuple):
-    """A sample is `count` groups, one after the other, each of `vectors` whole vectors."""
+    """A sample is `per_sample` groups, one after the other, each of `vectors` whole vectors."""
 
     samples: int
     channels: int
     inner: int
-    count: int
+    per_sample: int
     vectors: int
     lanes: int  # threads for a group: a power of two within a warp, or the whole block
     parts: int  # of the batch, each with threads of its own

@@ -199,13 +199,13 @@ def backward(
 def locate_thread(groups: SmallGroups) -> Place:
     thread = i32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
     through_parts, lane = divmod_u32(thread, groups.lanes)
-    part, group = divmod_u32(through_parts, groups.count)
+    part, group = divmod_u32(through_parts, groups.per_sample)
     works = (lane < i32(groups.vectors)) & (part < i32(groups.parts))
     return Place(i32(part), i32(group), i32(lane), i32(group * groups.vectors + lane), works)
 
 
 def sample_vectors(groups: SmallGroups) -> int:
-    return i32(groups.count * groups.vectors)
+    return i32(groups.per_sample * groups.vectors)
 
 
 def locate_samples(refs: Registers, groups: SmallGroups, place: Place, tile: int) -> None:
@@ -226,7 +226,7 @@ def prefetch_samples(tensor: Tensor, groups: SmallGroups, place: Place, tile: in
 
 def group_number(ref: VectorRef, groups: SmallGroups, place: Place) -> int:
     """Through all the samples."""
-    return i32(ref.row * groups.count + place.group)
+    return i32(ref.row * groups.per_sample + place.group)
 
 
 def read_each(values: Registers, parameter: Parameter, channels: Registers) -> None:

@@ -153,7 +153,7 @@ def add_tile_moments(totals: Registers, xs: Registers, refs: Registers) -> None:
 def column_moments(xs: Registers, refs: Registers, j: int, full: bool) -> Moments:
     """One pass about the first value (shifted data) is exact enough for so few."""
     pivot, size, total, squares = element(xs[0], j), acc_t(1), acc_t(0), acc_t(0)
-    if RAGGED and not in_mask(refs[0], j):  # it may belong to the sample before
+    if RAGGED and not in_mask(refs[0], j):  # then the column starts a row later, or is empty
         pivot, size = element(xs[1], j), acc_t(0)
     for k in unrolled(VECS_PER_THREAD):
         if k and (full or (refs[k].mask and in_mask(refs[k], j))):

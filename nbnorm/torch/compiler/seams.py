@@ -44,6 +44,7 @@ def copy_slices_for_convolutions(y: fx.Node) -> None:
     readers = sorted({user for each in (y, *pieces) for user in each.users} - {*pieces})
     for index, reader in enumerate(readers):
         if reader.target in LINEAR_MAPS and reader.args and (piece := reader.args[0]) in pieces:
+            # Any other kind of reader might have written to y.
             unchanged = all(earlier.target in LINEAR_MAPS for earlier in readers[:index])
             again = _recompute(piece, y, reader) if unchanged else None
             with y.graph.inserting_before(reader):
@@ -56,7 +57,7 @@ def copy_slices_for_convolutions(y: fx.Node) -> None:
 
 
 def _slices_of(whole: fx.Node) -> list[fx.Node]:
-    """And theirs. Indexing that makes a copy is left out."""
+    """The views that slice it, and their slices. Indexing that makes a copy is left out."""
     own = [user for user in whole.users if user.target in _SLICES and user.args[:1] == (whole,)]
     views = [each for each in own if not torch.is_tensor(example(each)) or is_view(example(each))]
     return views + [deeper for piece in views for deeper in _slices_of(piece)]
@@ -78,7 +79,7 @@ def _recompute(piece: fx.Node, y: fx.Node, reader: fx.Node) -> fx.Node | None:
 
 
 def _channels_in(view: Any, whole: Any) -> range | None:
-    """If the view is a constant range of the whole's channels."""
+    """The range of the whole's channels that the view is, if it is a constant one."""
     if view.ndim != whole.ndim or not are_laid_out_alike(view, whole):
         return None
     same = (statically_known_true(m == n) for m, n in zip(view.shape, whole.shape, strict=True))
