@@ -56,21 +56,26 @@ def test_inductor_lays_dy_out_like_x(device, monkeypatch):
     assert seen == [(1, 1)] * 3
 
 
-def saved_images(compiled, x):
-    """The tensors of x's height and width that a forward keeps."""
-    saved = []
+def saved_by_a_right_step(split):
+    """The tensors that a forward keeps."""
+    (model, exact), saved = models(split, "cpu"), []
+    compiled = torch.compile(model, backend=without_code_generation)
+    assert_same_step(compiled, exact, x := channels_last(torch.randn(SHAPE)), 1e-3)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         compiled(x.requires_grad_())
-    return [tensor for tensor in saved if tensor.shape[2:] == x.shape[2:]]
+    return saved
+
+
+def unused_bytes(tensors):
+    return {len(tensor.untyped_storage()) - tensor.nbytes for tensor in tensors}
 
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_backward_keeps_no_slice_that_a_convolution_reads(split):
-    model, exact = models(SPLITS[split], "cpu")
-    compiled, x = torch.compile(model, backend=without_code_generation), torch.randn(SHAPE)
-    assert_same_step(compiled, exact, channels_last(x), 1e-3)
+    saved = saved_by_a_right_step(SPLITS[split])
+    assert unused_bytes(saved) == {0}
     # The three norms' inputs, and the concatenation.
-    assert sorted(t.shape[1] for t in saved_images(compiled, channels_last(x))) == [8, 16, 16, 24]
+    assert sorted(t.shape[1] for t in saved if t.shape[2:] == SHAPE[2:]) == [8, 16, 16, 24]
 
 
 def changed_through_the_whole(y):
@@ -87,11 +92,7 @@ def changed_through_another_slice(y):
 
 @pytest.mark.parametrize("split", [changed_through_the_whole, changed_through_another_slice])
 def test_a_slice_that_was_changed_is_kept_but_not_the_rest(split):
-    model, exact = models(split, "cpu")
-    compiled, x = torch.compile(model, backend=without_code_generation), torch.randn(SHAPE)
-    assert_same_step(compiled, exact, channels_last(x), 1e-3)
-    saved = saved_images(compiled, channels_last(x))
-    assert all(len(tensor.untyped_storage()) == tensor.nbytes for tensor in saved)
+    assert unused_bytes(saved_by_a_right_step(split)) == {0}
 
 
 def test_a_recomputed_slice_is_exact_under_an_offset():
