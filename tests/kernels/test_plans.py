@@ -8,6 +8,7 @@ import pytest
 
 from nbnorm.backends import CudaBackend
 from nbnorm.kernels.gpu.policy import Policy
+from nbnorm.testing import Problem
 from nbnorm.testing.arrays.transfer import LAYOUTS
 from nbnorm.testing.oracle.cases import Case
 
@@ -185,3 +186,27 @@ def test_no_block_waits_on_a_card_that_is_shared():
     simulator = Simulator(NCHW_GROUPS, SMALL_CARD._replace(cooperative=False))
     Runner(simulator).check(case_for("nchw_persistent vector, groups"))
     assert [launch.cooperative for launch in simulator.launches] == [False] * 6
+
+
+@pytest.mark.parametrize("count", [7, 15])
+@pytest.mark.parametrize(
+    "family", ["nchw_multipass", "nchw_persistent", "nhwc_multipass", "nhwc_persistent"]
+)
+def test_the_mean_of_few_float32_values_is_off_by_about_one_rounding(forced, family, count):
+    """A large weight multiplies that error. float64 running statistics show all of the mean."""
+    x = normal((count, 512), "float32")
+    case = Case(x, x, running_mean=np.zeros(512), running_var=np.ones(512), options={"momentum": 1})
+    mean = forced(Policy(family)).run(case)["running_mean"]
+    wide = x.astype(np.float64)
+    assert np.max(abs(mean - wide.mean(0)) / wide.std(0)) < 1.2 * 2**-24
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem((13, 817), seed=108, weight_scale=200.0),
+        Problem((15, 3, 1, 2, 63), channel_axis=(1, 2, 3, 4), seed=16, weight_scale=200.0),
+    ],
+)
+def test_large_weights_do_not_show_the_rounding_of_a_mean_of_few_values(forced, problem):
+    forced(Policy()).check(problem.case())

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...formulas.intrinsics import acc_t, fast_div
-from ...formulas.moments import add_sums, fast_two_sum
+from ...formulas.moments import add_sums, fast_two_sum, merge_moments
 from ...formulas.structs import Acc, Moments, Sums
 from .geometry import COLUMN_THREADS, MOST_RECORDS
 from .intrinsics import (
+    ITEMSIZE,
     VECS_PER_THREAD,
     WARP,
     Registers,
@@ -53,6 +54,18 @@ def total_moments(records: Registers, count: int) -> Moments:
     mean, mean_low = fast_two_sum(pivot, offset)
     if 0 < size <= FEW_VALUES:
         mean, mean_low = fast_two_sum(mean, fast_div(total_gap(records, count, mean), size))
+    return Moments(size, mean, mean_low, m2)
+
+
+def merge_and_correct(a: Moments, b: Moments) -> Moments:
+    """`merge_moments`, with a correcting pass over the two means if the values are few.
+
+    Only float32 needs it: 16-bit results hide the mean's rounding, and float64 has bits to spare.
+    """
+    size, mean, mean_low, m2 = merge_moments(a, b)
+    if ITEMSIZE == 4 and 0 < size <= FEW_VALUES:
+        gap = a.size * gap_from(a, mean) + b.size * gap_from(b, mean)
+        mean, mean_low = fast_two_sum(mean, fast_div(gap, size))
     return Moments(size, mean, mean_low, m2)
 
 

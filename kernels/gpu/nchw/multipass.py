@@ -23,7 +23,7 @@ from ..block.intrinsics import (
 )
 from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import block_reduce
+from ..block.reduce import block_reduce, merge_and_correct
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
 
@@ -45,7 +45,7 @@ def moments(x: Tensor, partials: Partials, planes: Planes) -> None:
             locate_tile(refs, planes, channel, piece)
             load_tile(xs, x, refs, ld_cg)
             total = merge_moments(total, tile_moments(xs, refs, anchor))
-        total = block_reduce(total, merge_moments, no_moments(), cuda.blockDim.x)
+        total = block_reduce(total, merge_and_correct, no_moments(), cuda.blockDim.x)
         if cuda.threadIdx.x == 0:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 

@@ -13,7 +13,7 @@ neighbours. The ragged variants for groups mask their elements out.
 
 from typing import NamedTuple
 
-from ...formulas.intrinsics import GROUPED, acc_t
+from ...formulas.intrinsics import GROUPED, acc_t, fast_div
 from ...formulas.moments import (
     add_deviation,
     add_sums,
@@ -22,10 +22,11 @@ from ...formulas.moments import (
     no_sums,
     sums_of,
 )
-from ...formulas.structs import Fusion, Moments
+from ...formulas.structs import Acc, Deviations, Fusion, Moments
 from ..block.epilogue import activation_backward, first_elements
 from ..block.geometry import Rows, Tensor
 from ..block.intrinsics import (
+    ITEMSIZE,
     RAGGED,
     SAMPLED,
     VEC_SIZE,
@@ -157,18 +158,37 @@ def add_tile_moments(totals: Registers, xs: Registers, refs: Registers) -> None:
 
 
 def add_column(so_far: Moments, xs: Registers, refs: Registers, j: int, full: bool) -> Moments:
-    """Welford's update, a row tile at a time: the deviations are from the mean so far.
+    """Welford's update, a row tile at a time: the deviations are from the mean so far."""
+    # For every tile, since a branch would keep the columns' arithmetic from overlapping.
+    first = first_pivot(xs, refs, j, full)
+    pivot = so_far.mean if so_far.size else first
+    size, sums = column_deviations(xs, refs, j, full, pivot)
+    return extend_moments(so_far, pivot, size, sums) if not RAGGED or size else so_far
 
-    In the first tile they are from its first value (shifted data). That is exact enough for so few.
+
+def first_pivot(xs: Registers, refs: Registers, j: int, full: bool) -> Acc:
+    """The first row tile's pivot: its first value (shifted data) or, in float32, its rough mean.
+
+    Deviations from one value are larger, and only float32 results can show their rounding.
     """
     # If the first row is masked out, the column starts a row later, or is empty.
     first = element(xs[0], j) if in_mask(refs[0], j) else element(xs[1], j)
-    pivot, size, sums = so_far.mean if so_far.size else first, acc_t(0), no_deviations()
+    if ITEMSIZE != 4:
+        return first
+    size, sums = column_deviations(xs, refs, j, full, first)
+    return first + fast_div(sums.total, max(size, acc_t(1)))
+
+
+def column_deviations(
+    xs: Registers, refs: Registers, j: int, full: bool, pivot: Acc
+) -> tuple[Acc, Deviations]:
+    """How many values the row tile has in column j, and their deviations."""
+    size, sums = acc_t(0), no_deviations()
     for k in unrolled(VECS_PER_THREAD):
         if full or (refs[k].mask and in_mask(refs[k], j)):
             size += acc_t(1)
             sums = add_deviation(sums, element(xs[k], j), pivot)
-    return extend_moments(so_far, pivot, size, sums) if not RAGGED or size else so_far
+    return size, sums
 
 
 def add_tile_sums(
