@@ -169,7 +169,9 @@ class Program:
 
     def _differentiate(self, ys, dys, leaves):
         if self.backward == "penalty":
-            dxs = torch.autograd.grad(ys, leaves, dys, create_graph=True)
+            # Each thread numbers its own nodes, and the numbers order checkpoints' second runs.
+            with torch.autograd.set_multithreading_enabled(False):
+                dxs = torch.autograd.grad(ys, leaves, dys, create_graph=True)
             sum(
                 (dx * leaf).square().mean() for dx, leaf in zip(dxs, leaves, strict=True)
             ).backward()

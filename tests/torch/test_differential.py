@@ -39,6 +39,15 @@ def reject_if_ill_conditioned(program, layer, inputs, y):
         hypothesis.assume(bool((spread > 0.01 * mean.abs()).all()))
 
 
+def reject_if_hardswish_rounds(program, on_gpu):
+    """Torch's float64 hardswish has only float32's accuracy on a GPU. A few programs show that."""
+    on_cpu = program.run(program.network("cpu", checkpoints=False), hooks=False)
+    try:
+        assert_alike(program, tree_map_only(torch.Tensor, torch.Tensor.cpu, on_gpu), on_cpu)
+    except AssertionError:
+        hypothesis.reject()
+
+
 def stock_results(program, device, checkpoints=True):
     """Hooks and checkpoints switch off torch's check of saved tensors, so it first runs without."""
     network = program.network(device, checkpoints=False)
@@ -49,6 +58,8 @@ def stock_results(program, device, checkpoints=True):
         tensors = [each.nan_to_num(0, 0, 0) for each in tree_leaves(plain) if each is not None]
         # Among larger terms, a sum that cancels is off by more than the tolerance in float64.
         hypothesis.assume(all(each.abs().max() < 1e8 for each in tensors))
+        if device != "cpu" and "hardswish" in program.source and not program.autocast:
+            reject_if_hardswish_rounds(program, plain)
         return program.run(program.network(device)) if checkpoints else plain
     except RuntimeError:
         hypothesis.reject()
