@@ -37,11 +37,6 @@ def _no_moments(like: Acc) -> Moments:
     return Moments(zero, zero, zero, zero)
 
 
-def _add(a: Acc, b: Acc) -> Acc:
-    """The `combine` of a plain sum."""
-    return a + b
-
-
 def _target() -> tuple[dict[str, Any], Callable[[Any], Any]]:
     """What the intrinsics are bound to, and what makes a function a device function."""
     if simulating():
@@ -67,7 +62,7 @@ _specializer = Specializer(_bindings, _decorate)
 
 moments_of = _device_function(_moments_of)
 no_moments = _device_function(_no_moments)
-add = _device_function(_add)
+add = _device_function(reduce.add)
 merge_moments = _device_function(moments.merge_moments)
 warp_reduce = _device_function(reduce.warp_reduce)
 block_reduce = _device_function(reduce.block_reduce)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from nbnorm.backends import CudaBackend
+from nbnorm.kernels.gpu.policy import Policy
 from nbnorm.testing import Problem
 from nbnorm.testing.arrays.transfer import LAYOUTS
 from nbnorm.testing.oracle.cases import Case
 
 from ..simulator import Simulator
-from ..support import DTYPES, Runner, assert_same_bits, combinations, varied
+from ..support import DTYPES, Runner, assert_same_bits, combinations, normal, varied
 from ..support.plans import GROUP_PLANS
 
 
@@ -104,6 +105,18 @@ def test_large_weights_do_not_show_the_rounding_of_a_mean_of_few_values(backend)
         weight_scale=200.0,
     )
     Runner(backend()).check(problem.case())
+
+
+@pytest.mark.parametrize("backend", [Simulator, pytest.param(CudaBackend, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("count", [7, 15])
+def test_instances_that_share_a_block_have_means_that_are_off_by_about_one_rounding(backend, count):
+    """The last block is not full. float64 running statistics show all of the mean."""
+    x = normal((1, 1023, count), "float32")
+    running = {"running_mean": np.zeros(1023), "running_var": np.ones(1023)}
+    case = Case(x, x, **running, options={"momentum": 1}, num_groups=1023)
+    mean = Runner(backend(Policy("nchw_persistent"))).run(case)["running_mean"]
+    wide = x[0].astype(np.float64)
+    assert np.max(abs(mean - wide.mean(1)) / wide.std(1)) < 1.2 * 2**-24
 
 
 @pytest.mark.parametrize("plan", ["nhwc_persistent vector, odd rows", "nhwc_multipass vector"])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...formulas.intrinsics import acc_t, fast_div
-from ...formulas.moments import add_sums, fast_two_sum, merge_moments
+from ...formulas.moments import add_sums, fast_two_sum
 from ...formulas.structs import Acc, Moments, Sums
 from .geometry import COLUMN_THREADS, MOST_RECORDS
 from .intrinsics import (
@@ -57,16 +57,15 @@ def total_moments(records: Registers, count: int) -> Moments:
     return Moments(size, mean, mean_low, m2)
 
 
-def merge_and_correct(a: Moments, b: Moments) -> Moments:
-    """`merge_moments`, with a correcting pass over the two means if the values are few.
+def needs_correcting(count: Acc) -> bool:
+    """Only in float32: 16-bit results hide the mean's rounding, and float64 has bits to spare."""
+    return ITEMSIZE == 4 and count <= FEW_VALUES
 
-    Only float32 needs it: 16-bit results hide the mean's rounding, and float64 has bits to spare.
-    """
-    size, mean, mean_low, m2 = merge_moments(a, b)
-    if ITEMSIZE == 4 and 0 < size <= FEW_VALUES:
-        gap = a.size * gap_from(a, mean) + b.size * gap_from(b, mean)
-        mean, mean_low = fast_two_sum(mean, fast_div(gap, size))
-    return Moments(size, mean, mean_low, m2)
+
+def corrected(total: Moments, gap: Acc) -> Moments:
+    """After a second pass, which found `gap`: the sum of (x - total.mean) over its values."""
+    mean, mean_low = fast_two_sum(total.mean, fast_div(gap, max(total.size, acc_t(1))))
+    return Moments(total.size, mean, mean_low, total.m2)
 
 
 def gap_from(record: Moments, pivot: Acc) -> Acc:
@@ -80,6 +79,11 @@ def total_gap(records: Registers, count: int, pivot: Acc) -> Acc:
         if k < count:
             total += records[k].size * gap_from(records[k], pivot)
     return total
+
+
+def add(a: Acc, b: Acc) -> Acc:
+    """The `combine` of a plain sum."""
+    return a + b
 
 
 def total_sums(records: Registers, count: int) -> Sums:

@@ -9,9 +9,9 @@ If a group needs half a warp or less, a block of one warp takes several groups a
 from typing import Any, NamedTuple
 
 from ...formulas.group_norm import keep_terms, weighted
-from ...formulas.intrinsics import GROUPED
+from ...formulas.intrinsics import GROUPED, acc_t
 from ...formulas.moments import add_sums
-from ...formulas.structs import Address, BackwardParams, ChannelStats, Sums
+from ...formulas.structs import Address, BackwardParams, ChannelStats, Moments, Sums
 from ..block.exchange import publish_total
 from ..block.geometry import Planes
 from ..block.intrinsics import (
@@ -24,7 +24,16 @@ from ..block.intrinsics import (
     unrolled,
     vector_index,
 )
-from ..block.reduce import Combine, segment_reduce, warp_reduce
+from ..block.reduce import (
+    Combine,
+    add,
+    block_reduce,
+    corrected,
+    gap_from,
+    needs_correcting,
+    segment_reduce,
+    warp_reduce,
+)
 from .tiling import locate_in_plane, locate_tile, sample_of
 
 
@@ -92,6 +101,23 @@ def publish_share(
     if groups_in_block(planes) > 1:
         return segment_reduce(own, combine, threads_per_group(planes))
     return publish_total(own, combine, empty, partials, position.group)
+
+
+def correct_if_few(share: Moments, own: Moments, planes: Planes) -> Moments:
+    """A second pass over the threads' means, if the group is a few values in one block. All call.
+
+    It comes after the reduction, because a branch in each merge would slow large groups too.
+    """
+    if cuda.gridDim.x > 1:
+        return share
+    # All must branch alike, but where groups share a block, the last shares may be empty.
+    count = acc_t(i32(planes.inner * planes.group_size)) if GROUPED else share.size
+    if not needs_correcting(count):
+        return share
+    gap = own.size * gap_from(own, share.mean)
+    if groups_in_block(planes) > 1:
+        return corrected(share, segment_reduce(gap, add, threads_per_group(planes)))
+    return corrected(share, block_reduce(gap, add, acc_t(0), cuda.blockDim.x))
 
 
 def weigh_sums(

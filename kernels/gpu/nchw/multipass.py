@@ -23,7 +23,7 @@ from ..block.intrinsics import (
 )
 from ..block.load_store import load_tile, masked_out, prefetch_tile, store_gradients, store_outputs
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import block_reduce, merge_and_correct
+from ..block.reduce import add, block_reduce, corrected, gap_from, needs_correcting
 from ..kernel import kernel
 from .tiling import first_value, locate_tile, tile_moments, tile_sums
 
@@ -40,12 +40,15 @@ def moments(x: Tensor, partials: Partials, planes: Planes) -> None:
     prefetch_tile(x, refs)
     pdl_wait_then_release()
     for channel in range32(cuda.blockIdx.y, planes.channels, cuda.gridDim.y):
-        anchor, total = first_value(x, planes, channel), no_moments()
+        anchor, own = first_value(x, planes, channel), no_moments()
         for piece in range32(cuda.blockIdx.x, planes.pieces, cuda.gridDim.x):
             locate_tile(refs, planes, channel, piece)
             load_tile(xs, x, refs, ld_cg)
-            total = merge_moments(total, tile_moments(xs, refs, anchor))
-        total = block_reduce(total, merge_and_correct, no_moments(), cuda.blockDim.x)
+            own = merge_moments(own, tile_moments(xs, refs, anchor))
+        total = block_reduce(own, merge_moments, no_moments(), cuda.blockDim.x)
+        if needs_correcting(total.size):
+            gap = own.size * gap_from(own, total.mean)
+            total = corrected(total, block_reduce(gap, add, acc_t(0), cuda.blockDim.x))
         if cuda.threadIdx.x == 0:
             store_record(partials.address, cuda.blockIdx.x * planes.channels + channel, total)
 

@@ -19,7 +19,7 @@ from ...formulas.batch_norm import (
 )
 from ...formulas.group_norm import gradient_coefficients
 from ...formulas.intrinsics import GROUPED, RESIDUAL, acc_t
-from ...formulas.moments import add_sums, no_moments, no_sums
+from ...formulas.moments import add_sums, merge_moments, no_moments, no_sums
 from ...formulas.structs import Address, BackwardParams, Fusion, Moments, Sums, TrainParams
 from ..block.exchange import gather_totals
 from ..block.geometry import Planes, Tensor
@@ -48,10 +48,10 @@ from ..block.load_store import (
     store_outputs,
 )
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import merge_and_correct
 from ..kernel import kernel
 from .groups import (
     Position,
+    correct_if_few,
     first_plane,
     groups_in_block,
     leads_channel,
@@ -104,9 +104,10 @@ def forward(
         own = tile_moments(xs, refs, anchor)
         if RESIDUAL:
             prefetch_tile(residual, refs)
-        own = publish_share(own, merge_and_correct, no_moments(), partials, planes, position)
+        share = publish_share(own, merge_moments, no_moments(), partials, planes, position)
+        share = correct_if_few(share, own, planes)
         prefetch_next(x, planes, refs, position)
-        total = gather_totals(own, merge_and_correct, no_moments(), partials, position.group)
+        total = gather_totals(share, merge_moments, no_moments(), partials, position.group)
         statistics = batch_statistics(total, weight, bias, params)
         if position.leads_group:
             prefetch_parameters(params.running, position.channel)

@@ -76,7 +76,7 @@ from ..block.load_store import (
     store_output,
 )
 from ..block.pdl import pdl_wait_then_release
-from ..block.reduce import all_reduce_each
+from ..block.reduce import add, all_reduce_each
 from ..kernel import kernel
 from ..nhwc.tiling import locate_columns
 
@@ -294,10 +294,6 @@ def deviations(x: Vector, pivot: Acc) -> Deviations:
     for j in unrolled(VEC_SIZE):
         sums = add_deviation(sums, element(x, j), pivot)
     return sums
-
-
-def add(a: Acc, b: Acc) -> Acc:
-    return a + b
 
 
 def add_deviations(a: Deviations, b: Deviations) -> Deviations:
