@@ -44,7 +44,7 @@ __all__ = [
     "instance_norm_backward",
     "kernels",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any attribute
