@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, autograd
 from torch.nn import functional
 
 from ...kernels.formulas.structs import INVSTD, MEAN
@@ -37,10 +37,15 @@ def differentiable_backward(
     dy = dy.to(table.dtype).reshape(shape)
     if spec.activation is not None:
         z = normalized * scale + (0 if bias is None else bias.reshape(per_channel))
-        with torch.inference_mode(False), torch.enable_grad():
+        threads = autograd.is_multithreading_enabled()  # `inference_mode(False)` turns it on
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            autograd.set_multithreading_enabled(threads),
+        ):
             nudge = torch.zeros_like(z, requires_grad=True)  # z itself may need no gradient
             y = activate(z + nudge, spec.activation, spec.negative_slope)
-            (dy,) = torch.autograd.grad(y, nudge, dy, create_graph=True)
+            (dy,) = autograd.grad(y, nudge, dy, create_graph=True)
 
     dbias, dweight = dy.sum(of_a_channel), (dy * normalized).sum(of_a_channel)
     dy = dy * scale
