@@ -39,13 +39,34 @@ def reject_if_ill_conditioned(program, layer, inputs, y):
         hypothesis.assume(bool((spread > 0.01 * mean.abs()).all()))
 
 
+def reject_unless_alike(program, results, other_results):
+    """Where stock PyTorch disagrees with itself, it is no reference."""
+    try:
+        assert_alike(program, results, other_results)
+    except AssertionError:
+        hypothesis.reject()
+
+
 def reject_if_hardswish_rounds(program, on_gpu):
     """Torch's float64 hardswish has only float32's accuracy on a GPU. A few programs show that."""
     on_cpu = program.run(program.network("cpu", checkpoints=False), hooks=False)
+    reject_unless_alike(program, tree_map_only(torch.Tensor, torch.Tensor.cpu, on_gpu), on_cpu)
+
+
+def reject_if_the_hooks_round(program, device, plain):
+    """A gradient that cancels among large terms shows the rounding of the saved tensors."""
+    reject_unless_alike(program, program.run(program.network(device, checkpoints=False)), plain)
+
+
+def reject_if_inductor_fails(program, device, expected):
+    """Before a graph break, plain Inductor may save a tensor that is changed after it."""
+    network = program.network(device)
+    network.compile()
     try:
-        assert_alike(program, tree_map_only(torch.Tensor, torch.Tensor.cpu, on_gpu), on_cpu)
-    except AssertionError:
+        reject_unless_alike(program, program.run(network), expected)
+    except RuntimeError:
         hypothesis.reject()
+    torch.compiler.reset()
 
 
 def stock_results(program, device, checkpoints=True):
@@ -60,6 +81,8 @@ def stock_results(program, device, checkpoints=True):
         hypothesis.assume(all(each.abs().max() < 1e8 for each in tensors))
         if device != "cpu" and "hardswish" in program.source and not program.autocast:
             reject_if_hardswish_rounds(program, plain)
+        if program.hooks == "floats in single":
+            reject_if_the_hooks_round(program, device, plain)
         return program.run(program.network(device)) if checkpoints else plain
     except RuntimeError:
         hypothesis.reject()
@@ -121,9 +144,9 @@ def test_compiled(device, conversion, program):
     torch.compiler.reset()
     network = CONVERSIONS[conversion](program.network(device))
     patched = conversion == "patched Inductor"
-    with (
-        nullcontext() if long_run() else inductor_without_code_generation(),
-        nbnorm.torch.patch_inductor() if patched else nullcontext(),
-    ):
-        network.compile(backend="inductor" if patched else backend)
-        assert_alike(program, our_results(program, network), expected)
+    with nullcontext() if long_run() else inductor_without_code_generation():
+        if breaks:
+            reject_if_inductor_fails(program, device, expected)
+        with nbnorm.torch.patch_inductor() if patched else nullcontext():
+            network.compile(backend="inductor" if patched else backend)
+            assert_alike(program, our_results(program, network), expected)
