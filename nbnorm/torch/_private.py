@@ -283,6 +283,11 @@ def never_recomputed() -> AbstractContextManager[None]:
     return _with_policy(torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)
 
 
+def never_recompute(node: Any) -> None:
+    """`never_recomputed` for a node of Dynamo's graph."""
+    node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
 def always_recomputed() -> AbstractContextManager[None]:
     """The backward computes the results of what is traced inside again, if it needs them."""
     return _with_policy(torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE)

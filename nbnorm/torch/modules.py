@@ -14,7 +14,7 @@ from .copies import blank_layer
 from .eligibility import PATCHED
 from .functional import by_torch, ours_or_torchs
 from .ops.autograd import normalize
-from .ops.library import NORM
+from .ops.library import NORM, SAVED_SUM
 from .ops.schema import pack
 from .patches import batch_norm_is_stock, group_norm_is_stock, instance_norm_layer_is_stock
 from .subclasses import Interception
@@ -140,12 +140,17 @@ class OnOurKernels(StandIn, BatchNormBase):  # type: ignore[misc]
         else:
             y = nn.functional.batch_norm(x, *batch, weight, bias, True, 1.0, self.eps)
         if counter is not None:
-            counter.add_(1)
+            _add_to(counter, ones_like(counter))
         if updates and (ranks or x.numel()):
             for running, new in zip((mean, var), batch, strict=True):
                 gap = new - running
-                running.add_(gap / counter if momentum is None else gap * momentum)
+                _add_to(running, gap / counter if momentum is None else gap * momentum)
         return y
+
+
+def _add_to(buffer: Tensor, step: Tensor) -> None:
+    # An exported program must run without our operators.
+    buffer.copy_(buffer + step if is_exporting() else SAVED_SUM(buffer, step))
 
 
 class BatchNorm1d(OnOurKernels, nn.BatchNorm1d):  # type: ignore[misc]

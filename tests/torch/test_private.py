@@ -156,7 +156,7 @@ def compiled_targets(package):
 
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
     assert_same_step(compiled, torch.nn.BatchNorm2d(6).double(), torch.randn(SHAPE))
-    return [target for target in targets if "nbnorm" in target]
+    return [target for target in targets if "nbnorm.norm" in target]
 
 
 def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):

@@ -88,6 +88,7 @@ def rewrite(module: fx.GraphModule, in_checkpoint: bool = False) -> list[Verdict
         for y in _ys_of(call):
             seams.copy_slices_for_convolutions(y)
     if not in_checkpoint:  # its graph does not show what else uses a buffer
+        writes.save_readings(graph, written)
         writes.gather(graph, written)
     if verdicts or calls:
         module.recompile()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .._private import copy_all, is_plain_fake
+from .._private import copy_all, is_checkpoint_node, is_plain_fake, never_recompute
+from ..ops.library import COPY_AFTER, NORM, SAVED_SUM
 from .examples import add_node, example, storages, switches_mode
 
 
@@ -39,6 +40,33 @@ def count_before(norm: fx.Node) -> list[Write]:
         write = store(counter, counted)
     node.graph.erase_node(node)
     return [write]
+
+
+def save_readings(graph: fx.Graph, writes: list[Write]) -> None:
+    """Has the backward keep what the model computes from a buffer that the graph changes.
+
+    Inductor would compute it again, from the changed buffer.
+    """
+    sums = graph.find_nodes(op="call_function", target=SAVED_SUM)
+    changed = {
+        *storages(write.buffer for write in writes),
+        *storages(node.args[0] for node in sums),
+    }
+    for node in graph.nodes:
+        reads = changed.intersection(storages(node.all_input_nodes))
+        if reads and node.target is not NORM and not is_checkpoint_node(node):
+            never_recompute(node)
+        if reads and node.target in ("clone", torch.clone) and not example(node).requires_grad:
+            _keep_a_copy(node)
+
+
+def _keep_a_copy(clone: fx.Node) -> None:
+    """Inductor may drop a clone even if it is to be saved, but never an operator of ours."""
+    readers = list(clone.users)
+    with clone.graph.inserting_after(clone):
+        kept = add_node(clone.graph.call_function, COPY_AFTER, (clone, clone), example(clone))
+    for reader in readers:
+        reader.replace_input_with(clone, kept)
 
 
 def gather(graph: fx.Graph, writes: list[Write]) -> None:

@@ -27,12 +27,13 @@ from ...kernels.tensor.array import as_array
 from ...kernels.tensor.layout import row_major
 from ...results import Settings
 from ...spec import NormSpec, Operands
+from .._private import never_recomputed
 from . import depthwise
 from .double_backward import differentiable_backward, without_a_derivative
 from .launches import ForwardInfo, first_backward, first_forward, replay
 from .layouts import as_ours, laid_out_like
 from .ranks import ALONE, first_input_gradients, first_sums, own_moments, traceable_gather
-from .recomputation import NbnormStandIn, recomputed
+from .recomputation import NbnormStandIn, recomputed, saved_sum
 from .schema import GRADIENT_OPERANDS, OPERANDS, RANKS, SPEC, pack, unpack
 
 
@@ -51,8 +52,9 @@ def _norm(*arguments: Any) -> list[Tensor]:
     count = table[COUNT][:channels] if spec.ranks else x.numel() // (samples * channels)
     results = [y]
     for old, new in (operands.running_mean, mean), (operands.running_var, m2 / (count - 1)):
-        blended = (1 - momentum) * (old := old.to(new.dtype)) + momentum * new
-        results.append(torch.where(count > 1, blended, old) if spec.ranks else blended)
+        with never_recomputed():  # for the same reason as `saved_sum`
+            blended = (1 - momentum) * (old := old.to(new.dtype)) + momentum * new
+            results.append(torch.where(count > 1, blended, old) if spec.ranks else blended)
     return [*results, table]
 
 
@@ -118,7 +120,7 @@ def _joint_backward(
     if needs_dx:
         return _INPUT_GRADIENT(dy, x, table, totals, *spec[: len(SPEC)]), dweight, dbias
     # The compiler would drop a gather that nothing uses, and another rank's x may need it.
-    return None, _AFTER(dweight, totals), _AFTER(dbias, totals)
+    return None, COPY_AFTER(dweight, totals), COPY_AFTER(dbias, totals)
 
 
 def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
@@ -275,11 +277,11 @@ _INPUT_GRADIENT = _define(
     _input_gradient,
     lambda dy, x, *_: torch.empty_like(x),
 )
-_AFTER = _define("after", ("Tensor value", "Tensor awaited"), "Tensor", _copy, _copy)
+COPY_AFTER = _define("after", ("Tensor value", "Tensor awaited"), "Tensor", _copy, _copy)
 NORM = _define("norm", OPERANDS + SPEC + RANKS, "Tensor[]", _norm)
 # One node, by which our back end knows a converted layer. Any other traces it away.
 AS_OURS = _define("as_ours", ("Tensor y", "Tensor x"), "Tensor", as_ours)
-# These two are traced away as well.
+# These three are traced away as well.
 RECOMPUTED = _define(
     "recomputed",
     ("Tensor x", "Tensor table", "int start", "int stop", "str? activation", "float slope"),
@@ -287,6 +289,7 @@ RECOMPUTED = _define(
     recomputed,
 )
 STAND_IN = _define("stand_in", ("Tensor value", "Tensor original"), "Tensor", NbnormStandIn.apply)
+SAVED_SUM = _define("saved_sum", ("Tensor old", "Tensor step"), "Tensor", saved_sum)
 
 
 class Places(NamedTuple):

@@ -1,6 +1,7 @@
-"""A batch norm's result in torch's operators, which the compiler may repeat in the backward.
+"""Tells the compiler what to compute again in the backward, and what to save.
 
 It would never repeat an operator of ours, and so must save whatever is made from one's result.
+So `recomputed` gives it a batch norm's result in torch's operators.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.formulas.structs import BIAS, INVSTD, MEAN, MEAN_LOW, WEIGHT
-from .._private import always_recomputed
+from .._private import always_recomputed, never_recomputed
 from .double_backward import activate
 
 
@@ -24,6 +25,15 @@ def recomputed(
     with always_recomputed():
         z = (x.detach()[:, start:stop].to(table.dtype) - mean - mean_low) * (weight * invstd) + bias
         return activate(z, activation, negative_slope).to(x.dtype)
+
+
+def saved_sum(old: Tensor, step: Tensor) -> Tensor:
+    """A buffer's new value, which the backward needs if the model goes on to read the buffer.
+
+    Inductor would compute it again from the buffer, which by then holds the new value.
+    """
+    with never_recomputed():
+        return old + step
 
 
 class NbnormStandIn(torch.autograd.Function):  # type: ignore[misc]

@@ -84,6 +84,46 @@ def test_other_uses(device, source):
     assert_like_eager(source, device)
 
 
+CONVERSIONS = {
+    "stock": lambda model: model,
+    "converted": ours.convert,
+    "kept": partial(ours.convert, keep_when_compiled=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("conversion", "momentum"), [("stock", 0.1), ("converted", None), ("kept", 0.1)]
+)
+@pytest.mark.parametrize(
+    "product",
+    [
+        "self.bn1(x) * (buffer / 5)",
+        "(buffer / 5) * self.bn1(x)",
+        "buffer.clone() * self.bn1(x)",
+        "(x + buffer).sin() * self.bn1(x)",
+    ],
+)
+@pytest.mark.parametrize("name", ["running_var", "num_batches_tracked"])
+def test_a_gradient_that_depends_on_a_buffer(device, conversion, momentum, product, name):
+    """Inductor's backward would read the buffer again, after the forward has changed it."""
+    model = block_with(f"buffer = self.bn1.{name}.view(-1, 1, 1)\nreturn {product}, x").to(device)
+    model.bn1.momentum = momentum
+    twin = CONVERSIONS[conversion](copy.deepcopy(model))
+    compiled = torch.compile(twin, backend=without_code_generation, fullgraph=True)
+    assert_close(steps(compiled, device), steps(model, device), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_cumulative_average_needs_no_operator_of_ours(strict):
+    stock, x = nn.BatchNorm2d(6, momentum=None), torch.randn(SHAPE)
+    program = torch.export.export(ours.convert(copy.deepcopy(stock)), (x,), strict=strict)
+    assert not any("nbnorm" in str(node.target) for node in program.graph.nodes)
+    exported = program.module()
+    for batch in x, x + 1:
+        assert_close(exported(batch), stock(batch))
+    assert_close(exported.state_dict(), stock.state_dict())
+
+
 def test_two_forwards_of_a_checkpoint_before_one_backward(device):
     source = "return checkpoint(self.residual, x, use_reentrant=False), x"
     assert_like_eager(source, device, eager="return self.residual(x), x", forwards=2)
