@@ -59,14 +59,14 @@ def reject_if_the_hooks_round(program, device, plain):
 
 
 def reject_if_inductor_fails(program, device, expected):
-    """Before a graph break, plain Inductor may save a tensor that is changed after it."""
+    """Plain Inductor's backward may read a tensor that has changed since the forward read it."""
+    torch.compiler.reset()
     network = program.network(device)
     network.compile()
     try:
         reject_unless_alike(program, program.run(network), expected)
     except RuntimeError:
         hypothesis.reject()
-    torch.compiler.reset()
 
 
 def stock_results(program, device, checkpoints=True):
@@ -145,8 +145,10 @@ def test_compiled(device, conversion, program):
     network = CONVERSIONS[conversion](program.network(device))
     patched = conversion == "patched Inductor"
     with nullcontext() if long_run() else inductor_without_code_generation():
-        if breaks:
+        try:
+            with nbnorm.torch.patch_inductor() if patched else nullcontext():
+                network.compile(backend="inductor" if patched else backend)
+                assert_alike(program, our_results(program, network), expected)
+        except (AssertionError, RuntimeError):
             reject_if_inductor_fails(program, device, expected)
-        with nbnorm.torch.patch_inductor() if patched else nullcontext():
-            network.compile(backend="inductor" if patched else backend)
-            assert_alike(program, our_results(program, network), expected)
+            raise
