@@ -16,7 +16,7 @@ from ...support.layers import SHAPE, assert_same_step, on_our_kernels, step
 
 torch = pytest.importorskip("torch")
 nn, F, ours = torch.nn, torch.nn.functional, nbnorm.torch
-assert_close, checkpoint = torch.testing.assert_close, torch.utils.checkpoint.checkpoint
+assert_close = torch.testing.assert_close
 pytestmark = pytest.mark.filterwarnings("error:torch's batch norm ran")
 
 
@@ -68,17 +68,20 @@ def test_the_second_derivative_after_an_add():
     assert_close(got, expected, check_dtype=False, rtol=2e-5, atol=2e-5)
 
 
-def test_a_second_derivative_on_one_thread_repeats_checkpoints_in_torchs_order(device):
-    """Each thread numbers its own nodes, and the numbers order the updates of the running mean."""
-    xs = [torch.randn(SHAPE).to(device) + offset for offset in (0, 1)]
-    model, exact = fused_pair(nn.Sequential(nn.BatchNorm2d(6), nn.ReLU()), device)
-    for twin in model, exact:
-        leaves = [x.to(twin[0].weight, copy=True).requires_grad_() for x in xs]
-        with torch.autograd.set_multithreading_enabled(False):
-            loss = sum(checkpoint(twin, x, use_reentrant=False).sin().sum() for x in leaves)
-            dxs = torch.autograd.grad(loss, leaves, create_graph=True)
-            sum(dx.square().sum() for dx in dxs).backward()
-    assert_close(model[0].running_mean.cpu(), exact[0].running_mean.float().cpu())
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_second_derivative_leaves_autograds_threads_as_they_are(threads, monkeypatch):
+    """Each thread numbers its own nodes, and the numbers order checkpoints' second runs."""
+    model, _ = fused_pair(nn.Sequential(nn.BatchNorm2d(6), nn.ReLU()))
+    x, grad, seen = torch.randn(SHAPE, requires_grad=True), torch.autograd.grad, []
+
+    def nested_grad(*args, **options):
+        seen.append(torch.autograd.is_multithreading_enabled())
+        return grad(*args, **options)
+
+    monkeypatch.setattr(torch.autograd, "grad", nested_grad)
+    with torch.autograd.set_multithreading_enabled(threads):
+        grad(model(x).sum(), x, create_graph=True)
+    assert seen == [threads]
 
 
 def fused_with(name):
@@ -114,6 +117,8 @@ def test_a_batched_backward_through_every_activation(name):
 
 
 def test_checkpointing_recomputes_the_mask(device):
+    from torch.utils.checkpoint import checkpoint
+
     model, _ = fused_pair(Block(), device)
     x, dy = torch.randn(SHAPE, device=device), torch.randn(SHAPE, device=device)
     expected = step(model, x, dy)[1]
