@@ -156,7 +156,7 @@ def compiled_targets(package):
 
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
     assert_same_step(compiled, torch.nn.BatchNorm2d(6).double(), torch.randn(SHAPE))
-    return [target for target in targets if "nbnorm.norm" in target]
+    return [target for target in targets if "nbnorm" in target]
 
 
 def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):
@@ -164,18 +164,19 @@ def test_kernels_are_kept_when_compiled_without_the_exporting_flag(without):
     vars(sys.modules["nbnorm.newer._private"]).update(torch=torch)  # dynamo must know it
     # In older ones is_exporting() is true when compiling, so the layer steps aside.
     answer = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
-    assert len(compiled_targets(package)) == 1 - answer(torch.zeros(()))
+    expected = [] if answer(torch.zeros(())) else ["nbnorm.norm", *["nbnorm.saved_sum"] * 3]
+    assert [target.rpartition("_")[0] for target in compiled_targets(package)] == expected
 
 
 def test_a_compiled_operators_name_changes_with_its_source(tmp_path):
     from nbnorm.torch.ops.library import digest
 
-    (target,) = compiled_targets(ours)
+    (suffix,) = {target.rpartition("_")[2] for target in compiled_targets(ours)}
     folder = shutil.copytree(PRIVATE.with_name("ops"), tmp_path / "ops")
-    assert digest(folder) in target
+    assert digest(folder) in suffix
     with (folder / "layouts.py").open("a") as source:
         source.write("# edited\n")
-    assert digest(folder) not in target
+    assert digest(folder) not in suffix
 
 
 def test_a_patch_reaches_a_layer_that_is_kept_when_compiled(monkeypatch):
